@@ -1,0 +1,83 @@
+"""Cross-entropy for ONNX: the right number on the device, or a clear refusal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from onnxce import functional
+    from onnxce.errors import (
+        InputError,
+        InputTypeError,
+        OnnxceError,
+        OnnxceWarning,
+        ProviderError,
+        UnsupportedError,
+    )
+    from onnxce.evaluation.evaluate import evaluate
+    from onnxce.evaluation.perplexity import perplexity
+    from onnxce.evaluation.summary import Result
+    from onnxce.exporters.attach import attach
+    from onnxce.exporters.export import export
+    from onnxce.loss import Loss
+    from onnxce.numpy_reference import reference
+    from onnxce.reports.pages import write_report
+    from onnxce.runtime.providers import Provider
+    from onnxce.runtime.session import Session
+    from onnxce.targets import Target, load_target
+    from onnxce.verification.report import Report
+    from onnxce.verification.verify import verify
+
+__all__ = [
+    "InputError",
+    "InputTypeError",
+    "Loss",
+    "OnnxceError",
+    "OnnxceWarning",
+    "Provider",
+    "ProviderError",
+    "Report",
+    "Result",
+    "Session",
+    "Target",
+    "UnsupportedError",
+    "attach",
+    "evaluate",
+    "export",
+    "functional",
+    "load_target",
+    "perplexity",
+    "reference",
+    "verify",
+    "write_report",
+]
+
+# Loaded on first use, so that `--help` is quick and telemetry can be turned off before ONNX Runtime loads.
+_HOMES = {
+    "Loss": "loss",
+    "Provider": "runtime.providers",
+    "Report": "verification.report",
+    "Result": "evaluation.summary",
+    "Session": "runtime.session",
+    "Target": "targets",
+    "attach": "exporters.attach",
+    "evaluate": "evaluation.evaluate",
+    "export": "exporters.export",
+    "load_target": "targets",
+    "perplexity": "evaluation.perplexity",
+    "reference": "numpy_reference",
+    "verify": "verification.verify",
+    "write_report": "reports.pages",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'onnxce' has no attribute {name!r}")
+    if name == "functional":
+        return import_module("onnxce.functional")
+    globals()[name] = getattr(import_module(f"onnxce.{_HOMES.get(name, 'errors')}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

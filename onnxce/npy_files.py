@@ -1,0 +1,98 @@
+"""Arrays in .npy and .npz files, read a few rows at a time. Pickles are never loaded."""
+
+import math
+import shutil
+import zipfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any
+
+import numpy as np
+from numpy.lib import format as npy_format
+from numpy.typing import ArrayLike
+
+from onnxce.dtypes import Array
+from onnxce.errors import InputError
+from onnxce.files import PathLike, reading
+
+_NPZ = "a NumPy .npz file"
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """An array that stays in its file. `rows(start, stop)` reads along the first axis."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    rows: Callable[[int, int], Array]
+
+    @classmethod
+    def holding(cls, values: ArrayLike) -> "StoredArray":
+        try:
+            array = np.asarray(values)
+        except ValueError as error:
+            raise InputError(f"not an array: {error}") from None
+        return cls(array.shape, array.dtype, lambda start, stop: array[start:stop])
+
+
+def open_npy(path: PathLike) -> StoredArray:
+    with reading(path, "a NumPy .npy file") as file, file.open("rb") as stream:
+        shape, _, dtype = _header(str(file), stream, file.stat().st_size)
+
+    def rows(start: int, stop: int) -> Array:
+        # Mapped anew each time, so that pages already read stop counting as memory.
+        with reading(path, "a NumPy .npy file"):
+            return np.array(np.load(path, mmap_mode="r")[start:stop])
+
+    return StoredArray(shape, dtype, rows)
+
+
+def open_npz(path: PathLike, resources: ExitStack) -> dict[str, Callable[[], StoredArray]]:
+    """A function that opens each array, by name. The archive stays open until `resources` is closed."""
+    with reading(path, _NPZ) as file:
+        archive = resources.enter_context(zipfile.ZipFile(file))
+
+    def open_member(member: zipfile.ZipInfo) -> StoredArray:
+        with reading(file, _NPZ):
+            return _member(file, member, resources.enter_context(archive.open(member)), resources)
+
+    members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+    return {member.filename.removesuffix(".npy"): partial(open_member, member) for member in members}
+
+
+def _member(file: Path, member: zipfile.ZipInfo, stream: IO[bytes], resources: ExitStack) -> StoredArray:
+    shape, fortran_order, dtype = _header(f"{file}: {member.filename}", stream, member.file_size)
+    data_start = stream.tell()
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+
+    @cache
+    def unpacked() -> IO[bytes]:
+        spool = resources.enter_context(TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(stream, spool)
+        spool.flush()
+        return spool
+
+    def rows(start: int, stop: int) -> Array:
+        with reading(file, _NPZ):
+            if fortran_order:  # Its rows are scattered through the array, so they are read from a copy on disk.
+                return np.array(np.memmap(unpacked(), dtype, "r", shape=shape, order="F")[start:stop])
+            stream.seek(data_start + start * row_bytes)
+            return np.frombuffer(stream.read((stop - start) * row_bytes), dtype).reshape(stop - start, *shape[1:])
+
+    return StoredArray(shape, dtype, rows)
+
+
+def _header(name: str, stream: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+    old = npy_format.read_magic(stream) == (1, 0)
+    shape, fortran_order, dtype = (npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0)(
+        stream
+    )
+    if dtype.hasobject:
+        raise InputError(f"{name} is an object array, which needs pickle; onnxce never loads pickles")
+    if stream.tell() + math.prod(shape) * dtype.itemsize > size:
+        raise InputError(f"{name} is truncated: {size:,} bytes cannot hold a {dtype} array of shape {shape}")
+    return shape, fortran_order, dtype
