@@ -1,0 +1,1 @@
+"""Lowering a loss to ONNX operators, alone or on a model."""

@@ -1,0 +1,146 @@
+"""A loss added to a user's model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.configuration import METADATA_KEY, Configuration
+from onnxce.errors import InputError, UnsupportedError, from_keywords
+from onnxce.exporters.conformance import check_configuration
+from onnxce.exporters.loss_graph import add_label_inputs, add_outputs
+from onnxce.exporters.lowerings import with_lowering
+from onnxce.exporters.rows import Rows
+from onnxce.exporters.schedule import choose_head
+from onnxce.files import PathLike
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, shape_of
+from onnxce.graph.host import drop_unused, find_logits, fix_dimensions, free_names, shielded
+from onnxce.graph.model_files import (
+    ModelLike,
+    files_of_model,
+    opset_of,
+    read_model,
+    serialize_whole,
+    write_model,
+)
+from onnxce.loss import Loss, Shape
+from onnxce.targets import TargetLike
+from onnxce.targets.target import FIRST_OPSET
+
+HEAD_KEY = f"{METADATA_KEY}.head"
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """The options of `attach`; those that it shares with `export` mean the same.
+
+    Args:
+        logits: The tensor to attach to, where the model has several candidates.
+        shift: Score position `t` against the label at `t + 1`, as a causal language model needs.
+        loss_only: Drop the model's own outputs, which lets its last linear layer be fused with the loss.
+        fuse: False keeps the last layer as it is.
+        dims: Sizes for symbolic dimensions of the model's inputs, for a target that needs static shapes.
+    """
+
+    logits: str | None = None
+    shift: bool = False
+    loss_only: bool = False
+    fuse: bool = True
+    dims: Mapping[str, int] = field(default_factory=dict)
+    label_dtype: Any = None
+    target: TargetLike = "onnx"
+    lowering: str = "auto"
+    outputs: Sequence[str] = ("loss",)
+    name: str | None = None
+
+
+def attach(
+    model: ModelLike, loss: Loss | None = None, output: PathLike | None = None, **options: Any
+) -> onnx.ModelProto:
+    """Add a `label` input and a `loss` output to a model, at its own opset. The source is not changed.
+
+    Args:
+        model: An `onnx.ModelProto` or a path.
+        loss: By default, the mean cross-entropy of logits.
+        output: Where to save the result. External weights are then copied to `OUTPUT.data` and never loaded.
+        options: `logits`, `shift`, `loss_only`, `fuse`, `dims`, and `export`'s `label_dtype`, `target`,
+            `lowering`, `outputs` and `name`.
+    """
+    opened = read_model(model)
+    sources = files_of_model(model, opened)
+    attach_to(opened, Loss() if loss is None else loss, from_keywords(Attachment, options))
+    serialized = serialize_whole(opened) if output is None else write_model(opened, output, sources)
+    return onnx.load_model_from_string(serialized)
+
+
+def check_host(model: ir.Model) -> None:
+    if METADATA_KEY in model.metadata_props:
+        raise InputError("this model has a loss from onnxce already; use the original model")
+    if opset_of(model) < FIRST_OPSET:
+        raise UnsupportedError(
+            f"the model has opset {opset_of(model)}, and onnxce needs {FIRST_OPSET} or later; "
+            "convert it with onnx.version_converter"
+        )
+    model.ir_version = max(model.ir_version, 4)  # Before that, every constant had to be an input too.
+
+
+def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> Configuration:
+    """Edit `model` in place, and return the configuration of the loss that it now has."""
+    check_host(model)
+    fix_dimensions(model, options.dims)
+    logits = find_logits(model, options.logits, loss.input_kind)
+    tensor = (shape_of(logits), dtype_of(logits), options.label_dtype)
+    config = Configuration.of(
+        loss, *tensor, options.target, options.lowering, opset_of(model), options.outputs, options.name
+    )
+    check_configuration(config, sizes_hint="--dim batch=32")
+
+    head, path = None, "plain: the model's own outputs are kept"
+    if options.loss_only:
+        head, path = choose_head(config, logits, options.fuse)
+        model.graph.outputs.clear()
+    config = with_lowering(replace(config, lowering="primitive") if head and config.lowering == "auto" else config)
+    ours = [*list(config.inputs())[1:], *config.outputs]
+    free_names(model, ours)
+    op = Builder(model.graph, config.opset, f"{config.name or 'loss'}/", reserved=ours)
+    attached_to = str(logits.name)
+    source = head.hidden if head else shielded(op, model, logits)
+    if not head and config.classes is not None and not all(map(fixed, shape_of(logits))):
+        source = op.with_size(source, config.axis, config.classes)
+    label, weight = add_label_inputs(op, config)
+    if options.shift:
+        config, source, label = _shifted(op.section("shift"), config, source, label)
+    add_outputs(op, Rows(op, config, source, label, weight, head))
+    if options.loss_only:
+        drop_unused(model)
+    model.metadata_props.update({METADATA_KEY: config.to_metadata(attached_to), HEAD_KEY: path})
+    return config
+
+
+def _shifted(
+    op: Builder, config: Configuration, source: ir.Value, label: ir.Value
+) -> tuple[Configuration, ir.Value, ir.Value]:
+    """Drop the last position's scores and the first position's label. Positions are the last axis but classes."""
+    axis = max(other for other in range(len(config.shape)) if other != config.axis)
+    if len(config.shape) < 3:
+        raise InputError(f"--shift needs logits with batch, position and class axes, not the shape {config.shape}")
+    length = config.shape[axis]
+    if isinstance(length, int) and length < 2:
+        raise InputError(f"--shift needs two positions or more, but the logits have shape {config.shape}")
+
+    def shorter(shape: Shape, position: int) -> Shape:
+        size = length - 1 if isinstance(length, int) else f"{length} - 1"
+        return (*shape[:position], size, *shape[position + 1 :])
+
+    def cut(value: ir.Value, position: int, start: int, stop: int, name: str) -> ir.Value:
+        result = op.Slice(value, [start], [stop], [position], name=name)
+        return declare(result, dtype_of(value), shorter(shape_of(value), position))
+
+    label_axis = axis if len(shape_of(label)) == len(config.shape) else len(config.shape) - 2
+    return (
+        replace(config, shape=shorter(config.shape, axis)),
+        cut(source, axis, 0, -1, "all_but_last"),
+        cut(label, label_axis, 1, 2**31 - 1, "all_but_first"),
+    )

@@ -1,0 +1,64 @@
+"""A loss as a graph of its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.configuration import METADATA_KEY, Configuration
+from onnxce.exporters.conformance import check_configuration
+from onnxce.exporters.loss_graph import add_label_inputs, add_outputs
+from onnxce.exporters.lowerings import with_lowering
+from onnxce.exporters.rows import Rows
+from onnxce.graph.builder import Builder
+from onnxce.loss import Dimension, Loss
+from onnxce.targets import TargetLike
+
+
+def export(
+    loss: Loss,
+    shape: Sequence[Dimension] = ("batch", 1000),
+    dtype: Any = "float32",
+    label_dtype: Any = None,
+    target: TargetLike = "onnx",
+    lowering: str = "auto",
+    opset: int | None = None,
+    outputs: Sequence[str] = ("loss",),
+    name: str | None = None,
+) -> onnx.ModelProto:
+    """Lower `loss` to a graph of standard operators with the inputs `input`, `label` and, if asked, `weight`.
+
+    Args:
+        loss: What to compute.
+        shape: The input's shape. A name makes a dimension symbolic.
+        dtype: The input's type: float16, bfloat16, float32 or float64.
+        label_dtype: int32 or int64. By default int32 for 16-bit inputs and targets without int64.
+        target: A target's name, the path of a profile, or a `Target`.
+        lowering: `"auto"`, `"sce"`, `"nll"` or `"primitive"`.
+        opset: 11 or later; the target's by default.
+        outputs: Any of `loss`, `total_weight`, `softmax`, `log_prob` and `grad`, in order.
+        name: A prefix for the names of the graph's nodes and inner values.
+
+    >>> model = export(Loss(), shape=("batch", 10), dtype="float16")
+    >>> [value.name for value in model.graph.input]
+    ['input', 'label']
+    """
+    return export_configuration(
+        Configuration.of(loss, shape, dtype, label_dtype, target, lowering, opset, outputs, name)
+    )
+
+
+def export_configuration(config: Configuration) -> onnx.ModelProto:
+    check_configuration(config)
+    config = with_lowering(config)
+    graph = ir.Graph([], [], nodes=[], name=config.name or "loss", opset_imports={"": config.opset})
+    op = Builder(graph, config.opset, f"{config.name}/" if config.name else "", reserved=config.outputs)
+    source = op.input("input", config.dtype, config.shape)
+    add_outputs(op, Rows(op, config, source, *add_label_inputs(op, config)))
+
+    # The oldest IR version that holds the opset, so that the oldest runtimes load the graph.
+    ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", config.opset)])
+    metadata = {METADATA_KEY: config.to_metadata()}
+    model = ir.Model(graph, ir_version=ir_version, producer_name="onnxce", metadata_props=metadata)
+    return ir.serde.serialize_model(model)

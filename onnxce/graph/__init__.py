@@ -1,0 +1,1 @@
+"""The checked builder, and reading and writing models."""

@@ -1,0 +1,177 @@
+"""Reading and writing models, without ever loading their external weights."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.errors import InputError, brief
+from onnxce.files import PathLike, check_output, reading, replacing, write_atomically
+
+ModelLike = onnx.ModelProto | PathLike
+
+MAX_MODEL_BYTES = 2**31 - 1  # Protobuf's limit; larger models keep their weights in other files.
+_COPY_BYTES = 2**24
+_ALIGNMENT = 2**16  # Lets a runtime map a large tensor straight from the file, on any system.
+
+
+def read_model(source: ModelLike) -> ir.Model:
+    """Open a model for editing. The source is left as it is, and external weights stay on disk."""
+    if isinstance(source, onnx.ModelProto):
+        proto = onnx.ModelProto()
+        proto.CopyFrom(source)
+        model = _deserialize(proto)
+        if any(external_tensors(model)):
+            raise InputError("this model keeps its weights in other files; pass its path instead")
+        return model
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"expected an onnx.ModelProto or the path of a model, not {brief(source)}")
+    with reading(source, "an ONNX model", MAX_MODEL_BYTES) as path:
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
+        if not proto.graph.output or not proto.opset_import:
+            raise InputError(f"{path}: not a whole ONNX model: it has no outputs or no opset")
+        model = _deserialize(proto)
+        # For each file, the tensor that ends last stands for all.
+        tensors = sorted(external_tensors(model), key=lambda tensor: (tensor.offset or 0) + tensor.nbytes)
+        folder = path.absolute().parent
+        for tensor in tensors:
+            tensor.base_dir = folder
+        for tensor in {tensor.location: tensor for tensor in tensors}.values():
+            _check_weights(path, tensor)
+    return model
+
+
+def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+    if proto.graph.sparse_initializer:  # onnx-ir would drop them without a word.
+        raise InputError(
+            f"the model has a sparse initializer, {proto.graph.sparse_initializer[0].values.name!r}; make it dense"
+        )
+    return ir.serde.deserialize_model(proto)
+
+
+def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                yield value.const_value
+    for node in _all_nodes(model):
+        for attribute in node.attributes.values():
+            if isinstance(attribute.value, ir.ExternalTensor):
+                yield attribute.value
+
+
+def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+    yield from model.graph.all_nodes()
+    for function in model.functions.values():
+        yield from function.all_nodes()
+
+
+def weight_files(model: ir.Model) -> list[Path]:
+    return sorted({Path(tensor.path) for tensor in external_tensors(model)})
+
+
+def files_of_model(source: ModelLike, opened: ir.Model | None = None) -> list[Path]:
+    """The model's file and those of its weights."""
+    if isinstance(source, onnx.ModelProto):
+        return []
+    return [Path(source), *weight_files(opened or read_model(source))]
+
+
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
+def serialize_in_place(model: ir.Model) -> tuple[bytes, str | None]:
+    """The model's bytes, and the folder in which a runtime finds its external weights."""
+    files = {file: file.resolve() for file in weight_files(model)}
+    if not files:
+        return _serialize(model, {}), None
+    # Links are followed here, because a runtime that is given bytes refuses them.
+    folder = os.path.commonpath([file.parent for file in files.values()])
+    places = {
+        id(tensor): (os.path.relpath(files[Path(tensor.path)], folder), tensor.offset or 0)
+        for tensor in external_tensors(model)
+    }
+    return _serialize(model, places), folder
+
+
+def serialize_whole(model: ir.Model) -> bytes:
+    """The model's bytes, with its external weights read in."""
+    size = sum(tensor.nbytes for tensor in external_tensors(model))
+    if size > MAX_MODEL_BYTES:
+        raise InputError(f"the model's {size:,} bytes of weights do not fit in one ModelProto; give an output path")
+    _replace_external(model, lambda tensor: ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name))
+    return _serialize(model, {})
+
+
+def write_model(model: ir.Model, path: PathLike, sources: Sequence[PathLike]) -> bytes:
+    """Save a model, with a copy of its external weights in `PATH.data`, and return the bytes of `PATH`."""
+    output = check_output(path, sources)
+    tensors = list(external_tensors(model))
+    if not tensors:
+        serialized = _serialize(model, {})
+        write_atomically(output, serialized)
+        return serialized
+    weights = check_output(output.with_name(f"{output.name}.data"), sources)
+    with ExitStack() as stack:
+        # Both are written before either is put in place; the weights, entered last, go first.
+        model_scratch = stack.enter_context(replacing(output))
+        with stack.enter_context(replacing(weights)).open("wb") as file:
+            places = {id(tensor): (weights.name, _append(tensor, file)) for tensor in tensors}
+        serialized = _serialize(model, places)
+        model_scratch.write_bytes(serialized)
+    return serialized
+
+
+def _check_weights(model_path: Path, tensor: ir.ExternalTensor) -> None:
+    file = Path(tensor.path)
+    # A download cache links both the model and its weights into one other folder.
+    folders = (model_path.parent.resolve(), model_path.resolve().parent)
+    location = Path(tensor.location)
+    if location.is_absolute() or ".." in location.parts or not any(map(file.resolve().is_relative_to, folders)):
+        raise InputError(f"{model_path}: the external data path {str(location)!r} leaves the model's folder")
+    if not file.is_file():
+        raise InputError(f"{model_path}: its external weights are missing: there is no file {file}")
+    needed = (tensor.offset or 0) + tensor.nbytes
+    if file.stat().st_size < needed:
+        raise InputError(f"{file} is truncated: {tensor.name!r} needs it to have {needed:,} bytes")
+
+
+def _append(tensor: ir.ExternalTensor, file: BinaryIO) -> int:
+    """Copy a tensor's bytes in pieces, since mapping them would count as memory, and return their offset."""
+    if tensor.nbytes >= _ALIGNMENT:
+        file.write(bytes(-file.tell() % _ALIGNMENT))
+    offset = file.tell()
+    with open(tensor.path, "rb") as source:
+        source.seek(tensor.offset or 0)
+        for start in range(0, tensor.nbytes, _COPY_BYTES):
+            file.write(source.read(min(_COPY_BYTES, tensor.nbytes - start)))
+    return offset
+
+
+def _serialize(model: ir.Model, places: dict[int, tuple[str, int]]) -> bytes:
+    """Serialize, after pointing each external tensor at the file and offset that `places` has for it."""
+
+    def moved(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
+        location, offset = places[id(tensor)]
+        return ir.ExternalTensor(
+            location, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name or ""
+        )
+
+    _replace_external(model, moved)
+    return bytes(ir.serde.serialize_model(model).SerializeToString(deterministic=True))
+
+
+def _replace_external(model: ir.Model, change: Callable[[ir.ExternalTensor], ir.TensorProtocol]) -> None:
+    for graph in model.graphs():
+        for value in graph.initializers.values():
+            if isinstance(value.const_value, ir.ExternalTensor):
+                value.const_value = change(value.const_value)
+    for node in _all_nodes(model):
+        for name, attribute in list(node.attributes.items()):
+            if isinstance(attribute.value, ir.ExternalTensor):
+                node.attributes[name] = ir.AttrTensor(name, change(attribute.value))
