@@ -1,0 +1,1 @@
+"""Running graphs. The only part of onnxce that imports onnxruntime."""

@@ -1,0 +1,208 @@
+"""Finding execution providers: built into ONNX Runtime, in a plugin package, or in a vendor's library."""
+
+import importlib
+import importlib.util
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import onnxruntime as ort
+
+from onnxce.errors import MissingProviderError, brief, choose, whole_number
+from onnxce.files import PathLike, reading
+from onnxce.runtime.native_output import silenced
+from onnxce.targets import Target, load_target, target_of_provider
+
+CPU = "CPUExecutionProvider"
+_SUFFIX = "executionprovider"
+# These builds install the same module as the plain one, so with both present either may win.
+_REPLACE = "pip uninstall -y onnxruntime onnxruntime-{0} && pip install onnxruntime-{0}"
+_SOFTWARE_ADAPTER = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
+
+
+class _Known(NamedTuple):
+    full_name: str
+    install: str
+    plugin: str | None = None
+
+
+KNOWN = {
+    "cpu": _Known(CPU, "pip install onnxruntime"),
+    "cuda": _Known("CUDAExecutionProvider", _REPLACE.format("gpu")),
+    "tensorrt": _Known("TensorrtExecutionProvider", _REPLACE.format("gpu") + "; install TensorRT"),
+    "openvino": _Known("OpenVINOExecutionProvider", _REPLACE.format("openvino")),
+    "qnn": _Known("QNNExecutionProvider", "pip install onnxruntime-qnn", "onnxruntime_qnn"),
+    "webgpu": _Known(
+        "WebGpuExecutionProvider",
+        "pip install onnxruntime-ep-webgpu; without a GPU it needs Mesa's lavapipe",
+        "onnxruntime_ep_webgpu",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Provider:
+    """Where a graph runs.
+
+    Args:
+        name: A short name such as `"qnn"`, or a full one such as `"QNNExecutionProvider"`.
+        options: The provider's own options.
+        library: The path of a vendor's plugin library that brings this provider.
+        allow_fallback: Let the CPU take the nodes that the provider cannot run.
+        device: Which of the provider's devices to use, from 0. Also written as `"cuda:1"`.
+        threads: How many CPU threads a session uses; by default, one for each core.
+        spin: Idle threads wait busily, which is quicker unless other processes need the cores.
+    """
+
+    name: str = "cpu"
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    library: PathLike | None = None
+    allow_fallback: bool = False
+    device: int | None = None
+    threads: int | None = None
+    spin: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise MissingProviderError(f"a provider's name must be text, not {brief(self.name)}")
+        name, _, device = self.name.strip().partition(":")
+        if device.isdecimal():
+            object.__setattr__(self, "name", name)
+            object.__setattr__(self, "device", int(device))
+        if self.device is not None:
+            whole_number("device", self.device, 0)
+        if self.threads is not None:
+            whole_number("threads", self.threads, 1)
+
+    @property
+    def short_name(self) -> str:
+        return short_name(self.name)
+
+    @property
+    def target(self) -> Target:
+        """The provider's own target, or `portable` for one that has no profile."""
+        known = KNOWN.get(self.short_name)
+        return target_of_provider(known.full_name if known else self.name) or load_target("portable")
+
+
+ProviderLike = Provider | str
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A provider that was found here, with the options it is started with."""
+
+    full_name: str
+    options: dict[str, str]
+    plugin_device: Any = None
+    simulated: bool = False
+
+
+def as_provider(provider: ProviderLike) -> Provider:
+    return provider if isinstance(provider, Provider) else Provider(provider)
+
+
+def target_for(name: str) -> Target:
+    """The target of a provider that need not be installed here. A misspelt name is refused."""
+    choose("provider", short_name(name), dict.fromkeys([*KNOWN, *installed_names()]))
+    return Provider(name).target
+
+
+def short_name(name: str) -> str:
+    return name.strip().lower().removesuffix(_SUFFIX)
+
+
+def find_backend(provider: Provider) -> Backend:
+    """Locate a provider, or fail with the list of those that are available."""
+    name = provider.short_name
+    known = KNOWN.get(name)
+    options = {str(key): str(value) for key, value in provider.options.items()}
+    if provider.library is not None:
+        with reading(provider.library, "an execution provider's library") as library:
+            _register(known.full_name if known else provider.name, str(library.absolute()))
+    elif name in _built_in():
+        return _built_in_backend(_built_in()[name], options, provider.device)
+    elif known and known.plugin and importlib.util.find_spec(known.plugin):
+        _register(known.full_name, importlib.import_module(known.plugin).get_library_path())
+
+    if devices := _plugin_devices(name):
+        return _plugin_backend(devices, options, provider.device or 0)
+    if provider.library is not None:
+        offered = ", ".join(sorted({device.ep_name for device in ort.get_ep_devices()}))
+        raise MissingProviderError(
+            f"{provider.library} offers no device for provider {provider.name!r}; there are devices for {offered}"
+        )
+    others = ", ".join(other for other in installed_names() if other != name)
+    problem = "is installed, but finds no device" if name in installed_names() else "is not available here"
+    hint = f" To get it: {known.install}." if known else ""
+    raise MissingProviderError(f"provider {provider.name!r} {problem}. Available: {others}.{hint}")
+
+
+def installed_names() -> list[str]:
+    plugins = [name for name, known in KNOWN.items() if known.plugin and importlib.util.find_spec(known.plugin)]
+    return sorted({*_built_in(), *plugins})
+
+
+@cache
+def _built_in() -> dict[str, str]:
+    # Read once, before any plugin joins the list. Azure's provider calls web services and runs no operator.
+    plugins = {device.ep_name for device in ort.get_ep_devices() if "library_path" in device.ep_metadata}
+    names = set(ort.get_available_providers()) - plugins - {"AzureExecutionProvider"}
+    return {short_name(name): name for name in names}
+
+
+def _built_in_backend(full_name: str, options: dict[str, str], device: int | None) -> Backend:
+    name = short_name(full_name)
+    if full_name == CPU and (options or device):
+        raise MissingProviderError(f"the CPU provider has one device and no options, not {options or device}")
+    defaults = {} if device is None or full_name == CPU else {"device_id": str(device)}
+    if name in ("cuda", "tensorrt"):
+        with silenced():
+            ort.preload_dlls()
+    if name == "openvino":
+        found = ort.capi._pybind_state.get_available_openvino_device_ids()
+        kind = next((kind for kind in ("NPU", "GPU") if any(id.startswith(kind) for id in found)), "CPU")
+        defaults = {"device_type": kind if device is None else f"{kind}.{device}"}
+    return Backend(full_name, defaults | options)
+
+
+def _plugin_devices(name: str) -> list[Any]:
+    """A plugin's devices, accelerators first. One that is the CPU stands for a simulator."""
+    devices = [device for device in ort.get_ep_devices() if short_name(device.ep_name) == name]
+    order = [ort.OrtHardwareDeviceType.NPU, ort.OrtHardwareDeviceType.GPU, ort.OrtHardwareDeviceType.CPU]
+    best = min((device.device.type for device in devices), key=order.index, default=None)
+    return [device for device in devices if device.device.type == best]
+
+
+def _plugin_backend(devices: list[Any], options: dict[str, str], index: int) -> Backend:
+    full_name = devices[0].ep_name
+    if index >= len(devices):
+        raise MissingProviderError(f"{full_name} has {len(devices)} device(s), so there is no device {index}")
+    device, name = devices[index], short_name(full_name)
+    simulated = name in ("qnn", "webgpu") and device.device.type == ort.OrtHardwareDeviceType.CPU
+    defaults = {}
+    if name == "qnn" and not {"backend_path", "backend_type"} & options.keys():
+        folder = Path(device.ep_metadata["library_path"]).parent
+        defaults["backend_path"] = str(folder / ("QnnHtp.dll" if os.name == "nt" else "libQnnHtp.so"))
+    if name == "qnn" and simulated:
+        defaults["soc_model"] = "57"  # The simulator's default chip has no floating point.
+    return Backend(full_name, defaults | options, device, simulated)
+
+
+@cache
+def _register(full_name: str, library: str) -> None:
+    _built_in()
+    # Two libraries may bring providers of one name, so the path keeps their registrations apart.
+    registration = full_name if not _plugin_devices(short_name(full_name)) else f"{full_name}@{library}"
+    try:
+        with silenced():
+            ort.register_execution_provider_library(registration, library)
+            if short_name(full_name) == "webgpu" and not _plugin_devices("webgpu"):
+                ort.unregister_execution_provider_library(registration)
+                os.environ.setdefault(_SOFTWARE_ADAPTER, "1")
+                ort.register_execution_provider_library(registration, library)
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise MissingProviderError(f"cannot load the provider library {library}: {error}") from None

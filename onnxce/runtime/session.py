@@ -1,0 +1,103 @@
+"""Running a graph on checked inputs."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from onnxce.configuration import Configuration
+from onnxce.dtypes import Array
+from onnxce.errors import InputError, InputTypeError
+from onnxce.graph.model_files import ModelLike, read_model, serialize_in_place
+from onnxce.graph.signature import TensorSpec, input_specs
+from onnxce.numpy_reference import reference
+from onnxce.runtime.engine import Engine
+from onnxce.runtime.providers import ProviderLike, as_provider
+
+
+class Session:
+    """A model loaded on one provider, which checks its inputs before every run.
+
+    Args:
+        model: An `onnx.ModelProto` or a path.
+        provider: A provider's short or full name, or a `Provider`.
+        provider_options: The provider's own options.
+
+    >>> import onnxce
+    >>> session = Session(onnxce.export(onnxce.Loss(), shape=("batch", 4)))
+    >>> result = session.run(input=np.zeros((2, 4), np.float32), label=np.array([3, -100]))
+    >>> round(float(result["loss"]), 4)
+    1.3863
+    """
+
+    def __init__(
+        self,
+        model: ModelLike,
+        provider: ProviderLike = "cpu",
+        provider_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        chosen = as_provider(provider)
+        chosen = replace(chosen, options={**chosen.options, **(provider_options or {})})
+        opened = read_model(model)
+        self.inputs = input_specs(opened.graph)
+        self.outputs = [str(value.name) for value in opened.graph.outputs]
+        self.configuration, self.attached_to = Configuration.from_metadata(opened.metadata_props)
+        serialized, folder = serialize_in_place(opened)
+        del opened
+        self._breaks_on_empty = chosen.target.has("empty_tensors")
+        self.engine = Engine(serialized, chosen, folder)
+
+    @property
+    def provider(self) -> str:
+        """The provider's full name."""
+        return self.engine.backend.full_name
+
+    @property
+    def placement(self) -> dict[str, int]:
+        """How many nodes each provider took."""
+        return self.engine.placement
+
+    def run(self, /, **inputs: ArrayLike) -> dict[str, Array]:
+        """Run on arrays given by input name, and return the outputs by name."""
+        if inputs.keys() != self.inputs.keys():
+            raise InputError(f"the graph's inputs are {list(self.inputs)}, but {list(inputs)} were given")
+        arrays = {name: np.asarray(array) for name, array in inputs.items()}
+        sizes: dict[str, tuple[int, str]] = {}
+        for name, spec in self.inputs.items():
+            _check_array(name, spec, arrays[name], sizes)
+        if self.configuration is not None:
+            self._check_labels(self.configuration, arrays)
+        return self.run_unchecked(arrays)
+
+    def run_unchecked(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Run without checking the inputs, so that a bad label meets the graph's own guards."""
+        config = self.configuration
+        if self._breaks_on_empty and config and self.attached_to is None and inputs["input"].size == 0:
+            # There is nothing to compute: every output is zero or empty.
+            empty = reference(config.loss, **inputs, outputs=config.outputs)
+            return {name: values.astype(config.output(name)[0]) for name, values in empty.items()}
+        return self.engine.run(self.outputs, inputs)
+
+    def _check_labels(self, config: Configuration, arrays: dict[str, Array]) -> None:
+        if self.attached_to is None:
+            config.loss.check_arrays(arrays["input"], arrays["label"], arrays.get("weight"))
+        elif config.classes is not None:
+            config.loss.check_label_range(arrays["label"], config.classes)
+
+
+def _check_array(name: str, spec: TensorSpec, array: Array, sizes: dict[str, tuple[int, str]]) -> None:
+    """Check one input; `sizes` collects what each symbolic dimension has turned out to be, and where."""
+    if array.dtype != spec.dtype:
+        raise InputTypeError(f"{name} has type {array.dtype}, but the graph takes {spec.dtype}")
+    if not spec.fits(array.shape):
+        raise InputError(f"{name} has shape {array.shape}, but the graph takes {spec.shape}")
+    for declared, size in zip(spec.shape or (), array.shape, strict=False):
+        if isinstance(declared, str):
+            first_size, first_name = sizes.setdefault(declared, (size, name))
+            if size != first_size:
+                raise InputError(
+                    f"{name} has shape {array.shape}, with {declared} = {size}, "
+                    f"but in {first_name} {declared} = {first_size}"
+                )

@@ -1,0 +1,1 @@
+"""Checking a graph on a provider against the NumPy reference."""

@@ -1,0 +1,276 @@
+"""Seeded families of inputs on which loss graphs are known to go wrong."""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+from numpy.random import Generator
+
+from onnxce.configuration import Configuration
+from onnxce.dtypes import Array
+from onnxce.errors import InputError
+from onnxce.exporters.labels import can_hold
+from onnxce.loss import Loss
+from onnxce.numpy_reference import reference
+
+MAX_ELEMENTS = 2**27
+
+_USUAL_ROWS, _USUAL_ELEMENTS = 48, 2**20
+_LARGE_ROWS, _LARGE_ELEMENTS = 2**20, 2**24
+_SYMBOLIC_CLASSES = 37
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run's inputs. With `must_refuse`, the graph may give an error or a non-finite loss, and nothing else."""
+
+    family: str
+    inputs: dict[str, Array]
+    loss_only: bool = False
+    must_refuse: bool = False
+
+
+@dataclass
+class _Draft:
+    """Rows of logits with their target classes, which a family then makes hard."""
+
+    random: Generator
+    logits: Array
+    label: Array
+    ignored: Array
+    with_nan: Array
+    normalised: bool = True
+
+    @property
+    def at_label(self) -> tuple[Array, Array]:
+        return np.arange(len(self.label)), self.label
+
+
+def _spread(deviation: float) -> Callable[[_Draft], None]:
+    def shape(draft: _Draft) -> None:
+        draft.logits *= deviation
+
+    return shape
+
+
+def _constant(value: float) -> Callable[[_Draft], None]:
+    return lambda draft: draft.logits.fill(value)
+
+
+def _extremes(draft: _Draft) -> None:
+    draft.logits = np.copysign(1000, draft.logits)
+
+
+def _masked(draft: _Draft) -> None:
+    masked = draft.random.random(draft.logits.shape) < 0.5
+    masked[::2, : masked.shape[1] // 2] = True  # Whole blocks, as a padded vocabulary has.
+    masked[draft.at_label] = False
+    draft.logits[masked] = -np.inf
+
+
+def _peaked(draft: _Draft) -> None:
+    # The other classes together hold from a half to a thousandth of the probability.
+    draft.logits *= 0.5
+    draft.logits[draft.at_label] = math.log(draft.logits.shape[1]) + draft.random.uniform(0, 7, len(draft.label))
+
+
+def _first_and_last(draft: _Draft) -> None:
+    draft.label[::2], draft.label[1::2] = draft.logits.shape[1] - 1, 0
+
+
+def _impossible(draft: _Draft) -> None:
+    if draft.logits.shape[1] > 1:
+        draft.logits[0, draft.label[0]] = -np.inf
+
+
+def _some_ignored(draft: _Draft) -> None:
+    draft.ignored[1::3] = True
+
+
+def _nan_in_ignored(draft: _Draft) -> None:
+    draft.ignored[1::3] = draft.with_nan[1::3] = True
+
+
+def _one_counts(draft: _Draft) -> None:
+    draft.ignored[:-1] = True
+
+
+def _all_ignored(draft: _Draft) -> None:
+    draft.ignored[:] = True
+
+
+def _nan_in_scored(draft: _Draft) -> None:
+    draft.with_nan[-1] = True
+
+
+def _not_normalised(draft: _Draft) -> None:
+    draft.normalised = False
+
+
+def _at_classes(classes: list[int]) -> Callable[[_Draft], None]:
+    def shape(draft: _Draft) -> None:
+        draft.label[::2] = np.resize(classes, len(draft.label[::2]))
+
+    return shape
+
+
+_ORDINARY = _spread(2)
+_FOR_EVERY_LOSS = {
+    "ordinary": _ORDINARY,
+    "deviation 30": _spread(30),
+    "deviation 100": _spread(100),
+    "deviation 300": _spread(300),
+    "constant -500": _constant(-500),
+    "plus and minus 1000": _extremes,
+    "masked with -inf": _masked,
+    "flat": _constant(0),
+    "peaked": _peaked,
+    "first and last class": _first_and_last,
+    "impossible target": _impossible,
+    "NaN in a scored row": _nan_in_scored,
+}
+_WITH_IGNORED_ROWS = {
+    "some rows ignored": _some_ignored,
+    "NaN in ignored rows": _nan_in_ignored,
+    "all but one row ignored": _one_counts,
+    "all rows ignored": _all_ignored,
+}
+
+
+def hard_cases(config: Configuration, precision: str, seed: int = 0, guards: bool = True) -> Iterator[Case]:
+    """Every family that applies, rounded to `precision`.
+
+    `guards` adds an empty batch and invalid labels, on which only onnxce's own graphs promise anything.
+    """
+    usual = _sizes(config, _USUAL_ROWS, _USUAL_ELEMENTS)
+    check_size(usual)
+
+    def case(family: str, shape: Callable[[_Draft], None] = _ORDINARY, sizes: tuple[int, ...] = usual) -> Case:
+        random = np.random.default_rng([seed, zlib.crc32(family.encode())])
+        inputs = _draw(config, sizes, random, shape, precision)
+        return Case(family, inputs, loss_only=shape is _nan_in_scored)
+
+    loss = config.loss
+    ignores = not loss.soft_label and can_hold(config.label_dtype, loss.ignore_index)
+    for family, shape in (_FOR_EVERY_LOSS | (_WITH_IGNORED_ROWS if ignores else {})).items():
+        yield case(family, shape)
+    if loss.soft_label or loss.input_kind != "logits":
+        yield case("not normalised", _not_normalised)
+    if isinstance(loss.weight, tuple):
+        yield case(
+            "heaviest and lightest class", _at_classes([int(np.argmax(loss.weight)), int(np.argmin(loss.weight))])
+        )
+    small = _sizes(config, 1, 1)
+    if small != usual:
+        yield case("small batch", sizes=small)
+        large = _sizes(config, _LARGE_ROWS, _LARGE_ELEMENTS)
+        yield case("large batch", _some_ignored if ignores else _ORDINARY, large)
+        yield case("large flat batch", _constant(0), large)
+        if guards:
+            yield case("empty batch", sizes=_sizes(config, 0, 1))
+    if guards and not loss.soft_label and "loss" in config.outputs and 0 not in usual:
+        classes = usual[config.axis]
+        for family, invalid in (("negative label", (-1, -2)), ("label too large", (classes, classes + 1))):
+            inputs = case(family).inputs
+            inputs["label"].flat[-1] = next(label for label in invalid if label != loss.ignore_index)
+            yield Case(family, inputs, loss_only=True, must_refuse=True)
+
+
+def check_size(shape: tuple[int, ...]) -> None:
+    if math.prod(shape) > MAX_ELEMENTS:
+        raise InputError(
+            f"an input of shape {shape} has {math.prod(shape):,} elements, above the limit of "
+            f"{MAX_ELEMENTS:,} for verification; use a smaller or a symbolic batch"
+        )
+
+
+def rounded(values: Array, precision: str, dtype: str) -> Array:
+    """Values of type `dtype` that a device of this precision takes in unchanged."""
+    with np.errstate(over="ignore"):
+        return np.ascontiguousarray(values.astype(precision, copy=False).astype(dtype, copy=False))
+
+
+def _sizes(config: Configuration, rows: int, elements: int) -> tuple[int, ...]:
+    """Give symbolic dimensions sizes. The first gets about `rows`, within a budget of `elements`."""
+    names = [size for size in config.shape if isinstance(size, str)]
+    sizes = dict.fromkeys(names, 3 if rows > 1 else 1)
+    class_name = config.shape[config.axis]
+    if isinstance(class_name, str):
+        sizes[class_name] = _SYMBOLIC_CLASSES
+    batch = next((name for name in names if name != class_name), None)
+
+    def shape() -> tuple[int, ...]:
+        return tuple(sizes[size] if isinstance(size, str) else size or 0 for size in config.shape)
+
+    if batch is not None:
+        sizes[batch] = 1
+        each = max(math.prod(shape()), 1)
+        rows_each = max(each // shape()[config.axis], 1)
+        most = min(elements // each, math.ceil(_LARGE_ROWS / rows_each)) ** (1 / names.count(batch))
+        sizes[batch] = min(rows, max(int(most), 2 if elements < _LARGE_ELEMENTS else 3))
+    return shape()
+
+
+def _draw(
+    config: Configuration,
+    sizes: tuple[int, ...],
+    random: Generator,
+    shape: Callable[[_Draft], None],
+    precision: str,
+) -> dict[str, Array]:
+    loss, classes = config.loss, sizes[config.axis]
+    others = tuple(size for axis, size in enumerate(sizes) if axis != config.axis)
+    rows = math.prod(others)
+    logits, label = random.standard_normal((rows, classes)), random.integers(0, classes, rows)
+    draft = _Draft(random, logits, label, np.zeros(rows, bool), np.zeros(rows, bool))
+    if rows:
+        shape(draft)
+
+    def arrange(values: Array) -> Array:
+        return rounded(np.moveaxis(values.reshape(*others, classes), -1, config.axis), precision, config.dtype)
+
+    scores = _as_kind(loss.input_kind, draft, precision)
+    # A NaN spoils a row of logits wherever it is, and is easiest to lose away from the label.
+    spoilt = (draft.label + (loss.input_kind == "logits")) % classes
+    scores[draft.with_nan, spoilt[draft.with_nan]] = np.nan
+    inputs = {"input": arrange(scores)}
+    if loss.soft_label:
+        inputs["label"] = arrange(_soft_labels(draft, loss))
+    else:
+        label = draft.label.astype(config.label_dtype)
+        if draft.ignored.any():
+            label[draft.ignored] = loss.ignore_index
+        inputs["label"] = label.reshape(loss.row_shape(sizes))
+    if loss.weight == "input":
+        inputs["weight"] = rounded(random.uniform(0.25, 2, classes), precision, config.dtype)
+    return inputs
+
+
+def _as_kind(kind: str, draft: _Draft, precision: str) -> Array:
+    if kind == "logits":
+        return draft.logits
+    log_prob = reference(Loss(), draft.logits, draft.label, outputs=["log_prob"])["log_prob"]
+    if not draft.normalised:
+        log_prob += draft.random.uniform(-1, 1, (len(log_prob), 1))
+    if kind == "log_probs":
+        return log_prob
+    # Only masked classes get probability 0; else most hard families would just give an infinite loss.
+    least = float(ml_dtypes.finfo(np.dtype(precision)).tiny) ** (1 if precision == "float16" else 0.5)
+    return np.where(np.isfinite(log_prob), np.maximum(np.exp(log_prob), least), 0.0)
+
+
+def _soft_labels(draft: _Draft, loss: Loss) -> Array:
+    """Rows that are dense, sparse and one-hot by turns, with no mass on masked classes but the target."""
+    soft = draft.random.random(draft.logits.shape) * np.isfinite(draft.logits)
+    soft[1::3] *= draft.random.random(soft[1::3].shape) < 0.3
+    soft[2::3] = 0
+    soft[draft.at_label] += 1
+    soft /= soft.sum(axis=1, keepdims=True)
+    if not draft.normalised:
+        soft *= draft.random.uniform(0.5, 1, (len(soft), 1))
+        if loss.reduction == "mean" and loss.input_kind == "logits" and loss.weight is None:
+            soft[0] *= np.clip(len(soft) / 32, 1, 16)  # Else a long mean's whole gradient is below the tolerance.
+    return np.asarray(soft)

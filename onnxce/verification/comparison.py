@@ -1,0 +1,92 @@
+"""Holding one output to the tolerance."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxce.dtypes import TOLERANCES, Array, largest
+from onnxce.targets import Target
+
+# What a device without infinities may give in place of one.
+_AS_GOOD_AS_INFINITE = 10_000
+
+
+@dataclass(frozen=True)
+class Check:
+    """The worst element of one output on one family of inputs.
+
+    `ratio` is `|got - want| / (atol + rtol·|want|)`, so the check holds at 1 or below.
+    """
+
+    family: str
+    output: str
+    ratio: float
+    got: float | None = None
+    want: float | None = None
+    note: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.ratio <= 1
+
+    @property
+    def error(self) -> float | None:
+        if self.got is None or self.want is None:
+            return None
+        return abs(self.got - self.want) if self.ratio else 0.0
+
+
+@dataclass(frozen=True)
+class Standard:
+    """What a graph of type `dtype` is held to on `device`."""
+
+    dtype: str
+    device: Target
+
+    @property
+    def precision(self) -> str:
+        """The looser of the graph's type and the type that the device really computes in."""
+        return max(self.dtype, self.device.precision, key=list(TOLERANCES).index)
+
+    def compare(self, family: str, output: str, got: Array, want: Array, due_as: str = "float64") -> Check:
+        """`due_as` is the type that this output should have; overflowing that is no fault."""
+        if got.shape != want.shape:
+            return Check(family, output, math.inf, note=f"has shape {got.shape}, not {want.shape}")
+        if got.size == 0:
+            return Check(family, output, 0.0)
+        stored_as = got.dtype.name
+        got, want = got.astype(np.float64).ravel(), want.ravel()
+        rtol, atol = TOLERANCES[self.precision]
+        with np.errstate(all="ignore"):
+            ratio = np.abs(got - want) / (atol + rtol * np.abs(want))
+        odd = ~np.isfinite(ratio)
+        ratio[odd] = np.where(self._agrees_beyond_range(got[odd], want[odd], due_as), 0.0, math.inf)
+        worst = int(np.argmax(ratio))
+        check = (family, output, float(ratio[worst]), float(got[worst]), float(want[worst]))
+        return Check(*check, note=self._range_note(float(want[worst]), stored_as, ratio[worst] <= 1))
+
+    def is_refusal(self, got: Array) -> Array:
+        """Which values nobody would take for a loss."""
+        with np.errstate(invalid="ignore"):
+            huge = self.device.has("no_infinity") & (np.abs(got) >= _AS_GOOD_AS_INFINITE)
+        return np.asarray(~np.isfinite(got) | huge)
+
+    def _agrees_beyond_range(self, got: Array, want: Array, due_as: str) -> Array:
+        wrong_sign = np.sign(got) == -np.sign(want)
+        infinite = np.isinf(want) & self.is_refusal(got) & ~np.isnan(got) & ~wrong_sign
+        overflowed = np.isfinite(want) & (np.abs(want) > largest(due_as)) & ~wrong_sign
+        return np.asarray((np.isnan(want) & self.is_refusal(got)) | infinite | overflowed)
+
+    def _range_note(self, want: float, stored_as: str, passed: bool) -> str:
+        if not math.isfinite(want):
+            return ""
+        if abs(want) > largest(stored_as):
+            return f"{want:,.0f} is above {largest(stored_as):,.0f}: a {stored_as} output cannot hold it"
+        limit = largest(self.device.precision)
+        if abs(want) <= limit:
+            return ""
+        above = f"{want:,.0f} is above {limit:,.0f}"
+        if passed:
+            return f"{above}, which pure {self.device.precision} cannot hold; this device widened the last step"
+        return f"{above}: this device computes in {self.device.precision} and cannot hold it"

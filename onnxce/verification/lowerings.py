@@ -1,0 +1,49 @@
+"""Verifying every lowering of one configuration on one provider."""
+
+import warnings
+from dataclasses import dataclass, replace
+from typing import Any
+
+from onnxce.configuration import Configuration
+from onnxce.errors import OnnxceWarning, ProviderError, UnsupportedError
+from onnxce.exporters.conformance import check_configuration
+from onnxce.exporters.export import export_configuration
+from onnxce.runtime.providers import Provider, find_backend
+from onnxce.targets import LOWERINGS
+from onnxce.verification.own_data import Data
+from onnxce.verification.report import Report
+from onnxce.verification.verify import verify
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One lowering's report, or the reason why it did not load."""
+
+    lowering: str
+    report: Report | None
+    reason: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.report is None:
+            return {"lowering": self.lowering, "loads": False, "passed": None, "reason": self.reason}
+        return {"loads": True, **self.report.to_dict()}
+
+
+def try_lowerings(config: Configuration, provider: Provider, data: Data | None, seed: int) -> list[Trial]:
+    find_backend(provider)
+    check_configuration(config)
+    trials = []
+    for lowering in LOWERINGS:
+        try:
+            with warnings.catch_warnings(action="ignore", category=OnnxceWarning):  # The table will tell.
+                model = export_configuration(replace(config, lowering=lowering))
+            trials.append(Trial(lowering, verify(model, provider, data=data, seed=seed)))
+        except (UnsupportedError, ProviderError) as error:
+            trials.append(Trial(lowering, None, str(error)))
+    return trials
+
+
+def all_right(trials: list[Trial]) -> bool:
+    """Whether some lowering loads, and every one that loads is right."""
+    reports = [trial.report for trial in trials if trial.report is not None]
+    return bool(reports) and all(reports)

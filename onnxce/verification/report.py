@@ -1,0 +1,64 @@
+"""The result of a verification."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from onnxce.dtypes import TOLERANCES
+from onnxce.verification.comparison import Check
+
+
+@dataclass(frozen=True)
+class Report:
+    """True when every check holds.
+
+    Attributes:
+        checks: The worst error for each family of inputs and each output.
+        placement: How many nodes each provider took.
+        precision: The type whose tolerance was applied.
+        lowering: None for another exporter's graph, as is `target`.
+    """
+
+    checks: tuple[Check, ...]
+    provider: str
+    simulated: bool
+    placement: dict[str, int]
+    dtype: str
+    precision: str
+    target: str | None
+    lowering: str | None
+
+    def __bool__(self) -> bool:
+        return not self.failures
+
+    @property
+    def failures(self) -> list[Check]:
+        return [check for check in self.checks if not check.passed]
+
+    @property
+    def worst(self) -> Check:
+        return max(self.checks, key=lambda check: check.ratio)
+
+    @property
+    def tolerance_note(self) -> str:
+        rtol, atol = TOLERANCES[self.precision]
+        note = f"{self.precision} tolerance (rtol {rtol:g}, atol {atol:g})"
+        if self.precision != self.dtype:
+            note += f", since this device is taken to compute {self.dtype} graphs in {self.precision}"
+        return note
+
+    @property
+    def verdict(self) -> str:
+        if self:
+            return f"PASS: all {len(self.checks)} checks hold"
+        return f"FAIL: {len(self.failures)} of {len(self.checks)} checks do not hold"
+
+    def __str__(self) -> str:
+        lines = [f"{self.verdict} on {self.provider}, at the {self.tolerance_note}"]
+        for check in self.failures:
+            lines.append(f"  {check.family}, {check.output}: got {check.got}, want {check.want} {check.note}")
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        checks = [asdict(check) | {"error": check.error, "passed": check.passed} for check in self.checks]
+        tolerance = TOLERANCES[self.precision]._asdict() | {"note": self.tolerance_note}
+        return {"passed": bool(self), **asdict(self), "tolerance": tolerance, "checks": checks}

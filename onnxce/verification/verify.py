@@ -1,0 +1,97 @@
+"""Running a graph on hard inputs, and comparing every output with the reference."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import chain
+
+import numpy as np
+
+from onnxce.configuration import Configuration
+from onnxce.errors import ProviderError, whole_number
+from onnxce.graph.model_files import ModelLike
+from onnxce.numpy_reference import reference
+from onnxce.runtime.providers import ProviderLike, as_provider
+from onnxce.runtime.session import Session
+from onnxce.verification.cases import Case, hard_cases
+from onnxce.verification.comparison import Check, Standard
+from onnxce.verification.own_data import Data, own_cases
+from onnxce.verification.report import Report
+from onnxce.verification.stated import Stated, input_names, stated_configuration
+
+
+def verify(
+    model: ModelLike,
+    provider: ProviderLike = "cpu",
+    *,
+    config: Stated | None = None,
+    data: Data | None = None,
+    seed: int = 0,
+) -> Report:
+    """Check a loss graph on a provider against the float64 reference.
+
+    Args:
+        model: An `onnx.ModelProto` or a path.
+        provider: A provider's name, or a `Provider`.
+        config: The loss that the graph should be: a `Loss`, or a configuration file's path.
+            A graph from onnxce carries its own.
+        data: More to check on: an .npz file or a mapping, with `input` and `label`.
+        seed: Chooses the hard inputs.
+
+    >>> import onnxce
+    >>> bool(verify(onnxce.export(onnxce.Loss(), shape=(8, 10), dtype="float16")))
+    True
+    """
+    whole_number("seed", seed, 0)
+    session = Session(model, provider)
+    stated = stated_configuration(session, config)
+    ours, device = session.configuration, as_provider(provider).target
+    if ours is not None and (device.provider is None or ours.target.provider == session.provider):
+        device = ours.target  # The user's own profile knows this provider better than ours do.
+    standard = Standard(stated.dtype, device)
+    own = [] if data is None else own_cases(stated, standard.precision, data)
+    cases = chain(hard_cases(stated, standard.precision, seed, guards=ours is not None), own)
+    return Report(
+        checks=tuple(run_cases(session, stated, standard, cases)),
+        provider=session.provider,
+        simulated=session.engine.backend.simulated,
+        placement=session.placement,
+        dtype=stated.dtype,
+        precision=standard.precision,
+        target=ours.target.name if ours else None,
+        lowering=ours.lowering if ours else None,
+    )
+
+
+def run_cases(session: Session, config: Configuration, standard: Standard, cases: Iterable[Case]) -> list[Check]:
+    """The worst check for each family and output."""
+    worst: dict[tuple[str, str], Check] = {}
+    for case in cases:
+        for check in _run(session, config, standard, case):
+            key = (check.family, check.output)
+            if key not in worst or check.ratio > worst[key].ratio:
+                worst[key] = check
+    return list(worst.values())
+
+
+def _run(session: Session, config: Configuration, standard: Standard, case: Case) -> Iterator[Check]:
+    by_name = set(config.outputs) <= set(session.outputs)
+    graph_outputs = dict(zip(config.outputs, config.outputs if by_name else session.outputs, strict=False))
+    outputs = [name for name in config.outputs if name == "loss" or not case.loss_only]
+    inputs = dict(zip(input_names(session), case.inputs.values(), strict=True))
+    try:
+        got = session.run_unchecked(inputs)
+    except ProviderError as error:
+        ratio = 0.0 if case.must_refuse else math.inf
+        yield from (Check(case.family, name, ratio, note=str(error)) for name in outputs)
+        return
+    if case.must_refuse:
+        loss = got[graph_outputs["loss"]].astype(np.float64).ravel()[-1:]
+        yield standard.compare(case.family, "loss", loss, np.array([math.nan]))
+        return
+    want = reference(config.loss, **case.inputs, outputs=outputs)
+    for name in outputs:
+        check = standard.compare(case.family, name, got[graph_outputs[name]], want[name], config.output(name)[0])
+        if case.inputs["input"].size == 0 and standard.device.has("empty_tensors"):
+            check = replace(check, note="answered by Session; the graph alone fails on this provider")
+        yield check
