@@ -1,0 +1,1 @@
+"""Evaluating models on data, with the loss inside the graph."""

@@ -1,0 +1,71 @@
+"""Charts, as SVG images that a page can hold inline. No text of the user's is drawn in them."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxce.errors import import_extra
+from onnxce.verification.lowerings import Trial
+
+Records = Sequence[Mapping[str, Any]]
+
+_BLUE, _RED, _GREY = "#2563eb", "#dc2626", "#9ca3af"
+_LEAST_RATIO, _GREATEST_RATIO = 1e-6, 1e4
+
+
+def errors_by_family(trials: Sequence[Trial]) -> str:
+    reports = {trial.lowering: trial.report for trial in trials if trial.report is not None}
+    families = list(dict.fromkeys(check.family for report in reports.values() for check in report.checks))
+    axes = _axes("worst error ÷ tolerance (clipped at both ends)", "", height=1.2 + 0.24 * len(families))
+    for (lowering, report), marker in zip(reports.items(), "os^", strict=False):
+        ratios = [max((check.ratio for check in report.checks if check.family == name), default=0) for name in families]
+        axes.plot(np.clip(ratios, _LEAST_RATIO, _GREATEST_RATIO), families, marker, label=lowering, alpha=0.75)
+    axes.axvspan(1, 3 * _GREATEST_RATIO, color=_RED, alpha=0.08, label="beyond tolerance")
+    axes.set(xscale="log", xlim=(_LEAST_RATIO / 3, 3 * _GREATEST_RATIO))
+    axes.invert_yaxis()
+    axes.figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return _image(axes)
+
+
+def reliability(bins: Records) -> str:
+    axes = _axes("confidence", "accuracy")
+    confidence, accuracy, count = (
+        np.array([entry[key] for entry in bins]) for key in ("confidence", "accuracy", "count")
+    )
+    axes.plot([0, 1], [0, 1], "--", color=_GREY, label="perfectly calibrated")
+    axes.plot(confidence, accuracy, color=_BLUE, linewidth=1)
+    axes.scatter(confidence, accuracy, 12 + 300 * count / count.sum(), _BLUE, label="model (area: rows)")
+    axes.legend(frameon=False, markerscale=0.5)
+    return _image(axes)
+
+
+def loss_by_position(bins: Records) -> str:
+    axes = _axes("tokens of context", "mean loss")
+    axes.plot([entry["position"] for entry in bins], [entry["loss"] for entry in bins], ".-", color=_BLUE)
+    return _image(axes)
+
+
+def kl_distribution(bins: Records) -> str:
+    axes = _axes("KL(baseline ‖ model); the lowest bin holds zero too", "rows")
+    upper = np.array([entry["kl_up_to"] for entry in bins])
+    axes.bar(upper, [entry["count"] for entry in bins], -0.4 * upper, align="edge", color=_BLUE)
+    axes.set_xscale("log")
+    return _image(axes)
+
+
+def _axes(across: str, up: str, height: float = 3.2) -> Any:
+    figure = import_extra("matplotlib.figure", "report").Figure((7.5, height), layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel=across, ylabel=up, axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def _image(axes: Any) -> str:
+    svg = io.BytesIO()
+    axes.figure.savefig(svg, format="svg", metadata={"Date": None})
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -1,0 +1,138 @@
+"""One self-contained HTML page for a verification or an evaluation. Its size does not grow with the data."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxce.errors import InputError, import_extra
+from onnxce.files import PathLike, check_output, write_atomically
+from onnxce.reports import charts, figures
+from onnxce.reports.figures import Row, number, percent
+from onnxce.verification.lowerings import Trial, all_right
+from onnxce.verification.report import Report
+
+_MOST_CLASSES = 100
+_MOST_PASSAGES = 10
+_LONGEST_TOKEN = 200
+
+
+@dataclass(frozen=True)
+class _Section:
+    title: str
+    note: str = ""
+    chart: str = ""
+    headings: Sequence[str] = ()
+    rows: Sequence[Row] = ()
+    passages: Sequence[Mapping[str, Any]] = ()
+
+
+def check_report(path: PathLike, inputs: Sequence[PathLike | None]) -> None:
+    """Refuse now what would fail after the work is done."""
+    if check_output(path, inputs).suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"a report is a web page, so its name must end in .html, not {path}")
+    for module in ("jinja2", "matplotlib"):
+        import_extra(module, "report")
+
+
+def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: str = "") -> None:
+    """Write what `verify`, `evaluate` or `perplexity` returned as an HTML page about `subject`."""
+    check_report(path, [])
+    if isinstance(result, Report):
+        write_verification([Trial(result.lowering or "graph", result)], path, subject)
+        return
+    is_text = "perplexity" in result
+    sections = [_Section("Figures", rows=figures.headline(result))]
+    sections += _text_sections(result) if is_text else _class_sections(result)
+    if "kl" in result:
+        sections.append(_Section("Distribution of KL", chart=charts.kl_distribution(result["kl_histogram"])))
+        title = "Where the models disagree most"
+        if is_text:
+            sections.append(_passages(title, result["disagreeing_passages"], "KL"))
+        else:
+            sections.append(_rows(title, result["disagreements"], with_kl=True))
+    _write(path, "Perplexity" if is_text else "Evaluation", subject, sections)
+
+
+def write_verification(trials: Sequence[Trial], path: PathLike, subject: str) -> None:
+    reports = {trial.lowering: trial.report for trial in trials if trial.report is not None}
+    sections = [_Section("Lowerings", headings=figures.TRIAL_HEADINGS, rows=figures.trial_rows(trials))]
+    if reports:
+        note = f"Held to the {next(iter(reports.values())).tolerance_note}."
+        sections.append(_Section("Error against tolerance", note, charts.errors_by_family(trials)))
+    for lowering, report in reports.items():
+        sections.append(_Section(lowering, report.verdict, "", figures.CHECK_HEADINGS, figures.check_rows(report)))
+    _write(path, f"Verification {'passed' if all_right(list(trials)) else 'FAILED'}", subject, sections)
+
+
+def _class_sections(result: Mapping[str, Any]) -> list[_Section]:
+    classes = result["per_class"]
+    note = f"The {_MOST_CLASSES} of highest loss, of {len(classes):,}." if len(classes) > _MOST_CLASSES else ""
+    return [
+        _Section("Reliability", "Rows in bins of confidence.", charts.reliability(result["reliability"])),
+        _Section("Classes", note, "", figures.CLASS_HEADINGS, figures.class_rows(classes, _MOST_CLASSES)),
+        _rows("Worst rows", result["worst_rows"], with_kl=False),
+    ]
+
+
+def _text_sections(result: Mapping[str, Any]) -> list[_Section]:
+    note = "Where windows overlap, only a sequence's first window scores the early positions."
+    return [
+        _Section("Loss by position", note, charts.loss_by_position(result["loss_by_position"])),
+        _passages("Hardest passages", result["hardest_passages"], "loss"),
+    ]
+
+
+def _rows(title: str, records: Sequence[Mapping[str, Any]], with_kl: bool) -> _Section:
+    headings = (
+        "file",
+        "row",
+        "label",
+        "predicted",
+        "confidence",
+        "loss",
+        *("baseline predicted", "KL") * with_kl,
+    )
+    rows = [
+        (
+            record["file"],
+            ", ".join(map(str, [record["row"], *record["position"]])),
+            str(record["label"]),
+            str(record["prediction"]),
+            percent(record["confidence"]),
+            number(record["loss"], 4),
+            *((str(record["baseline_prediction"]), number(record["score"], 4)) if with_kl else ()),
+        )
+        for record in records
+    ]
+    return _Section(title, headings=headings, rows=rows)
+
+
+def _passages(title: str, records: Sequence[Mapping[str, Any]], measure: str) -> _Section:
+    records = records[:_MOST_PASSAGES]
+    darkest = max((value for record in records for value in record["values"] if math.isfinite(value)), default=0) or 1
+    passages = [
+        {
+            "caption": f"{record['file']}, from token {record['position'][0]:,}"
+            + (f" of row {record['row']:,}" if record["row"] else "")
+            + f": mean {measure} {number(record['score'], 3)}",
+            "tokens": [
+                (
+                    text[:_LONGEST_TOKEN],
+                    f"{0.75 * min(max(value / darkest, 0), 1):.2f}",
+                    f"{measure} {number(value, 3)}",
+                )
+                for text, value in zip(record["text"], record["values"], strict=True)
+            ],
+        }
+        for record in records
+    ]
+    note = f"Each token is shaded by its {measure}, from 0 to {number(darkest, 3)}; point at one for its value."
+    return _Section(title, note, passages=passages)
+
+
+def _write(path: PathLike, title: str, subject: str, sections: Sequence[_Section]) -> None:
+    environment = import_extra("jinja2", "report").Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    write_atomically(path, template.render(title=title, subject=subject, sections=sections).encode(errors="replace"))
