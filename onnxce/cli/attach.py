@@ -1,0 +1,71 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from onnxce.cli.options import (
+    ForProvider,
+    GraphFlags,
+    Json,
+    Logits,
+    LossFlags,
+    Model,
+    NoFuse,
+    Output,
+    Shift,
+    gather_settings,
+    key_values,
+    target_flag,
+    text,
+)
+from onnxce.cli.terminal import say, show_json
+from onnxce.errors import InputError
+
+
+def run(
+    *,
+    model: Model,
+    output: Output,
+    config: Annotated[Path | None, text("A TOML configuration without shape, dtype and opset.", "FILE")] = None,
+    logits: Logits = None,
+    shift: Shift = False,
+    loss_only: Annotated[bool, Option("--loss-only", help="Drop the model's outputs, and fuse its head.")] = False,
+    no_fuse: NoFuse = False,
+    dim: Annotated[list[str] | None, text("Fix a symbolic dimension; repeatable.", "NAME=SIZE")] = None,
+    loss: LossFlags,
+    graph: GraphFlags,
+    provider: ForProvider = None,
+    json: Json = False,
+) -> None:
+    """Add a `label` input and a `loss` output to a model."""
+    from onnxce.configuration import split_settings
+    from onnxce.exporters.attach import HEAD_KEY, Attachment, attach_to
+    from onnxce.exporters.schedule import FUSED
+    from onnxce.files import check_output
+    from onnxce.graph.model_files import files_of_model, read_model, write_model
+
+    chosen_loss, settings = split_settings(gather_settings(config, loss, graph))
+    if fixed := sorted(settings.keys() & {"shape", "dtype", "opset"}):
+        raise InputError(f"{config}: attach takes {' and '.join(fixed)} from the model; remove that from the file")
+    settings |= target_flag(provider, graph.target)
+    sizes = key_values("--dim", dim)
+    if not all(size.isdecimal() for size in sizes.values()):
+        raise InputError(f"--dim takes NAME=SIZE with a whole number, not {dim}")
+    dims = {name: int(size) for name, size in sizes.items()}
+
+    opened = read_model(model)
+    sources = files_of_model(model, opened)
+    check_output(output, [*sources, config, graph.target])
+    added = attach_to(opened, chosen_loss, Attachment(logits, shift, loss_only, not no_fuse, dims, **settings))
+    write_model(opened, output, sources)
+
+    label = next(value for value in opened.graph.inputs if value.name == "label")
+    facts = {"target": added.target.name, "lowering": added.lowering, "opset": added.opset}
+    facts["head"] = opened.metadata_props[HEAD_KEY]
+    if json:
+        show_json({"path": str(output), **facts, "fused": facts["head"] == FUSED})
+    else:
+        say(
+            f"wrote {output}: label {added.label_dtype}{label.shape}, "
+            + ", ".join(f"{key} {value}" for key, value in facts.items())
+        )

@@ -1,0 +1,146 @@
+"""Flags that several commands share. A command takes a whole group as one argument."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from onnxce.errors import InputError, brief
+
+if TYPE_CHECKING:
+    from onnxce.runtime.providers import Provider
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+Output = Annotated[Path, Option("--output", "-o", help="The .onnx file to write.")]
+
+Model = Annotated[Path, Argument(help="An .onnx model.")]
+ReportFile = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", metavar="FILE.html")]
+Logits = Annotated[str | None, Option(help="The tensor that holds the class scores.", metavar="NAME")]
+Shift = Annotated[bool, Option("--shift", help="Score each position against the next one's label.")]
+NoFuse = Annotated[bool, Option("--no-fuse", help="Keep the model's last layer apart from the loss.")]
+ForProvider = Annotated[str | None, Option("--provider", help="Use this provider's own target.", metavar="NAME")]
+
+
+def text(help: str, metavar: str = "NAME") -> Any:
+    return Option(help=help, metavar=metavar, show_default=False)
+
+
+class Flags:
+    def given(self) -> dict[str, Any]:
+        """The flags that the user typed."""
+        return {key: value for key, value in vars(self).items() if value is not None}
+
+
+@dataclass
+class RowLossFlags(Flags):
+    input_kind: Annotated[str | None, text("logits (default), probs or log_probs.")] = None
+    axis: Annotated[int | None, text("The class axis (default -1).", "N")] = None
+    soft_label: Annotated[bool | None, text("Labels are distributions, not class numbers.")] = None
+    weight: Annotated[str | None, text("Class weights, as in 1,2,0.5; or 'input'.", "LIST")] = None
+    ignore_index: Annotated[int | None, text("The label that does not count (default -100).", "N")] = None
+    label_smoothing: Annotated[float | None, text("From 0 (default) to 1.", "X")] = None
+    convention: Annotated[str | None, text("How weights meet soft labels: paddle (default) or torch.")] = None
+
+    def given(self) -> dict[str, Any]:
+        flags = super().given()
+        if self.weight is not None and self.weight.strip().lower() != "input":
+            try:
+                flags["weight"] = [float(item) for item in self.weight.strip("[]() ").split(",")]
+            except ValueError:
+                raise InputError(f"--weight takes numbers with commas, or 'input', not {brief(self.weight)}") from None
+        return flags
+
+
+@dataclass
+class LossFlags(RowLossFlags):
+    keepdims: Annotated[bool | None, text("Labels and the unreduced loss keep the class axis.")] = None
+    reduction: Annotated[str | None, text("mean (default), sum or none.")] = None
+
+
+@dataclass
+class GraphFlags(Flags):
+    label_dtype: Annotated[str | None, text("int32 or int64 (default: int32 for 16-bit inputs).")] = None
+    target: Annotated[str | None, text("A target's name or a profile's path; see `onnxce targets`.")] = None
+    lowering: Annotated[str | None, text("auto (default), sce, nll or primitive.")] = None
+    outputs: Annotated[str | None, text("Of loss (default), total_weight, softmax, log_prob, grad.", "LIST")] = None
+    name: Annotated[str | None, text("A prefix for the names of nodes and inner values.")] = None
+
+
+@dataclass
+class InputFlags(Flags):
+    shape: Annotated[str | None, text("The input's shape, as in batch,1000.", "LIST")] = None
+    dtype: Annotated[str | None, text("float16, bfloat16, float32 (default) or float64.")] = None
+    opset: Annotated[int | None, text("11 or later (default: the target's).", "N")] = None
+
+
+@dataclass
+class ProviderFlags(Flags):
+    provider: Annotated[str | None, text("Where to run (default cpu); see `onnxce providers`.")] = None
+    provider_option: Annotated[list[str] | None, text("An option of the provider; repeatable.", "KEY=VALUE")] = None
+    provider_library: Annotated[Path | None, text("A vendor's plugin library.", "PATH")] = None
+    allow_fallback: Annotated[bool, Option("--allow-fallback", help="Let the CPU take other nodes.")] = False
+
+    def choose(self, name: str | None = None) -> "Provider":
+        from onnxce.runtime.providers import Provider
+
+        if self.provider_library is not None and self.provider is None:
+            raise InputError("--provider-library needs --provider, the name of the provider that it brings")
+        options = key_values("--provider-option", self.provider_option)
+        return Provider(name or self.provider or "cpu", options, self.provider_library, self.allow_fallback)
+
+
+def key_values(flag: str, items: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for item in items or ():
+        key, equals, value = item.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"{flag} takes KEY=VALUE, not {brief(item)}")
+        pairs[key.strip()] = value.strip()
+    return pairs
+
+
+def gather_settings(config: Path | None, *groups: Flags) -> dict[str, Any]:
+    """The settings of a configuration file, overridden by flags."""
+    from onnxce.configuration import read_settings
+
+    settings = {} if config is None else read_settings(config)
+    for group in groups:
+        settings |= group.given()
+    return settings
+
+
+def target_flag(provider: str | None, target: str | None) -> dict[str, Any]:
+    """For commands that run nothing, where `--provider` is only another way to name the target."""
+    from onnxce.runtime.providers import target_for
+
+    if provider is not None and target is not None:
+        raise InputError(f"--provider {provider} and --target {target} both name the target; give one of them")
+    return {} if provider is None else {"target": target_for(provider)}
+
+
+def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer each field of a dataclass argument as a flag, and hand the command the dataclass."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    for name, parameter in inspect.signature(command).parameters.items():
+        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
+            groups[name] = parameter.annotation
+            flat += inspect.signature(parameter.annotation).parameters.values()
+        else:
+            flat.append(parameter)
+
+    @wraps(command)
+    def run(**flags: Any) -> None:
+        built = {
+            name: group(**{field: flags.pop(field) for field in group.__dataclass_fields__})
+            for name, group in groups.items()
+        }
+        command(**built, **flags)
+
+    run.__signature__ = inspect.Signature([item.replace(kind=item.KEYWORD_ONLY) for item in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {item.name: item.annotation for item in flat}
+    return run

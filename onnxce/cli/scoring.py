@@ -1,0 +1,92 @@
+"""What `eval` and `perplexity` share: their flags, the progress bar, and showing the result."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from onnxce.cli.options import Json, Logits, NoFuse, ProviderFlags, ReportFile, text
+from onnxce.cli.terminal import say, show_json, show_table
+from onnxce.reports.figures import CLASS_HEADINGS, class_rows, headline
+
+if TYPE_CHECKING:
+    from onnxce.evaluation.summary import Result
+
+_MOST_CLASSES_SHOWN = 20
+
+
+@dataclass
+class ScoringFlags(ProviderFlags):
+    baseline: Annotated[Path | None, text("Compare with this model: KL, agreement, change in loss.", "MODEL")] = None
+    batch_size: Annotated[int | None, text("Examples in a batch (default: to suit the data).", "N")] = None
+    top_k: Annotated[int, text("The k of top-k accuracy (default 5).", "N")] = 5
+    logits: Logits = None
+    baseline_logits: Annotated[str | None, text("The same in the baseline, if its name differs.")] = None
+    target: Annotated[str | None, text("What the loss is lowered for (default: the provider's).")] = None
+    no_fuse: NoFuse = False
+    save_rows: Annotated[Path | None, text("Write each row's loss.", "FILE.npy")] = None
+    workers: Annotated[int | None, text("Local processes; devices go as --provider cuda:0,cuda:1.", "N")] = None
+    threads: Annotated[int | None, text("CPU threads for each session (default: every core).", "N")] = None
+    scheduler: Annotated[str | None, text("Use this Dask cluster.", "ADDRESS")] = None
+    checkpoint: Annotated[Path | None, text("Record progress here, and continue from it.", "FILE")] = None
+    report: ReportFile = None
+    json: Json = False
+
+    def run(self, job: Callable[..., "Result"], model: Path, inputs: Sequence[Path | None]) -> None:
+        """Call `job` with the options that these flags stand for, and show what it returns."""
+        from onnxce.evaluation.job_files import input_files
+        from onnxce.files import check_outputs
+        from onnxce.reports.pages import check_report, write_report
+
+        if self.report is not None:
+            check_report(self.report, [*input_files([model, self.baseline], inputs), self.target])
+            check_outputs([self.report, self.save_rows, self.checkpoint], [])
+        providers = [replace(self.choose(name), threads=self.threads) for name in (self.provider or "cpu").split(",")]
+        same = (
+            "baseline",
+            "batch_size",
+            "top_k",
+            "logits",
+            "baseline_logits",
+            "target",
+            "save_rows",
+            "workers",
+            "scheduler",
+            "checkpoint",
+        )
+        with _progress_bar() as progress:
+            options = {key: getattr(self, key) for key in same}
+            result = job(**options, provider=providers, fuse=not self.no_fuse, progress=progress)
+        if self.report is not None:
+            write_report(result, self.report, str(model))
+        if self.json:
+            show_json(result)
+        else:
+            _show(result)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Callable[[int, int | None], None] | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), console=Console(stderr=True), transient=True
+    ) as bar:
+        task = bar.add_task("scoring", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _show(result: "Result") -> None:
+    show_table(None, headline(result))
+    classes: list[Any] = result.get("per_class", [])
+    if classes:
+        say()
+        if len(classes) > _MOST_CLASSES_SHOWN:
+            say(f"the {_MOST_CLASSES_SHOWN} classes of highest loss; --json has all {len(classes):,}")
+        show_table(CLASS_HEADINGS, class_rows(classes, _MOST_CLASSES_SHOWN))

@@ -1,0 +1,64 @@
+"""Printing. Whatever came from a user's file or file name stays plain text."""
+
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: object) -> str:
+    """Spell out control characters, which a terminal would act on."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def say(text: object = "") -> None:
+    try:
+        print(plain(text), flush=True)
+    except OSError as error:
+        # What could not be written would otherwise be tried again, and reported again, at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise OSError(error.errno, f"cannot write to standard output: {error.strerror}") from None
+
+
+def complain(text: object) -> None:
+    print(plain(text), file=sys.stderr)
+
+
+def show_warning(message: str) -> None:
+    complain(f"warning: {message}")
+
+
+def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, show_header=headings is not None, pad_edge=False)
+    for heading in headings or ():
+        table.add_column(heading, overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else 400, color_system=None)
+    with console.capture() as captured:
+        console.print(table)
+    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def show_json(result: Mapping[str, Any]) -> None:
+    say(json.dumps(_finite(result), indent=2, allow_nan=False))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become the strings that `float` and `Number` parse."""
+    if isinstance(value, Mapping):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return json.dumps(value)
+    return value

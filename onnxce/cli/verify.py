@@ -1,0 +1,112 @@
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from onnxce.cli.options import (
+    GraphFlags,
+    InputFlags,
+    Json,
+    LossFlags,
+    ProviderFlags,
+    ReportFile,
+    gather_settings,
+    text,
+)
+from onnxce.cli.terminal import say, show_json, show_table
+from onnxce.errors import InputError
+from onnxce.reports.figures import CHECK_HEADINGS, TRIAL_HEADINGS, check_rows, describe_placement, trial_rows
+
+if TYPE_CHECKING:
+    from onnxce.verification.lowerings import Trial
+    from onnxce.verification.report import Report
+
+
+def run(
+    *,
+    subject: Annotated[
+        Path | None,
+        typer.Argument(metavar="[CONFIG_OR_MODEL]", help="A .toml configuration or an .onnx loss graph."),
+    ] = None,
+    data: Annotated[Path | None, text("Also check on this .npz with `input` and `label`.", "FILE")] = None,
+    config: Annotated[Path | None, text("The loss that another exporter's graph should be.", "FILE")] = None,
+    where: ProviderFlags,
+    tensor: InputFlags,
+    loss: LossFlags,
+    graph: GraphFlags,
+    seed: Annotated[int, text("Chooses the hard inputs.", "N")] = 0,
+    report: ReportFile = None,
+    json: Json = False,
+) -> None:
+    """Compare a loss graph with NumPy on hard inputs. `--lowering all` tries every lowering."""
+    from onnxce.configuration import Configuration
+    from onnxce.exporters.export import export_configuration
+    from onnxce.reports.pages import check_report, write_verification
+    from onnxce.runtime.providers import find_backend
+    from onnxce.verification.lowerings import Trial, all_right, try_lowerings
+    from onnxce.verification.verify import verify
+
+    if report is not None:
+        check_report(report, [subject, data, config, graph.target])
+    provider = where.choose()
+    find_backend(provider)
+    every = (graph.lowering or "").strip().lower() == "all"
+    model = subject if subject is not None and subject.suffix.lower() != ".toml" else None
+    if model is not None:
+        stated = _stated(model, config, tensor.given() | loss.given() | graph.given())
+    elif config is not None:
+        raise InputError("--config states the loss of an .onnx graph; give the graph as the argument")
+    else:
+        settings = gather_settings(subject, tensor, loss, graph) | ({"lowering": "auto"} if every else {})
+        if where.provider is not None:
+            settings.setdefault("target", provider.target)
+        chosen, stated = Configuration.from_settings(settings), None
+    if every:
+        trials = try_lowerings(chosen, provider, data, seed)
+    else:
+        result = verify(model or export_configuration(chosen), provider, config=stated, data=data, seed=seed)
+        trials = [Trial(result.lowering or "graph", result)]
+
+    passed = all_right(trials)
+    if report is not None:
+        write_verification(trials, report, str(subject or "a loss graph"))
+    if json:
+        show_json({"passed": passed, "lowerings": [trial.to_dict() for trial in trials]} if every else result.to_dict())
+    elif every:
+        _show_trials(trials)
+    else:
+        _show_report(result)
+    raise typer.Exit(0 if passed else 1)
+
+
+def _stated(model: Path, config: Path | None, flags: dict[str, Any]) -> dict[str, Any] | None:
+    """What the user says that a finished graph is; flags alone amend the graph's own configuration."""
+    from onnxce.configuration import Configuration
+    from onnxce.graph.model_files import read_model
+    from onnxce.verification.stated import MAKING_KEYS
+
+    for key in flags.keys() & MAKING_KEYS:
+        raise InputError(f"--{key} chooses how a graph is made, but {model} is made already")
+    if config is not None:
+        return gather_settings(config) | flags
+    if not flags:
+        return None
+    own, _ = Configuration.from_metadata(read_model(model).metadata_props)
+    return (asdict(own.loss) if own else {}) | flags
+
+
+def _show_report(report: "Report") -> None:
+    show_table(CHECK_HEADINGS, check_rows(report))
+    say()
+    if report.lowering:
+        say(f"graph: {report.dtype}, target {report.target}, lowering {report.lowering}")
+    say(f"nodes: {describe_placement(report.placement, report.simulated)}")
+    say(f"held to the {report.tolerance_note}")
+    say(report.verdict)
+
+
+def _show_trials(trials: "list[Trial]") -> None:
+    show_table(TRIAL_HEADINGS, trial_rows(trials))
+    if loaded := [trial.report for trial in trials if trial.report is not None]:
+        say(f"\nheld to the {loaded[0].tolerance_note}")
