@@ -1,0 +1,85 @@
+# Each target sets up the environment that it needs, in a folder of its own.
+
+PYTHON ?= python3
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+export ORT_DISABLE_TELEMETRY ?= 1
+
+.PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system bench
+
+demo: .venv-demo/ready
+	.venv-demo/bin/onnxce verify models/digits/loss.toml --data models/digits/logits.npz
+	.venv-demo/bin/onnxce eval models/digits/model.onnx models/digits/test.npz
+
+test: .venv/ready
+	.venv/bin/pytest -q -n auto --maxprocesses 4
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-providers: test-qnn test-webgpu test-openvino test-gpu-build
+
+# A provider named in ONNXCE_TEST_PROVIDERS fails its tests, rather than skipping them, if it does not load.
+on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/test_providers.py
+LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
+
+test-qnn: .venv/ready
+	$(call on_provider,qnn,.venv) -n 2
+
+test-webgpu: .venv/ready .vulkan/ready
+	$(LAVAPIPE) $(call on_provider,webgpu,.venv)
+
+test-openvino: .venv-openvino/ready
+	$(call on_provider,openvino,.venv-openvino)
+
+test-gpu-build: .venv-gpu/ready
+	.venv-gpu/bin/pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/test_providers.py
+
+test-models: models/generated/ready
+	.venv-models/bin/pytest -q -m models tests/test_language_models.py
+
+# Needs Chromium on the PATH.
+test-system: .venv/ready
+	.venv/bin/pytest -q -m system
+
+# make bench ARGS="--provider cuda"
+bench: models/generated/ready
+	.venv-models/bin/python -m benchmarks $(ARGS)
+
+.venv-demo/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e .
+	touch $@
+
+.venv/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e ".[dev]"
+	touch $@
+
+# These builds of ONNX Runtime install the same module as the plain one, so they replace it.
+.venv-openvino/ready .venv-gpu/ready: .venv-%/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q -e . pytest hypothesis
+	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-$*
+	$(@D)/bin/pip install -q onnxruntime-$*
+	$(@D)/bin/pip uninstall -q -y openvino-telemetry
+	touch $@
+
+.venv-models/ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0
+	$(@D)/bin/pip install -q -e ".[text,data]" pytest hypothesis transformers onnxscript "onnxruntime-genai==0.18.*"
+	touch $@
+
+models/generated/ready: .venv-models/ready
+	TQDM_DISABLE=1 .venv-models/bin/python models/make_language_models.py
+	touch $@
+
+.vulkan/ready:
+	$(if $(CONDA),,$(error lavapipe comes from conda-forge, so this needs micromamba, mamba or conda))
+	$(CONDA) create -y -q -p $(CURDIR)/.vulkan -c conda-forge mesa-lavapipe libvulkan-loader
+	mkdir -p .vulkan/loader
+	ln -sf ../lib/libvulkan.so.1 .vulkan/loader/
+	touch $@

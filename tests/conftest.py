@@ -1,0 +1,49 @@
+import os
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import json
+from typing import NamedTuple
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from onnxce.cli import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+    def refused(self, *words):
+        """One message that has these words, exit status 2 and no result."""
+        assert self.status == 2, self
+        assert self.out == ""
+        assert self.err.count("error:") == 1 and "Traceback" not in self.err
+        for word in words:
+            assert word in self.err
+        return True
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch):
+    """Runs the command line in this process, in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return Outcome(stop.value.code or 0, *capfd.readouterr())
+
+    return run

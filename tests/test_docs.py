@@ -1,0 +1,52 @@
+"""The docs' Python blocks, TOML blocks and `onnxce` command lines run."""
+
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+from tests.support import DIGITS, ROOT, require
+from tests.tiny_models import language_model, save, save_tokenizer
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```(python|toml|sh)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+@pytest.fixture
+def example_files(cli, tmp_path):
+    """Tiny stand-ins for the files that the docs ask readers to bring."""
+    (tmp_path / "models").symlink_to(DIGITS.parent)
+    text = (DIGITS / "train.py").read_text()
+    (tmp_path / "book.txt").write_text(text)
+    for name, head in (("lm", "matmul"), ("lm-int8", "int8")):
+        save_tokenizer(save(language_model(head), tmp_path / name / "model.onnx").parent, text)
+    np.save("tokens.npy", np.arange(99))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_examples(page, cli, example_files, tmp_path):
+    names, ran = {}, 0
+    for language, code in blocks(page):
+        if language == "python":
+            exec(code, names)
+            ran += 1
+        elif language == "toml":  # Its first line is a comment with its name, which a later command uses.
+            (tmp_path / code.split()[1]).write_text(code, encoding="utf-8")
+        for line in re.findall(r"^onnxce .*", code, re.M) if language == "sh" else ():
+            arguments = shlex.split(line, comments=True)[1:]
+            if "--provider qnn" in line:
+                require("qnn")
+            outcome = cli(*arguments)
+            assert outcome.status == (1 if "exits with 1" in line else 0), (line, outcome)
+            ran += 1
+    assert ran
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!https)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert all((page.parent / link).exists() for link in links), links

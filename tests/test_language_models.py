@@ -1,0 +1,71 @@
+"""Real language models, made by models/make_language_models.py, on the GPL-3 as Debian ships it."""
+
+import hashlib
+
+import numpy as np
+import pytest
+
+import onnxce
+from benchmarks.language_model import FOLDER, TEXT, batches
+from tests.support import log_softmax
+
+pytestmark = pytest.mark.models
+
+DISTILGPT2, INT8, SMOLLM2 = (
+    FOLDER.with_name(name) / "model.onnx" for name in ("distilgpt2", "distilgpt2-int8", "smollm2-int4")
+)
+
+
+@pytest.mark.parametrize(
+    ("model", "stride", "perplexity", "tolerance", "count", "correct", "slack"),
+    [
+        (DISTILGPT2, 256, 23.6011, 1e-4, 8074, 3059, 0),
+        (DISTILGPT2, 512, 28.5301, 1e-4, 8059, 2909, 0),
+        (SMOLLM2, 256, 18.610, 2e-3, 7657, 3181, 15),
+    ],
+)
+def test_known_perplexities(model, stride, perplexity, tolerance, count, correct, slack):
+    digest = hashlib.sha256(TEXT.read_bytes()).hexdigest()
+    assert digest.startswith("3972dc97") and digest.endswith("6986")
+    result = onnxce.perplexity(model, TEXT, context=512, stride=stride)
+    assert result.perplexity == pytest.approx(perplexity, rel=tolerance)
+    assert result.count == count and abs(result.correct - correct) <= slack and result.fused
+
+
+@pytest.fixture
+def opening(tmp_path):
+    (tmp_path / "opening.txt").write_text(TEXT.read_text()[:6000])
+    return tmp_path / "opening.txt"
+
+
+def test_the_kl_of_an_int8_copy_agrees_with_numpy(opening):
+    sessions, kl, agreed = [onnxce.Session(model) for model in (DISTILGPT2, INT8)], [], []
+    for inputs, label in batches(FOLDER, opening, size=1):
+        original, copy = (log_softmax(session.run(**inputs)["logits"][label != -100]) for session in sessions)
+        kl += (np.exp(original) * (original - copy)).sum(1).tolist()
+        agreed += (original.argmax(1) == copy.argmax(1)).tolist()
+    result = onnxce.perplexity(INT8, opening, baseline=DISTILGPT2, batch_size=1)
+    assert result.count == len(kl) and result.kl == pytest.approx(np.mean(kl), rel=1e-4)
+    assert result.kl_percentiles["99"] == pytest.approx(np.percentile(kl, 99), rel=3e-3)
+    assert result.top1_agreement == np.mean(agreed)
+
+
+def test_fusing_does_not_change_the_int8_copy(opening):
+    fused, plain = (onnxce.perplexity(INT8, opening, fuse=fuse) for fuse in (True, False))
+    assert fused.fused and fused.perplexity == pytest.approx(plain.perplexity, rel=1e-5)
+
+
+def test_a_model_against_itself_with_its_tokenizer_from_the_hub(opening):
+    result = onnxce.perplexity(DISTILGPT2, opening, baseline=DISTILGPT2, tokenizer="distilbert/distilgpt2", bos=True)
+    assert (result.kl, result.top1_agreement, result.perplexity_change) == (0, 1, 0)
+    assert (result.bos, result.unscored) == (50256, 0)
+
+
+def test_a_long_text_gives_the_tokens_of_one_call():
+    from onnxce.evaluation.tokenizer import load_tokenizer
+
+    text = TEXT.read_text() * 12
+    for model in (DISTILGPT2, SMOLLM2):
+        tokenizer = load_tokenizer(model.with_name("tokenizer.json"))
+        parts = list(tokenizer.stream(text[start : start + 9999] for start in range(0, len(text), 9999)))
+        assert len(parts) > 2 and [token for part in parts for token in part] == tokenizer.encode(text)

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+
+import onnxce
+from onnxce import Loss
+
+X, Y = np.zeros((2, 3), np.float32), np.array([0, 2])
+
+
+@pytest.fixture(scope="module")
+def model():
+    return onnxce.export(Loss(), ("batch", 3))
+
+
+@pytest.mark.parametrize("name", ["cpu", " CPU", "CPUExecutionProvider", onnxce.Provider(threads=1)])
+def test_short_and_full_names(model, name):
+    session = onnxce.Session(model, name)
+    assert list(session.placement) == [session.provider] == ["CPUExecutionProvider"]
+
+
+@pytest.mark.parametrize(
+    ("inputs", "error", "words"),
+    [
+        ({"input": X}, ValueError, "'label'"),
+        ({"input": X, "label": Y, "weight": X}, ValueError, "'weight'"),
+        ({"input": X.astype(float), "label": Y}, TypeError, "float64.*float32"),
+        ({"input": X.T, "label": Y}, ValueError, r"\(3, 2\)"),
+        ({"input": X, "label": Y[:1]}, ValueError, "batch = 1"),
+        ({"input": X, "label": np.array([0, -1])}, ValueError, "label -1 at row 1"),
+    ],
+)
+def test_inputs_are_checked(model, inputs, error, words):
+    with pytest.raises(error, match=words):
+        onnxce.Session(model).run(**inputs)
+
+
+@pytest.mark.parametrize("name", ["migraphx", "nonsense"])
+def test_a_missing_provider_lists_those_available(model, name):
+    with pytest.raises(onnxce.ProviderError, match=f"'{name}' is not available.*cpu"):
+        onnxce.Session(model, name)
+
+
+def test_options_and_libraries_are_never_ignored(model, tmp_path):
+    with pytest.raises(onnxce.ProviderError, match="no options"):
+        onnxce.Session(model, "cpu", {"speed": "high"})
+    (tmp_path / "libacme.so").write_text("not a library")
+    with pytest.raises(onnxce.ProviderError, match=r"libacme\.so"):
+        onnxce.Session(model, onnxce.Provider("acme", library=tmp_path / "libacme.so"))
