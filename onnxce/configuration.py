@@ -11,7 +11,7 @@ from typing import Any, Self
 from onnxce.dtypes import HALF_TYPES, LABEL_TYPES, input_type_name, largest, type_name
 from onnxce.errors import InputError, blaming, brief, choose, whole_number
 from onnxce.files import PathLike, known_keys, read_toml
-from onnxce.loss import OUTPUTS, Dimension, Loss, Shape
+from onnxce.loss import OUTPUTS, Dimension, Loss, Shape, require_loss
 from onnxce.targets import LOWERINGS, Target, TargetLike, built_in_names, load_target
 from onnxce.targets.target import FIRST_OPSET
 
@@ -54,8 +54,7 @@ class Configuration:
         name: str | None = None,
     ) -> Self:
         """Check `export`'s arguments, and fill in those left to their defaults."""
-        if not isinstance(loss, Loss):
-            raise InputError(f"expected an onnxce.Loss, not {brief(loss)}")
+        require_loss(loss)
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise InputError(f"name must be text, not {brief(name)}")
         device, input_type = load_target(target), input_type_name(dtype)

@@ -140,6 +140,11 @@ class Loss:
             )
 
 
+def require_loss(value: object) -> None:
+    if not isinstance(value, Loss):
+        raise InputError(f"expected an onnxce.Loss, not {brief(value)}")
+
+
 def flag(what: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise InputTypeError(f"{what} must be true or false, not {brief(value)}")

@@ -124,6 +124,8 @@ def test_arguments_of_the_wrong_kind(tmp_path):
         onnxce.attach(MODEL, shifted=True)
     with pytest.raises(onnxce.InputError, match=r"expected an onnxce\.Loss"):
         onnxce.evaluate(MODEL, (LOGITS, LABEL), "cpu")
+    with pytest.raises(onnxce.InputError, match=r"expected an onnxce\.Loss, not 'out\.onnx'"):
+        onnxce.attach(MODEL, "out.onnx")
     with pytest.raises(onnxce.InputError, match="one length"):
         onnxce.perplexity(MODEL, [[1, 2, 3], [4, 5]])
     with pytest.raises(onnxce.InputError, match=r"\.html"):

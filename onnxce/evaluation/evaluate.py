@@ -21,7 +21,7 @@ from onnxce.evaluation.summary import Result
 from onnxce.evaluation.tables import Table, TableFormat
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
-from onnxce.loss import Loss
+from onnxce.loss import Loss, require_loss
 
 Data = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Mapping[str, Any] | Sequence[Any]]
 
@@ -91,8 +91,7 @@ def evaluate(
 
 
 def _checked(loss: Loss) -> Loss:
-    if not isinstance(loss, Loss):
-        raise InputError(f"expected an onnxce.Loss, not {brief(loss)}")
+    require_loss(loss)
     if loss.reduction != "mean":
         raise InputError(f"an evaluation reports the mean, not reduction {loss.reduction!r}; save_rows gives each row")
     if loss.weight == "input":

@@ -25,7 +25,7 @@ from onnxce.graph.model_files import (
     serialize_whole,
     write_model,
 )
-from onnxce.loss import Loss, Shape
+from onnxce.loss import Loss, Shape, require_loss
 from onnxce.targets import TargetLike
 from onnxce.targets.target import FIRST_OPSET
 
@@ -88,6 +88,7 @@ def check_host(model: ir.Model) -> None:
 
 def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> Configuration:
     """Edit `model` in place, and return the configuration of the loss that it now has."""
+    require_loss(loss)
     check_host(model)
     fix_dimensions(model, options.dims)
     logits = find_logits(model, options.logits, loss.input_kind)
