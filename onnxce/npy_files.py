@@ -3,7 +3,7 @@
 import math
 import shutil
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
@@ -39,6 +39,14 @@ class StoredArray:
         return cls(array.shape, array.dtype, lambda start, stop: array[start:stop])
 
 
+# A function that opens each array, by name. Those not needed are never opened, so they may be of any kind.
+Openers = dict[str, Callable[[], StoredArray]]
+
+
+def open_mapping(arrays: Mapping[str, ArrayLike]) -> Openers:
+    return {name: partial(StoredArray.holding, array) for name, array in arrays.items()}
+
+
 def open_npy(path: PathLike) -> StoredArray:
     with reading(path, "a NumPy .npy file") as file, file.open("rb") as stream:
         shape, _, dtype = _header(str(file), stream, file.stat().st_size)
@@ -51,8 +59,8 @@ def open_npy(path: PathLike) -> StoredArray:
     return StoredArray(shape, dtype, rows)
 
 
-def open_npz(path: PathLike, resources: ExitStack) -> dict[str, Callable[[], StoredArray]]:
-    """A function that opens each array, by name. The archive stays open until `resources` is closed."""
+def open_npz(path: PathLike, resources: ExitStack) -> Openers:
+    """The archive stays open until `resources` is closed."""
     with reading(path, _NPZ) as file:
         archive = resources.enter_context(zipfile.ZipFile(file))
 

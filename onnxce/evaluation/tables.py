@@ -1,7 +1,7 @@
 """Labelled arrays from .npz, a folder of .npy, safetensors, Parquet or memory."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,14 +15,11 @@ from onnxce.errors import InputError, blaming, import_extra, match_name
 from onnxce.evaluation.batches import Batch
 from onnxce.evaluation.parquet import PARQUET_SUFFIXES, Column, open_parquet
 from onnxce.files import reading
-from onnxce.npy_files import StoredArray, open_npy, open_npz
+from onnxce.npy_files import Openers, StoredArray, open_mapping, open_npy, open_npz
 
 MAX_EXAMPLE_BYTES = 2**31
 
 _DEFAULT_BATCH, _BATCH_BYTES, _BATCH_LABELS = 256, 2**23, 2**12
-
-# Arrays that are not needed are never opened, so they may be of any kind.
-_Openers = dict[str, Callable[[], StoredArray]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +34,7 @@ class TableFormat:
 
     def open(self, source: Path | Mapping[str, ArrayLike], resources: ExitStack) -> "Table":
         if isinstance(source, Mapping):
-            held = {name: partial(StoredArray.holding, array) for name, array in source.items()}
-            return Table(self, dict(held))
+            return Table(self, open_mapping(source))
         openers = _openers(source, resources)
         with blaming(source):
             return Table(self, openers)
@@ -47,7 +43,7 @@ class TableFormat:
 class Table:
     """A file's input arrays and labels, all of one length."""
 
-    def __init__(self, format: TableFormat, openers: _Openers) -> None:
+    def __init__(self, format: TableFormat, openers: Openers) -> None:
         self._format = format
         found = {name: match_name(openers, [name], f"the model's input {name!r}") for name in format.inputs}
         wanted = [format.label] if format.label is not None else ["label", "labels"]
@@ -96,7 +92,7 @@ def files_of(source: Path) -> list[Path]:
     return sorted(file for file in source.iterdir() if file.suffix.lower() == ".npy")
 
 
-def _openers(path: Path, resources: ExitStack) -> _Openers:
+def _openers(path: Path, resources: ExitStack) -> Openers:
     suffix = path.suffix.lower()
     if path.is_dir():
         return {file.stem: partial(open_npy, file) for file in files_of(path)}

@@ -1,10 +1,9 @@
 """The user's own arrays as cases."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,7 +13,7 @@ from onnxce.dtypes import convert, first_position, largest
 from onnxce.errors import InputError, OnnxceWarning, blaming, match_name
 from onnxce.files import PathLike
 from onnxce.graph.signature import TensorSpec
-from onnxce.npy_files import StoredArray, open_npz
+from onnxce.npy_files import Openers, open_mapping, open_npz
 from onnxce.numpy_reference import reference
 from onnxce.verification.cases import Case, check_size, rounded
 
@@ -26,13 +25,10 @@ FAMILY = "your data"
 def own_cases(config: Configuration, precision: str, data: Data) -> list[Case]:
     """The data in the graph's types. For a fixed batch it is cut up, and the last piece wraps round."""
     with ExitStack() as resources, blaming(FAMILY if isinstance(data, Mapping) else data):
-        if isinstance(data, Mapping):
-            openers = {name: partial(StoredArray.holding, array) for name, array in data.items()}
-            return _cases(config, precision, openers)
-        return _cases(config, precision, open_npz(data, resources))
+        return _cases(config, precision, open_mapping(data) if isinstance(data, Mapping) else open_npz(data, resources))
 
 
-def _cases(config: Configuration, precision: str, openers: Mapping[str, Callable[[], StoredArray]]) -> list[Case]:
+def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case]:
     needed, arrays = config.inputs(), {}
     for name in needed:
         stored = openers[match_name(openers, [name, f"{name}s"], repr(name))]()
