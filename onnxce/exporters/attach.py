@@ -15,7 +15,7 @@ from onnxce.exporters.lowerings import with_lowering
 from onnxce.exporters.rows import Rows
 from onnxce.exporters.schedule import choose_head
 from onnxce.files import PathLike
-from onnxce.graph.builder import Builder, declare, dtype_of, fixed, shape_of
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, resized, shape_of
 from onnxce.graph.host import drop_unused, find_logits, fix_dimensions, free_names, shielded
 from onnxce.graph.model_files import (
     ModelLike,
@@ -25,7 +25,7 @@ from onnxce.graph.model_files import (
     serialize_whole,
     write_model,
 )
-from onnxce.loss import Loss, Shape, require_loss
+from onnxce.loss import Loss, require_loss
 from onnxce.targets import TargetLike
 from onnxce.targets.target import FIRST_OPSET
 
@@ -130,18 +130,15 @@ def _shifted(
     length = config.shape[axis]
     if isinstance(length, int) and length < 2:
         raise InputError(f"--shift needs two positions or more, but the logits have shape {config.shape}")
-
-    def shorter(shape: Shape, position: int) -> Shape:
-        size = length - 1 if isinstance(length, int) else f"{length} - 1"
-        return (*shape[:position], size, *shape[position + 1 :])
+    shorter = length - 1 if isinstance(length, int) else f"{length} - 1"
 
     def cut(value: ir.Value, position: int, start: int, stop: int, name: str) -> ir.Value:
         result = op.Slice(value, [start], [stop], [position], name=name)
-        return declare(result, dtype_of(value), shorter(shape_of(value), position))
+        return declare(result, dtype_of(value), resized(shape_of(value), position, shorter))
 
     label_axis = axis if len(shape_of(label)) == len(config.shape) else len(config.shape) - 2
     return (
-        replace(config, shape=shorter(config.shape, axis)),
+        replace(config, shape=resized(config.shape, axis, shorter)),
         cut(source, axis, 0, -1, "all_but_last"),
         cut(label, label_axis, 1, 2**31 - 1, "all_but_first"),
     )

@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
-from onnxce.graph.builder import Builder, declare, dtype_of, fixed, shape_of
-from onnxce.loss import Shape
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, resized, shape_of
 
 RowFunction = Callable[[Builder, Sequence[ir.Value]], list[ir.Value]]
 Branch = Callable[[Builder], list[ir.Value]]
@@ -155,7 +154,7 @@ def _cut(op: Builder, tensor: ir.Value, axis: int, start: ir.Value, size: ir.Val
         tile = op.Gather(tensor, rows, axis=axis, name="tile")
     else:
         tile = op.Slice(tensor, start, op.Add(start, size, name="stop"), [axis], name="tile")
-    return declare(tile, dtype_of(tensor), _with_size(shape, axis, None))
+    return declare(tile, dtype_of(tensor), resized(shape, axis, None))
 
 
 def _merge(op: Builder, stack: ir.Value, tile: ir.Value) -> ir.Value:
@@ -190,8 +189,4 @@ def _divide_up(op: Builder, amount: ir.Value, by: ir.Value, name: str) -> ir.Val
 
 
 def _declare_length(whole: ir.Value, tile: ir.Value, source: ir.Value, axis: int) -> ir.Value:
-    return declare(whole, dtype_of(tile), _with_size(shape_of(tile), axis, shape_of(source)[axis]))
-
-
-def _with_size(shape: Shape, axis: int, size: int | str | None) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
+    return declare(whole, dtype_of(tile), resized(shape_of(tile), axis, shape_of(source)[axis]))

@@ -39,6 +39,10 @@ def fixed(size: Dimension) -> int | None:
     return size if isinstance(size, int) and size > 0 else None
 
 
+def resized(shape: Shape, axis: int, size: Dimension) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
 def declare(value: ir.Value, dtype: str, shape: Sequence[Dimension]) -> ir.Value:
     value.dtype, value.shape = element_type(dtype), ir.Shape(shape)
     return value
@@ -139,7 +143,7 @@ class Builder:
 
     def with_size(self, value: ir.Value, axis: int, size: int) -> ir.Value:
         """Fail at run time unless this axis really has this size. A model's declarations can be stale."""
-        shape = [size if index == axis else other for index, other in enumerate(shape_of(value))]
+        shape = resized(shape_of(value), axis, size)
         held = self.Reshape(value, [size if index == axis else 0 for index in range(len(shape))], name="class_count")
         return declare(held, dtype_of(value), shape)
 
