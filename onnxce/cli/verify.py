@@ -66,7 +66,7 @@ def run(
         trials = try_lowerings(chosen, provider, data, seed)
     else:
         result = verify(model or export_configuration(chosen), provider, config=stated, data=data, seed=seed)
-        trials = [Trial(result.lowering or "graph", result)]
+        trials = [Trial.of(result)]
 
     passed = all_right(trials)
     if report is not None:
@@ -107,6 +107,8 @@ def _show_report(report: "Report") -> None:
 
 
 def _show_trials(trials: "list[Trial]") -> None:
+    from onnxce.verification.lowerings import reports_of
+
     show_table(TRIAL_HEADINGS, trial_rows(trials))
-    if loaded := [trial.report for trial in trials if trial.report is not None]:
+    if loaded := list(reports_of(trials).values()):
         say(f"\nheld to the {loaded[0].tolerance_note}")

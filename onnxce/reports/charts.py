@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from onnxce.errors import import_extra
-from onnxce.verification.lowerings import Trial
+from onnxce.verification.report import Report
 
 Records = Sequence[Mapping[str, Any]]
 
@@ -16,8 +16,7 @@ _BLUE, _RED, _GREY = "#2563eb", "#dc2626", "#9ca3af"
 _LEAST_RATIO, _GREATEST_RATIO = 1e-6, 1e4
 
 
-def errors_by_family(trials: Sequence[Trial]) -> str:
-    reports = {trial.lowering: trial.report for trial in trials if trial.report is not None}
+def errors_by_family(reports: Mapping[str, Report]) -> str:
     families = list(dict.fromkeys(check.family for report in reports.values() for check in report.checks))
     axes = _axes("worst error ÷ tolerance (clipped at both ends)", "", height=1.2 + 0.24 * len(families))
     for (lowering, report), marker in zip(reports.items(), "os^", strict=False):

@@ -10,7 +10,7 @@ from onnxce.errors import InputError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
 from onnxce.reports import charts, figures
 from onnxce.reports.figures import Row, number, percent
-from onnxce.verification.lowerings import Trial, all_right
+from onnxce.verification.lowerings import Trial, all_right, reports_of
 from onnxce.verification.report import Report
 
 _MOST_CLASSES = 100
@@ -40,7 +40,7 @@ def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: st
     """Write what `verify`, `evaluate` or `perplexity` returned as an HTML page about `subject`."""
     check_report(path, [])
     if isinstance(result, Report):
-        write_verification([Trial(result.lowering or "graph", result)], path, subject)
+        write_verification([Trial.of(result)], path, subject)
         return
     is_text = "perplexity" in result
     sections = [_Section("Figures", rows=figures.headline(result))]
@@ -56,14 +56,14 @@ def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: st
 
 
 def write_verification(trials: Sequence[Trial], path: PathLike, subject: str) -> None:
-    reports = {trial.lowering: trial.report for trial in trials if trial.report is not None}
+    reports = reports_of(trials)
     sections = [_Section("Lowerings", headings=figures.TRIAL_HEADINGS, rows=figures.trial_rows(trials))]
     if reports:
         note = f"Held to the {next(iter(reports.values())).tolerance_note}."
-        sections.append(_Section("Error against tolerance", note, charts.errors_by_family(trials)))
+        sections.append(_Section("Error against tolerance", note, charts.errors_by_family(reports)))
     for lowering, report in reports.items():
         sections.append(_Section(lowering, report.verdict, "", figures.CHECK_HEADINGS, figures.check_rows(report)))
-    _write(path, f"Verification {'passed' if all_right(list(trials)) else 'FAILED'}", subject, sections)
+    _write(path, f"Verification {'passed' if all_right(trials) else 'FAILED'}", subject, sections)
 
 
 def _class_sections(result: Mapping[str, Any]) -> list[_Section]:

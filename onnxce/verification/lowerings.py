@@ -1,6 +1,7 @@
 """Verifying every lowering of one configuration on one provider."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +24,10 @@ class Trial:
     report: Report | None
     reason: str = ""
 
+    @classmethod
+    def of(cls, report: Report) -> "Trial":
+        return cls(report.lowering or "graph", report)
+
     def to_dict(self) -> dict[str, Any]:
         if self.report is None:
             return {"lowering": self.lowering, "loads": False, "passed": None, "reason": self.reason}
@@ -43,7 +48,12 @@ def try_lowerings(config: Configuration, provider: Provider, data: Data | None, 
     return trials
 
 
-def all_right(trials: list[Trial]) -> bool:
+def reports_of(trials: Sequence[Trial]) -> dict[str, Report]:
+    """The report of each lowering that loaded."""
+    return {trial.lowering: trial.report for trial in trials if trial.report is not None}
+
+
+def all_right(trials: Sequence[Trial]) -> bool:
     """Whether some lowering loads, and every one that loads is right."""
-    reports = [trial.report for trial in trials if trial.report is not None]
+    reports = reports_of(trials).values()
     return bool(reports) and all(reports)
