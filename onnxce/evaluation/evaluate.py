@@ -56,16 +56,7 @@ def evaluate(
     format = TableFormat(inputs, label, shift, loss.soft_label, loss.ignore_index)
 
     def job_for(first: Table) -> Job:
-        batch_size = chosen.settled_batch_size(specs, first.default_batch_size())
-        return Job(
-            model,
-            chosen.baseline,
-            scoring,
-            format,
-            chosen.providers,
-            batch_size,
-            chosen.save_rows is not None,
-        )
+        return chosen.job(model, scoring, format, chosen.settled_batch_size(specs, first.default_batch_size()))
 
     is_one_batch = isinstance(data, tuple) and data and all(isinstance(item, np.ndarray) for item in data)
     items: Iterator[Any] = iter([data] if is_one_batch or isinstance(data, str | os.PathLike | Mapping) else data)

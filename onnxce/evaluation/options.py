@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 from onnxce.errors import InputError, blaming, whole_number
 from onnxce.evaluation.feeding import fixed_size
+from onnxce.evaluation.job import Job
 from onnxce.evaluation.scoring_graph import Scoring
+from onnxce.evaluation.tables import TableFormat
+from onnxce.evaluation.windows import WindowFormat
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
 from onnxce.graph.signature import TensorSpec, input_specs
@@ -90,6 +93,9 @@ class Options:
     def scoring(self, loss: Loss) -> Scoring:
         target = self.providers[0].target if self.target is None else load_target(self.target)
         return Scoring(loss, target, self.logits, self.baseline_logits or self.logits, self.fuse, self.top_k)
+
+    def job(self, model: ModelLike, scoring: Scoring, format: TableFormat | WindowFormat, batch_size: int) -> Job:
+        return Job(model, self.baseline, scoring, format, self.providers, batch_size, self.save_rows is not None)
 
     def specs(self, model: ModelLike, scoring: Scoring) -> list[dict[str, TensorSpec]]:
         """The inputs of the model, and of its baseline if there is one."""

@@ -12,7 +12,6 @@ import numpy as np
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, from_keywords, whole_number
 from onnxce.evaluation.feeding import data_inputs, fixed_size
-from onnxce.evaluation.job import Job
 from onnxce.evaluation.model_notes import ModelNotes, folder_of
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.run import run_job
@@ -76,7 +75,7 @@ def perplexity(
     bos_id = _bos_id(bos, words, notes)
     format = WindowFormat(_roles(specs), context, stride, padded_length, bos_id, tokenizer_file, column or "text")
     batch_size = chosen.settled_batch_size(specs, max(min(_TOKENS_A_BATCH // context, 64), 1))
-    job = Job(model, chosen.baseline, scoring, format, chosen.providers, batch_size, chosen.save_rows is not None)
+    job = chosen.job(model, scoring, format, batch_size)
 
     lengths, tokens, sizes = [], 0, []
     for source in sources:
