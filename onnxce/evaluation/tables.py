@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -99,8 +100,7 @@ def _openers(path: Path, resources: ExitStack) -> Openers:
     if suffix == ".npz":
         return open_npz(path, resources)
     if suffix == ".safetensors":
-        safetensors = import_extra("safetensors", "data")
-        with reading(path, "a safetensors file"), safetensors.safe_open(path, "numpy") as file:
+        with _open_safetensors(path) as file:
             return {name: partial(_safetensor, path, name) for name in list(file.keys())}
     if suffix in PARQUET_SUFFIXES:
         table = open_parquet(path, resources)
@@ -109,14 +109,19 @@ def _openers(path: Path, resources: ExitStack) -> Openers:
         raise InputError(f"{path}: data must be .npz, .safetensors, .parquet, or a folder with one .npy for each array")
 
 
-def _safetensor(path: Path, name: str) -> StoredArray:
-    safe_open = import_extra("safetensors", "data").safe_open
+@contextmanager
+def _open_safetensors(path: Path) -> Iterator[Any]:
+    safetensors = import_extra("safetensors", "data")
+    with reading(path, "a safetensors file"), safetensors.safe_open(path, "numpy") as file:
+        yield file
 
+
+def _safetensor(path: Path, name: str) -> StoredArray:
     def rows(start: int, stop: int) -> Array:
         # Opened anew each time, so that pages already read stop counting as memory.
-        with reading(path, "a safetensors file"), safe_open(path, "numpy") as file:
+        with _open_safetensors(path) as file:
             return np.asarray(file.get_slice(name)[start:stop])
 
-    with reading(path, "a safetensors file"), safe_open(path, "numpy") as file:
+    with _open_safetensors(path) as file:
         shape = tuple(file.get_slice(name).get_shape())
     return StoredArray(shape, rows(0, 1).dtype if shape and shape[0] else np.dtype(float), rows)
