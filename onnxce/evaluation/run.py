@@ -70,8 +70,8 @@ def merge(
     with ExitStack() as resources:
         rows = None
         if options.save_rows is not None:
-            saved = SavedRows(Path(options.save_rows), checkpoint.path if checkpoint else None, state)
-            rows = resources.enter_context(closing(saved))
+            rows = SavedRows(Path(options.save_rows), checkpoint.path if checkpoint else None, state)
+            resources.callback(rows.close)
 
         def record(last: bool = False) -> None:
             if checkpoint is not None and state.totals["count"] and (last or checkpoint.is_due):
@@ -85,8 +85,9 @@ def merge(
         for shard in results:
             state.totals.merge(shard.totals)
             state.shards, state.conditions = state.shards + 1, shard.conditions
-            for losses in shard.rows if rows is not None else ():
-                saved.append(losses)
+            if rows is not None:
+                for losses in shard.rows:
+                    rows.append(losses)
             record()
         record(last=True)
         result = summarise(state.totals, files, options.top_k)
