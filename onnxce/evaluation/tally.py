@@ -28,8 +28,8 @@ class Tally:
     context: int | None
 
     def add_to(self, totals: Totals) -> None:
-        scored = self.figures["scored"].ravel()
-        loss, share, confidence = (self._of(name)[scored] for name in ("loss", "share", "confidence"))
+        scored, row_loss = self.figures["scored"].ravel(), self._of("loss")
+        loss, share, confidence = row_loss[scored], self._of("share")[scored], self._of("confidence")[scored]
         label, prediction = (self.figures[name][scored].astype(np.int64) for name in ("label", "prediction"))
         correct = label == prediction
         with np.errstate(invalid="ignore"):
@@ -45,7 +45,7 @@ class Tally:
         totals.add("in_top_k", (self._of("in_top_k")[scored] > 0.5).sum())  # QNN returns 1 as 1.0000001.
         bins = np.clip(np.ceil(confidence * CALIBRATION_BINS).astype(np.int64) - 1, 0, CALIBRATION_BINS - 1)
         totals.add("calibration", _binned(bins, CALIBRATION_BINS, None, confidence, correct))
-        totals.offer("worst_rows", self._worst_rows(self._of("loss")))
+        totals.offer("worst_rows", self._worst_rows(row_loss))
 
         if self.context is None:
             predicted = _binned(prediction, self.classes, None)
@@ -53,7 +53,7 @@ class Tally:
         else:
             position = np.nonzero(self.figures["scored"])[1] // position_bin_width(self.context)
             totals.add("by_position", _binned(position, POSITION_BINS, None, loss))
-            totals.offer("hardest_passages", self._passages(self._of("loss")))
+            totals.offer("hardest_passages", self._passages(row_loss))
         if self.baseline is not None:
             self._add_comparison(totals, self.baseline, scored)
 
