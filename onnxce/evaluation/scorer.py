@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxce.dtypes import Array, convert
+from onnxce.dtypes import Array, convert, largest
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.batches import Batch
 from onnxce.evaluation.device_check import check_device
@@ -74,7 +74,7 @@ class Scorer:
         figures = {name: values if name == "log_prob" else values[:, 0] for name, values in figures.items()}
         scored = np.full(classes.shape, True) if loss.soft_label else classes != loss.ignore_index
         if self._scoring.target.has("no_infinity"):
-            figures["loss"] = np.where(figures["loss"] >= np.finfo(np.float16).max, np.inf, figures["loss"])
+            figures["loss"] = np.where(figures["loss"] >= largest("float16"), np.inf, figures["loss"])
         refuse_nan(batch, scored, figures["loss"].reshape(scored.shape), loss.input_kind)
         odd = ~is_distribution(label, axis) if loss.soft_label else np.zeros(0, bool)
         return figures | {"label": classes.ravel(), "scored": scored, "odd_label": odd}
