@@ -60,15 +60,16 @@ def open_npy(path: PathLike) -> StoredArray:
 
 
 def open_npz(path: PathLike, resources: ExitStack) -> Openers:
-    """The archive stays open until `resources` is closed."""
-    with reading(path, _NPZ) as file:
-        archive = resources.enter_context(zipfile.ZipFile(file))
+    """Each array stays open until `resources` is closed."""
+    with reading(path, _NPZ) as file, zipfile.ZipFile(file) as listing:
+        members = [member for member in listing.infolist() if member.filename.endswith(".npy")]
 
     def open_member(member: zipfile.ZipInfo) -> StoredArray:
         with reading(file, _NPZ):
+            # Members of one ZipFile misread each other's position in some Pythons (CPython issue 127847).
+            archive = resources.enter_context(zipfile.ZipFile(file))
             return _member(file, member, resources.enter_context(archive.open(member)), resources)
 
-    members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
     return {member.filename.removesuffix(".npy"): partial(open_member, member) for member in members}
 
 
