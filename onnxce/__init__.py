@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     )
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.evaluation.perplexity import perplexity
-    from onnxce.evaluation.summary import Result
+    from onnxce.evaluation.result import Result
     from onnxce.exporters.attach import attach
     from onnxce.exporters.export import export
     from onnxce.loss import Loss
@@ -56,7 +56,7 @@ _HOMES = {
     "Loss": "loss",
     "Provider": "runtime.providers",
     "Report": "verification.report",
-    "Result": "evaluation.summary",
+    "Result": "evaluation.result",
     "Session": "runtime.session",
     "Target": "targets",
     "attach": "exporters.attach",

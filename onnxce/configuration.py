@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from onnxce.dtypes import HALF_TYPES, LABEL_TYPES, input_type_name, largest, type_name
+from onnxce.dtypes import HALF_TYPES, LABEL_TYPES, input_type_name, largest, type_name, working_type
 from onnxce.errors import InputError, blaming, brief, choose, whole_number
 from onnxce.files import PathLike, known_keys, read_toml
 from onnxce.loss import OUTPUTS, Dimension, Loss, Shape, require_loss
@@ -60,7 +60,7 @@ class Configuration:
         device, input_type = load_target(target), input_type_name(dtype)
         if isinstance(loss.weight, tuple):
             heaviest = max(map(abs, loss.weight))
-            held = "float16" if device.precision == "float16" else _working_type(input_type)
+            held = "float16" if device.precision == "float16" else working_type(input_type)
             if heaviest > largest(held):
                 raise InputError(f"the weight {heaviest} is too large for {held}")
         return cls(
@@ -96,7 +96,7 @@ class Configuration:
     @property
     def working_dtype(self) -> str:
         """The type that the graph computes in, which is also that of reduced outputs."""
-        return _working_type(self.dtype)
+        return working_type(self.dtype)
 
     @property
     def has_class_outputs(self) -> bool:
@@ -116,7 +116,7 @@ class Configuration:
     def output(self, name: str) -> tuple[str, Shape]:
         """The type and shape of an output."""
         if name == "loss" and self.loss.reduction == "none":
-            return self.dtype, self.loss.row_shape(self.shape)
+            return self.dtype, self.loss.position_shape(self.shape)
         if name in ("loss", "total_weight"):
             return self.working_dtype, ()
         return self.dtype, self.shape
@@ -182,10 +182,6 @@ def split_list(what: str, value: object) -> list[Any]:
     if isinstance(value, Mapping) or not hasattr(value, "__iter__"):
         raise InputError(f"{what} must be a list, not {brief(value)}")
     return list(value)
-
-
-def _working_type(dtype: str) -> str:
-    return "float64" if dtype == "float64" else "float32"
 
 
 def _shape(loss: Loss, given: object) -> Shape:

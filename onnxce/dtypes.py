@@ -65,6 +65,16 @@ def largest(name: str) -> float:
     return float(ml_dtypes.finfo(np.dtype(name)).max)
 
 
+def working_type(name: str) -> str:
+    """The type in which the loss of such an input is computed."""
+    return "float64" if name == "float64" else "float32"
+
+
+def can_hold(name: str, number: int) -> bool:
+    limits = np.iinfo(name)
+    return bool(limits.min <= number <= limits.max)
+
+
 def first_position(mask: Array) -> tuple[int, ...]:
     """The index of the first true element."""
     return tuple(int(index) for index in np.unravel_index(np.argmax(mask), mask.shape))

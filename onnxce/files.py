@@ -34,6 +34,34 @@ def reading(path: PathLike, kind: str, max_bytes: int | None = None) -> Iterator
         raise InputError(f"{file}: cannot be read as {kind}: {str(error)[:300]}") from None
 
 
+class Snapshot:
+    """How some files stood before they were read."""
+
+    def __init__(self, files: Iterable[Path] = ()) -> None:
+        self._stamps: dict[Path, object] = {}
+        self.add(files)
+
+    def add(self, files: Iterable[Path]) -> None:
+        self._stamps |= {file: _stamp(file) for file in files}
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self._stamps)
+
+    def require_unchanged(self) -> None:
+        for file, stamp in self._stamps.items():
+            if _stamp(file) != stamp:
+                raise InputError(f"{file} changed during the run, so the figures would mix two versions of it")
+
+
+def _stamp(file: Path) -> object:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
 def read_toml(path: PathLike) -> dict[str, Any]:
     with reading(path, "a TOML file in UTF-8", MAX_SETTINGS_BYTES) as file:
         return tomllib.loads(file.read_text(encoding="utf-8-sig"))

@@ -31,7 +31,7 @@ class Loss:
         soft_label: Labels are distributions with the input's shape, not class numbers.
         keepdims: Hard labels and the unreduced loss keep the class axis, with size 1.
         weight: One number for each class, or `"input"` to pass them at run time.
-        ignore_index: Rows with this hard label count for nothing.
+        ignore_index: Positions with this hard label count for nothing.
         label_smoothing: `ε`, from 0 to 1.
         reduction: `"mean"`, `"sum"` or `"none"`.
         convention: Whose rule applies class weights to soft or smoothed labels: `"paddle"` or `"torch"`.
@@ -72,8 +72,8 @@ class Loss:
             )
 
     @property
-    def spreads_target(self) -> bool:
-        """Whether a row's loss depends on more than one class's probability."""
+    def spreads_label(self) -> bool:
+        """Whether a position's loss depends on more than one class's probability."""
         return self.soft_label or self.label_smoothing > 0
 
     def class_axis(self, shape: Sequence[Dimension]) -> int:
@@ -90,14 +90,16 @@ class Loss:
             raise InputError(f"weight has {len(self.weight)} values, but there are {classes} classes")
         return self.axis % rank
 
-    def row_shape(self, shape: Sequence[_D]) -> tuple[_D | int, ...]:
+    def position_shape(self, shape: Sequence[_D]) -> tuple[_D | int, ...]:
         """The shape of a hard label and of the unreduced loss."""
         axis = self.class_axis(shape)
         return (*shape[:axis], *[1] * self.keepdims, *shape[axis + 1 :])
 
     def label_shape(self, shape: Sequence[_D]) -> tuple[_D | int, ...]:
-        rows = self.row_shape(shape)
-        return tuple(shape) if self.soft_label else rows
+        positions = self.position_shape(shape)
+        return tuple(shape) if self.soft_label else positions
+
+    spreads_target, row_shape = spreads_label, position_shape  # Released names.
 
     def check_arrays(self, input: Array, label: Array, weight: Array | None = None) -> None:
         """Refuse arrays whose types, shapes or labels do not fit this loss."""

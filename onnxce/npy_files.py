@@ -19,7 +19,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.files import PathLike, reading
 
-_NPZ = "a NumPy .npz file"
+_NPY, _NPZ = "a NumPy .npy file", "a NumPy .npz file"
 
 
 @dataclass(frozen=True)
@@ -48,13 +48,15 @@ def open_mapping(arrays: Mapping[str, ArrayLike]) -> Openers:
 
 
 def open_npy(path: PathLike) -> StoredArray:
-    with reading(path, "a NumPy .npy file") as file, file.open("rb") as stream:
-        shape, _, dtype = _header(str(file), stream, file.stat().st_size)
+    with reading(path, _NPY) as file, file.open("rb") as stream:
+        shape, fortran_order, dtype = _header(str(file), stream, file.stat().st_size)
+        data_start = stream.tell()
 
     def rows(start: int, stop: int) -> Array:
-        # Mapped anew each time, so that pages already read stop counting as memory.
-        with reading(path, "a NumPy .npy file"):
-            return np.array(np.load(path, mmap_mode="r")[start:stop])
+        with reading(file, _NPY), file.open("rb") as stream:
+            if fortran_order:
+                return _scattered_rows(stream, data_start, shape, dtype, start, stop)
+            return _rows(stream, data_start, shape, dtype, start, stop)
 
     return StoredArray(shape, dtype, rows)
 
@@ -76,7 +78,6 @@ def open_npz(path: PathLike, resources: ExitStack) -> Openers:
 def _member(file: Path, member: zipfile.ZipInfo, stream: IO[bytes], resources: ExitStack) -> StoredArray:
     shape, fortran_order, dtype = _header(f"{file}: {member.filename}", stream, member.file_size)
     data_start = stream.tell()
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
 
     @cache
     def unpacked() -> IO[bytes]:
@@ -87,12 +88,28 @@ def _member(file: Path, member: zipfile.ZipInfo, stream: IO[bytes], resources: E
 
     def rows(start: int, stop: int) -> Array:
         with reading(file, _NPZ):
-            if fortran_order:  # Its rows are scattered through the array, so they are read from a copy on disk.
-                return np.array(np.memmap(unpacked(), dtype, "r", shape=shape, order="F")[start:stop])
-            stream.seek(data_start + start * row_bytes)
-            return np.frombuffer(stream.read((stop - start) * row_bytes), dtype).reshape(stop - start, *shape[1:])
+            if fortran_order:  # Only a file on disk can be mapped.
+                return _scattered_rows(unpacked(), 0, shape, dtype, start, stop)
+            return _rows(stream, data_start, shape, dtype, start, stop)
 
     return StoredArray(shape, dtype, rows)
+
+
+def _rows(stream: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], start: int, stop: int) -> Array:
+    """Read, not mapped: a mapped file that another program cuts short kills the process."""
+    row_bytes = math.prod(shape[1:]) * dtype.itemsize
+    stream.seek(offset + start * row_bytes)
+    content = stream.read((stop - start) * row_bytes)
+    if len(content) != (stop - start) * row_bytes:
+        raise EOFError("it was cut short while it was being read")
+    return np.frombuffer(content, dtype).reshape(stop - start, *shape[1:])
+
+
+def _scattered_rows(
+    stream: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], start: int, stop: int
+) -> Array:
+    """Of an array in Fortran's order. Mapped anew each time, so that pages already read stop counting as memory."""
+    return np.array(np.memmap(stream, dtype, "r", offset, shape, "F")[start:stop])
 
 
 def _header(name: str, stream: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:

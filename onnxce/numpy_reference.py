@@ -54,7 +54,7 @@ def reference(
     result = {name: np.moveaxis(values, -1, axis) for name, values in per_class.items()}
     result["total_weight"] = np.asarray(total_weight)
     if loss.reduction == "none":
-        result["loss"] = rows.reshape(loss.row_shape(input.shape)) + 0.0
+        result["loss"] = rows.reshape(loss.position_shape(input.shape)) + 0.0
     else:
         result["loss"] = np.asarray(rows.sum() * scale + 0.0 if scale else 0.0)
     return {name: result[name] for name in outputs}

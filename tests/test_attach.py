@@ -113,7 +113,7 @@ def test_a_symbolic_class_count():
     "loss", [Loss(reduction="none"), Loss(label_smoothing=0.1, weight=np.linspace(1, 2, VOCABULARY))]
 )
 def test_a_shifted_loss_fused_or_not(head, path, loss, monkeypatch):
-    monkeypatch.setattr("onnxce.exporters.schedule._HEAD_TILE_ELEMENTS", 0)  # Tiles of 128 rows.
+    monkeypatch.setattr("onnxce.exporters.schedule.plan._HEAD_TILE_ELEMENTS", 0)  # Tiles of 128 rows.
     model, inputs = language_model(head), token_inputs()
     label = np.where(np.arange(100) % 7 == 0, -100, inputs["input_ids"])
     want = onnxce.reference(loss, onnxce.Session(model).run(**inputs)["logits"][:, :-1], label[:, 1:])["loss"]

@@ -62,7 +62,7 @@ def test_a_model_against_itself_with_its_tokenizer_from_the_hub(opening):
 
 
 def test_a_long_text_gives_the_tokens_of_one_call():
-    from onnxce.evaluation.tokenizer import load_tokenizer
+    from onnxce.evaluation.data.tokenizer import load_tokenizer
 
     text = TEXT.read_text() * 12
     for model in (DISTILGPT2, SMOLLM2):

@@ -14,7 +14,7 @@ from onnxce.configuration import read_settings, split_settings
 from onnxce.loss import OUTPUTS
 from onnxce.runtime.providers import installed_names
 from onnxce.verification.cases import hard_cases
-from onnxce.verification.comparison import Standard
+from onnxce.verification.comparison import Comparator
 from onnxce.verification.verify import run_cases
 from tests.support import (
     DIGITS,
@@ -128,9 +128,9 @@ def test_many_classes_or_many_rows(provider, target, name):
     loss, shape, families = LARGE[name]
     dtype = "float32" if target == "portable" else "float16"
     session = onnxce.Session(onnxce.export(loss, shape, dtype, target=target, outputs=OUTPUTS), provider)
-    config, standard = session.configuration, Standard(dtype, onnxce.load_target(provider))
-    cases = [case for case in hard_cases(config, standard.precision) if provider != "qnn" or case.family in families]
-    assert [check for check in run_cases(session, config, standard, cases) if not check.passed] == []
+    config, comparator = session.configuration, Comparator(dtype, onnxce.load_target(provider))
+    cases = [case for case in hard_cases(config, comparator.precision) if provider != "qnn" or case.family in families]
+    assert [check for check in run_cases(session, config, comparator, cases) if not check.passed] == []
     assert len(cases) >= len(families)
 
 

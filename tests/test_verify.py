@@ -7,7 +7,7 @@ import pytest
 import onnxce
 from benchmarks.standard_graphs import standard_graph
 from onnxce import Loss
-from onnxce.verification.comparison import Standard
+from onnxce.verification.comparison import Comparator
 from tests.support import DIGITS, assert_close
 from tests.tiny_models import build, node, tensor
 
@@ -91,7 +91,7 @@ def test_a_configuration_that_does_not_describe_the_graph(config, words):
     ],
 )
 def test_the_comparison(target, got, want, passes):
-    check = Standard("float32", onnxce.load_target(target)).compare("", "", np.float32([got]), np.float64([want]))
+    check = Comparator("float32", onnxce.load_target(target)).compare("", "", np.float32([got]), np.float64([want]))
     assert check.passed == passes
     assert ("cannot hold" in check.note) == (want == 300000)
 

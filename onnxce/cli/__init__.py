@@ -1,64 +1,68 @@
-"""The command line. Commands import their machinery when they run, so that `--help` is quick."""
+"""The command line: its start, and how it ends. This imports next to nothing, so that Ctrl-C is in hand at once."""
 
+import _thread
+import io
 import os
+import signal
 import sys
+import threading
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
-from importlib.metadata import version
-from typing import Annotated
+from traceback import walk_stack
+from types import FrameType
 
-import typer
-
-from onnxce.cli import attach, evaluate, export, perplexity, providers, targets, verify
-from onnxce.cli.options import with_option_groups
 from onnxce.cli.terminal import complain, show_warning
 from onnxce.errors import OnnxceError
 
-BAD_INPUT = 2
-
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
-)
-_COMMANDS = {
-    "export": export,
-    "verify": verify,
-    "attach": attach,
-    "eval": evaluate,
-    "perplexity": perplexity,
-    "targets": targets,
-    "providers": providers,
-}
-for _name, _module in _COMMANDS.items():
-    app.command(_name)(with_option_groups(_module.run))
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"onnxce {version('onnxce')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _overview(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """Cross-entropy for ONNX: the right number on the device, or a clear refusal."""
+# 1 is kept for a negative verdict. The last two are as a shell reports SIGINT and SIGPIPE.
+BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
 
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A file's name may be beyond the terminal's encoding.
     show_once = cache(show_warning)
     try:
-        with warnings.catch_warnings():
+        with _ctrl_c_after_imports(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: show_once(str(message))
+            from onnxce.cli.app import app
+
             app(arguments, prog_name="onnxce")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except (SystemExit, BrokenPipeError) as stop:
+        if any(isinstance(error, BrokenPipeError) for error in (stop, stop.__context__)):  # Typer exits with 1.
+            sys.exit(CLOSED_PIPE)
+        raise
     except (OnnxceError, OSError) as error:
         complain(f"error: {error}")
         sys.exit(BAD_INPUT)
     except MemoryError as error:
         complain(f"error: out of memory. {error}")
         sys.exit(BAD_INPUT)
+
+
+@contextmanager
+def _ctrl_c_after_imports() -> Iterator[None]:
+    """An import that is interrupted fails in ways of its own, or swallows the interruption. So Ctrl-C waits."""
+    is_ours = threading.current_thread() is threading.main_thread()
+    if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def interrupt(_: int, frame: FrameType | None) -> None:
+        if not any("importlib._bootstrap" in each.f_code.co_filename for each, _ in walk_stack(frame)):
+            raise KeyboardInterrupt
+        again = threading.Timer(0.02, _thread.interrupt_main)
+        again.daemon = True
+        again.start()
+
+    signal.signal(signal.SIGINT, interrupt)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -40,7 +40,7 @@ def run(
     """Add a `label` input and a `loss` output to a model."""
     from onnxce.configuration import split_settings
     from onnxce.exporters.attach import HEAD_KEY, Attachment, attach_to
-    from onnxce.exporters.schedule import FUSED
+    from onnxce.exporters.schedule.plan import FUSED
     from onnxce.files import check_output
     from onnxce.graph.model_files import files_of_model, read_model, write_model
 

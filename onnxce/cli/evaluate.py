@@ -21,4 +21,4 @@ def run(
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.loss import Loss
 
-    scoring.run(partial(evaluate, model, data, Loss(**loss.given()), label=label, shift=shift), model, data)
+    scoring.run(partial(evaluate, data=data, loss=Loss(**loss.given()), label=label, shift=shift), model, data)

@@ -31,7 +31,7 @@ def run(
     """Write a loss graph."""
     from onnxce.configuration import Configuration
     from onnxce.exporters.export import export_configuration
-    from onnxce.exporters.lowerings import lowering_of
+    from onnxce.exporters.softmax import lowering_of
     from onnxce.files import check_output, write_atomically
     from onnxce.verification.board_data import check_beside_test_data, write_test_data
 

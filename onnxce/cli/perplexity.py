@@ -24,7 +24,5 @@ def run(
     from onnxce.evaluation.perplexity import perplexity
 
     first = bos if bos_id is None else bos_id
-    job = partial(
-        perplexity, model, data, tokenizer=tokenizer, column=column, context=context, stride=stride, bos=first
-    )
+    job = partial(perplexity, data=data, tokenizer=tokenizer, column=column, context=context, stride=stride, bos=first)
     scoring.run(job, model, [*data, Path(tokenizer or model.parent / "tokenizer.json")])

@@ -12,7 +12,7 @@ from onnxce.cli.terminal import say, show_json, show_table
 from onnxce.reports.figures import CLASS_HEADINGS, class_rows, headline
 
 if TYPE_CHECKING:
-    from onnxce.evaluation.summary import Result
+    from onnxce.evaluation.result import Result
 
 _MOST_CLASSES_SHOWN = 20
 
@@ -35,36 +35,44 @@ class ScoringFlags(ProviderFlags):
     json: Json = False
 
     def run(self, job: Callable[..., "Result"], model: Path, inputs: Sequence[Path | None]) -> None:
-        """Call `job` with the options that these flags stand for, and show what it returns."""
-        from onnxce.evaluation.job_files import input_files
+        """Call `job` with the model and the options that these flags stand for, and show what it returns."""
+        from onnxce.errors import blaming
+        from onnxce.evaluation.data.readers import files_of
+        from onnxce.evaluation.model.model_file import ModelFile
+        from onnxce.evaluation.result import UnsavedError
         from onnxce.files import check_outputs
-        from onnxce.reports.pages import check_report, write_report
+        from onnxce.reports.pages import check_report
 
+        opened = ModelFile(model)
+        with blaming("the baseline"):
+            baseline = ModelFile(self.baseline) if self.baseline else None
         if self.report is not None:
-            check_report(self.report, [*input_files([model, self.baseline], inputs), self.target])
+            models = [file for each in (opened, baseline) if each for file in each.snapshot.files]
+            check_report(self.report, [*models, *(file for each in inputs for file in files_of(each)), self.target])
             check_outputs([self.report, self.save_rows, self.checkpoint], [])
         providers = [replace(self.choose(name), threads=self.threads) for name in (self.provider or "cpu").split(",")]
-        same = (
-            "baseline",
-            "batch_size",
-            "top_k",
-            "logits",
-            "baseline_logits",
-            "target",
-            "save_rows",
-            "workers",
-            "scheduler",
-            "checkpoint",
-        )
-        with _progress_bar() as progress:
-            options = {key: getattr(self, key) for key in same}
-            result = job(**options, provider=providers, fuse=not self.no_fuse, progress=progress)
-        if self.report is not None:
-            write_report(result, self.report, str(model))
-        if self.json:
-            show_json(result)
-        else:
-            _show(result)
+        same = ("batch_size", "top_k", "logits", "baseline_logits", "target", "save_rows", "workers", "scheduler")
+        options = {key: getattr(self, key) for key in (*same, "checkpoint")}
+        try:
+            with _progress_bar() as progress:
+                result = job(
+                    opened, baseline=baseline, provider=providers, fuse=not self.no_fuse, progress=progress, **options
+                )
+        except UnsavedError as error:
+            if error.result is not None:
+                self._deliver(error.result, model)
+            raise
+        self._deliver(result, model)
+
+    def _deliver(self, result: "Result", model: Path) -> None:
+        """The figures come first, and neither they nor the report are lost with the other."""
+        from onnxce.reports.pages import write_report
+
+        try:
+            (show_json if self.json else _show)(result)
+        finally:
+            if self.report is not None:
+                write_report(result, self.report, str(model))
 
 
 @contextmanager

@@ -6,7 +6,8 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, TextIO
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -17,16 +18,21 @@ def plain(text: object) -> str:
 
 
 def say(text: object = "") -> None:
-    try:
-        print(plain(text), flush=True)
-    except OSError as error:
-        # What could not be written would otherwise be tried again, and reported again, at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise OSError(error.errno, f"cannot write to standard output: {error.strerror}") from None
+    _print(text, sys.stdout)
 
 
 def complain(text: object) -> None:
-    print(plain(text), file=sys.stderr)
+    with suppress(OSError):  # There is nowhere left to say so, and the status still tells.
+        _print(text, sys.stderr)
+
+
+def _print(text: object, stream: TextIO) -> None:
+    try:
+        print(plain(text), file=stream, flush=True)
+    except OSError as error:
+        # What could not be written would otherwise be tried again, and reported again, at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise OSError(error.errno, f"cannot write to standard output: {error.strerror}") from None
 
 
 def show_warning(message: str) -> None:

@@ -69,14 +69,18 @@ def run(
         trials = [Trial.of(result)]
 
     passed = all_right(trials)
-    if report is not None:
-        write_verification(trials, report, str(subject or "a loss graph"))
-    if json:
-        show_json({"passed": passed, "lowerings": [trial.to_dict() for trial in trials]} if every else result.to_dict())
-    elif every:
-        _show_trials(trials)
-    else:
-        _show_report(result)
+    try:
+        if json and every:
+            show_json({"passed": passed, "lowerings": [trial.to_dict() for trial in trials]})
+        elif json:
+            show_json(result.to_dict())
+        elif every:
+            _show_trials(trials)
+        else:
+            _show_report(result)
+    finally:  # The verdict comes first, and neither it nor the report is lost with the other.
+        if report is not None:
+            write_verification(trials, report, str(subject or "a loss graph"))
     raise typer.Exit(0 if passed else 1)
 
 

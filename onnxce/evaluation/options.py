@@ -1,17 +1,13 @@
-"""The options that `evaluate` and `perplexity` share."""
+"""The options that `evaluate` and `perplexity` share, and the models that they name."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxce.errors import InputError, blaming, whole_number
-from onnxce.evaluation.feeding import fixed_size
-from onnxce.evaluation.job import Job
-from onnxce.evaluation.scoring_graph import Scoring
-from onnxce.evaluation.tables import TableFormat
-from onnxce.evaluation.windows import WindowFormat
+from onnxce.evaluation.model.model_file import Model, ModelFile
+from onnxce.evaluation.model.scoring_graph import Scoring
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
-from onnxce.graph.signature import TensorSpec, input_specs
 from onnxce.loss import Loss
 from onnxce.runtime.providers import Provider, ProviderLike, as_provider
 from onnxce.targets import TargetLike, load_target
@@ -33,7 +29,7 @@ class Options:
         baseline_logits: The same in the baseline, if its name there differs.
         target: What the loss is lowered for; by default the provider's own target.
         fuse: False keeps the model's last layer apart from the loss.
-        save_rows: An .npy file for each row's loss.
+        save_rows: An .npy file for each position's loss.
         workers: How many local processes share the work.
         scheduler: The address of a Dask cluster to share the work instead.
         checkpoint: A file that records progress, and from which a second run continues.
@@ -41,7 +37,7 @@ class Options:
     """
 
     provider: ProviderLike | Sequence[ProviderLike] = "cpu"
-    baseline: ModelLike | None = None
+    baseline: ModelLike | ModelFile | None = None
     batch_size: int | None = None
     top_k: int = 5
     logits: str | None = None
@@ -90,23 +86,33 @@ class Options:
     def is_spread(self) -> bool:
         return self.scheduler is not None or self.processes > 1
 
-    def scoring(self, loss: Loss) -> Scoring:
-        target = self.providers[0].target if self.target is None else load_target(self.target)
-        return Scoring(loss, target, self.logits, self.baseline_logits or self.logits, self.fuse, self.top_k)
 
-    def job(self, model: ModelLike, scoring: Scoring, format: TableFormat | WindowFormat, batch_size: int) -> Job:
-        return Job(model, self.baseline, scoring, format, self.providers, batch_size, self.save_rows is not None)
+class Setup:
+    """The options, with the target loaded and the models read."""
 
-    def specs(self, model: ModelLike, scoring: Scoring) -> list[dict[str, TensorSpec]]:
-        """The inputs of the model, and of its baseline if there is one."""
-        specs = [input_specs(scoring.open(model)[0].graph)]
-        if self.baseline is not None:
+    def __init__(self, options: Options, model: ModelLike | ModelFile, loss: Loss) -> None:
+        self.options = options
+        target = options.providers[0].target if options.target is None else load_target(options.target)
+        self.scoring = Scoring(loss, target, options.fuse)
+        self.logits = options.logits, options.baseline_logits or options.logits
+        self.model, self.baseline = Model(model, self.logits[0], loss.input_kind, "--logits"), None
+        if options.baseline is not None:
             with blaming("the baseline"):
-                specs.append(input_specs(scoring.open(self.baseline, as_baseline=True)[0].graph))
-        return specs
+                self.baseline = Model(options.baseline, self.logits[1], loss.input_kind, "--baseline-logits")
+        self.models = [each for each in (self.model, self.baseline) if each is not None]
+        self.is_on_cpu = options.providers[0].short_name == "cpu"
 
-    def settled_batch_size(self, specs: Sequence[Mapping[str, TensorSpec]], default: int) -> int:
-        fixed = min(filter(None, (fixed_size(each, 0) for each in specs)), default=None)
-        if fixed is not None and self.batch_size not in (None, fixed):
-            raise InputError(f"the model has a fixed batch size of {fixed}, so batch_size cannot be {self.batch_size}")
-        return fixed or self.batch_size or default
+    @property
+    def can_regroup(self) -> bool:
+        """Whether examples give the same figures, and need no other graph, in batches of any size."""
+        rigid = (model.fixed_batch_size or model.mixes_examples for model in self.models)
+        return not self.scoring.is_static and not any(rigid)
+
+    def batch_size(self, suitable: int) -> int:
+        fixed, asked = (
+            min(filter(None, (m.fixed_batch_size for m in self.models)), default=None),
+            self.options.batch_size,
+        )
+        if fixed is not None and asked not in (None, fixed):
+            raise InputError(f"the model has a fixed batch size of {fixed}, so batch_size cannot be {asked}")
+        return fixed or asked or suitable

@@ -1,6 +1,5 @@
 """Perplexity of a causal language model, by Hugging Face's sliding-window recipe."""
 
-import math
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -11,15 +10,16 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, from_keywords, whole_number
-from onnxce.evaluation.feeding import data_inputs, fixed_size
-from onnxce.evaluation.model_notes import ModelNotes, folder_of
-from onnxce.evaluation.options import Options
-from onnxce.evaluation.run import run_job
-from onnxce.evaluation.summary import Result
-from onnxce.evaluation.tally import position_bin_width
-from onnxce.evaluation.texts import has_columns
-from onnxce.evaluation.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
-from onnxce.evaluation.windows import IGNORED, ROLES, WindowFormat
+from onnxce.evaluation.data.texts import has_columns
+from onnxce.evaluation.data.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
+from onnxce.evaluation.data.windows import IGNORED, ROLES, WindowFormat
+from onnxce.evaluation.model.feeding import data_inputs, fixed_size
+from onnxce.evaluation.model.model_file import ModelFile
+from onnxce.evaluation.model.notes import ModelNotes
+from onnxce.evaluation.options import Options, Setup
+from onnxce.evaluation.result import Result
+from onnxce.evaluation.running.run import run
+from onnxce.evaluation.tasks.language_modelling import LanguageModelling, needs_tokenizer
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
 from onnxce.graph.signature import TensorSpec
@@ -28,12 +28,9 @@ from onnxce.loss import Loss
 DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 2**21
 
-_TOKENS_A_BATCH = 2048
-_WINDOWS_A_SHARD = 8
-
 
 def perplexity(
-    model: ModelLike,
+    model: ModelLike | ModelFile,
     data: PathLike | Sequence[PathLike] | Array,
     *,
     tokenizer: PathLike | None = None,
@@ -56,65 +53,23 @@ def perplexity(
         options: As for `evaluate`.
     """
     chosen, sources = from_keywords(Options, options), _sources(data)
-    scoring = chosen.scoring(Loss(ignore_index=IGNORED))
-    specs = chosen.specs(model, scoring)
-    is_text = any(isinstance(source, Path) and source.suffix.lower() != ".npy" for source in sources)
+    setup = Setup(chosen, model, Loss(ignore_index=IGNORED))
+    specs, notes, words = [each.inputs for each in setup.models], setup.model.notes, None
     if column is not None and not any(isinstance(source, Path) and has_columns(source) for source in sources):
         raise InputError(f"column {column!r} was given, but no file is JSON Lines or Parquet")
-    tokenizer_file = words = None
-    if is_text or tokenizer is not None or bos is True:
-        tokenizer_file = locate_tokenizer(tokenizer, folder_of(model)).absolute()
-        words = load_tokenizer(tokenizer_file)
-    notes = ModelNotes(folder_of(model), folder_of(tokenizer_file))
+    if any(map(needs_tokenizer, sources)) or tokenizer is not None or bos is True:
+        tokenizer_file = locate_tokenizer(tokenizer, setup.model.folder).absolute()
+        words, notes = load_tokenizer(tokenizer_file), notes.also_in(tokenizer_file.parent)
 
     context, fixed_length = _context(context, specs, notes)
     stride = (
         context // 2 if stride is None else whole_number(f"the stride, with context {context},", stride, 1, context)
     )
-    padded_length = fixed_length or (context if scoring.target.static_shapes else None)
+    padded_length = fixed_length or (context if setup.scoring.is_static else None)
     bos_id = _bos_id(bos, words, notes)
-    format = WindowFormat(_roles(specs), context, stride, padded_length, bos_id, tokenizer_file, column or "text")
-    batch_size = chosen.settled_batch_size(specs, max(min(_TOKENS_A_BATCH // context, 64), 1))
-    job = chosen.job(model, scoring, format, batch_size)
-
-    lengths, tokens, sizes = [], 0, []
-    for source in sources:
-        with ExitStack() as resources:
-            windows = format.open(source, resources)
-        lengths.append(len(windows))
-        tokens += windows.tokens
-        sizes.append(windows.text_bytes)
-    if not any(lengths):
-        raise InputError(f"nothing was scored: a sequence needs two tokens or more, and the data has {tokens} in all")
-    result, totals = run_job(job, chosen, sources, lengths, math.ceil(_WINDOWS_A_SHARD / batch_size) * batch_size)
-
-    text_bytes = None if None in sizes else sum(filter(None, sizes))
-    figures = Result(
-        perplexity=_exp(result["loss"]),
-        # Unscored tokens are taken to cost the mean; leaving them free would flatter the model.
-        bits_per_byte=result["loss"] * tokens / text_bytes / math.log(2) if text_bytes else None,
-        tokens=tokens,
-        unscored=tokens - result["count"],
-        bytes=text_bytes,
-        context=context,
-        stride=stride,
-        bos=bos_id,
-    )
-    if "baseline_loss" in result:
-        figures["baseline_perplexity"] = _exp(result["baseline_loss"])
-        figures["perplexity_change"] = figures["perplexity"] - figures["baseline_perplexity"]
-    count, loss = totals.sums["by_position"].tolist()
-    result["loss_by_position"] = [
-        {
-            "position": index * position_bin_width(context) + 1,
-            "count": int(count[index]),
-            "loss": loss[index] / count[index],
-        }
-        for index in np.flatnonzero(count).tolist()
-    ]
-    for passage in (*result["hardest_passages"], *result.get("disagreeing_passages", ())):
-        passage["text"] = words.pieces(passage["tokens"]) if words else [f" {token}" for token in passage["tokens"]]
-    return Result(figures | result)
+    format = WindowFormat(_roles(specs), context, stride, padded_length, bos_id)
+    with ExitStack() as resources:
+        return run(LanguageModelling(setup, format, sources, words, column or "text", resources))
 
 
 def _sources(data: PathLike | Sequence[PathLike] | Array) -> list[Any]:
@@ -168,8 +123,3 @@ def _bos_id(bos: bool | int, words: Tokenizer | None, notes: ModelNotes) -> int 
     if bos and found is None:
         raise InputError("neither the tokenizer nor the model's files name a beginning-of-sequence token; use --bos-id")
     return found
-
-
-def _exp(loss: float) -> float:
-    with np.errstate(over="ignore"):
-        return float(np.exp(loss))

@@ -9,14 +9,13 @@ import onnx_ir as ir
 
 from onnxce.configuration import METADATA_KEY, Configuration
 from onnxce.errors import InputError, UnsupportedError, from_keywords
-from onnxce.exporters.conformance import check_configuration
-from onnxce.exporters.loss_graph import add_label_inputs, add_outputs
-from onnxce.exporters.lowerings import with_lowering
-from onnxce.exporters.rows import Rows
-from onnxce.exporters.schedule import choose_head
+from onnxce.exporters.lowering import lower, settled
+from onnxce.exporters.ops import Ops
+from onnxce.exporters.ports import add_label_inputs, add_outputs, scores_of
+from onnxce.exporters.schedule.plan import choose_head
 from onnxce.files import PathLike
-from onnxce.graph.builder import Builder, declare, dtype_of, fixed, resized, shape_of
-from onnxce.graph.host import drop_unused, find_logits, fix_dimensions, free_names, shielded
+from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
+from onnxce.graph.host import drop_unused, find_logits, fix_dimensions, free_names
 from onnxce.graph.model_files import (
     ModelLike,
     files_of_model,
@@ -96,32 +95,37 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> Configuration
     config = Configuration.of(
         loss, *tensor, options.target, options.lowering, opset_of(model), options.outputs, options.name
     )
-    check_configuration(config, sizes_hint="--dim batch=32")
-
     head, path = None, "plain: the model's own outputs are kept"
     if options.loss_only:
         head, path = choose_head(config, logits, options.fuse)
         model.graph.outputs.clear()
-    config = with_lowering(replace(config, lowering="primitive") if head and config.lowering == "auto" else config)
+    if head is not None:
+        config = _as_free_as(config, head.hidden)
+    config = settled(config, head, sizes_hint="--dim batch=32")
     ours = [*list(config.inputs())[1:], *config.outputs]
     free_names(model, ours)
-    op = Builder(model.graph, config.opset, f"{config.name or 'loss'}/", reserved=ours)
+    op = Ops(model.graph, config.opset, config.target, f"{config.name or 'loss'}/", reserved=ours)
     attached_to = str(logits.name)
-    source = head.hidden if head else shielded(op, model, logits)
-    if not head and config.classes is not None and not all(map(fixed, shape_of(logits))):
-        source = op.with_size(source, config.axis, config.classes)
+    source = scores_of(op, config, model, logits, head)
     label, weight = add_label_inputs(op, config)
     if options.shift:
         config, source, label = _shifted(op.section("shift"), config, source, label)
-    add_outputs(op, Rows(op, config, source, label, weight, head))
+    add_outputs(op, lower(op, config, source, label, weight, head=head))
     if options.loss_only:
         drop_unused(model)
     model.metadata_props.update({METADATA_KEY: config.to_metadata(attached_to), HEAD_KEY: path})
     return config
 
 
+def _as_free_as(config: Configuration, hidden: ir.Value) -> Configuration:
+    """Where the head reads the model's input, a size that the input leaves open is open, whatever the output says."""
+    sizes = zip(config.shape[:-1], shape_of(hidden), strict=False)
+    free = [theirs if fixed(ours) and not fixed(theirs) else ours for ours, theirs in sizes]
+    return replace(config, shape=(*free, config.shape[-1]))
+
+
 def _shifted(
-    op: Builder, config: Configuration, source: ir.Value, label: ir.Value
+    op: Ops, config: Configuration, source: ir.Value, label: ir.Value
 ) -> tuple[Configuration, ir.Value, ir.Value]:
     """Drop the last position's scores and the first position's label. Positions are the last axis but classes."""
     axis = max(other for other in range(len(config.shape)) if other != config.axis)

@@ -7,11 +7,9 @@ import onnx
 import onnx_ir as ir
 
 from onnxce.configuration import METADATA_KEY, Configuration
-from onnxce.exporters.conformance import check_configuration
-from onnxce.exporters.loss_graph import add_label_inputs, add_outputs
-from onnxce.exporters.lowerings import with_lowering
-from onnxce.exporters.rows import Rows
-from onnxce.graph.builder import Builder
+from onnxce.exporters.lowering import lower, settled
+from onnxce.exporters.ops import Ops
+from onnxce.exporters.ports import add_label_inputs, add_outputs
 from onnxce.loss import Dimension, Loss
 from onnxce.targets import TargetLike
 
@@ -50,12 +48,11 @@ def export(
 
 
 def export_configuration(config: Configuration) -> onnx.ModelProto:
-    check_configuration(config)
-    config = with_lowering(config)
+    config = settled(config)
     graph = ir.Graph([], [], nodes=[], name=config.name or "loss", opset_imports={"": config.opset})
-    op = Builder(graph, config.opset, f"{config.name}/" if config.name else "", reserved=config.outputs)
+    op = Ops(graph, config.opset, config.target, f"{config.name}/" if config.name else "", reserved=config.outputs)
     source = op.input("input", config.dtype, config.shape)
-    add_outputs(op, Rows(op, config, source, *add_label_inputs(op, config)))
+    add_outputs(op, lower(op, config, source, *add_label_inputs(op, config)))
 
     # The oldest IR version that holds the opset, so that the oldest runtimes load the graph.
     ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", config.opset)])

@@ -1,7 +1,7 @@
 """A graph builder that checks each node against its schema as it is added."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -70,7 +70,7 @@ class Builder:
         self.added: list[ir.Node] = []
         self._prefix = prefix
         self._section = ""
-        self._tape = ir.tape.Tape(graph)
+        self._next: ir.Node | None = None
         self._constants: dict[tuple[str, tuple[int, ...], bytes], ir.Value] = {}
         self._taken = {value.name for value in all_values(graph)} | {node.name for node in graph.all_nodes()}
         self._taken.update(reserved)
@@ -85,9 +85,15 @@ class Builder:
         """A builder for the body of a control-flow node."""
         body = copy.copy(self)
         body.graph = ir.Graph([], [], nodes=[], name=self.unique(name))
-        body._tape = ir.tape.Tape(body.graph)
-        body._constants = {}
+        body._next, body._constants = None, {}
         return body
+
+    def before(self, node: ir.Node) -> Self:
+        """A view of this builder that adds its nodes in front of one of the host's, which may be in a subgraph."""
+        assert node.graph is not None
+        view = copy.copy(self)
+        view.graph, view._next, view._constants = node.graph, node, {}
+        return view
 
     def unique(self, stem: str) -> str:
         name = base = f"{self._prefix}{self._section}{stem}"
@@ -104,18 +110,23 @@ class Builder:
         self.graph.inputs.append(value)
         return value
 
+    def made(self, value: ir.Value) -> bool:
+        """Whether the value comes from a node that was added to this very graph."""
+        return value.graph is self.graph and value.producer() in self.added
+
     def output(self, value: ir.Value, name: str) -> ir.Value:
-        if value.graph is not self.graph or value.producer() not in self.added or value.is_graph_output():
+        if not self.made(value) or value.is_graph_output():
             value = self.Identity(value, name=name)
         value.name = name
         self._taken.add(name)
         self.graph.outputs.append(value)
         return value
 
-    def drop_unused(self) -> None:
-        """Remove the nodes and constants added to this graph that no output needs."""
+    def drop_unused(self, keep: Collection[ir.Value] = ()) -> None:
+        """Remove the nodes and constants added to this graph that neither an output nor `keep` needs."""
         for node in reversed(self.added):
-            if node.graph is self.graph and not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            is_needed = any(value.uses() or value.is_graph_output() or value in keep for value in node.outputs)
+            if node.graph is self.graph and not is_needed:
                 self.graph.remove(node, safe=True)
         self.added[:] = [node for node in self.added if node.graph is not None]
         for key, value in list(self._constants.items()):
@@ -127,7 +138,9 @@ class Builder:
         key = (dtype, array.shape, array.tobytes())
         if key not in self._constants:
             name = self.unique(name or "const_" + "_".join(f"{number:g}" for number in array.flat[:8]))
-            self._constants[key] = self._tape.initializer(ir.tensor(array, name=name))
+            value = declare(ir.Value(name=name, const_value=ir.tensor(array, name=name)), dtype, array.shape)
+            self.graph.register_initializer(value)
+            self._constants[key] = value
         return self._constants[key]
 
     def own_copy(self, value: ir.Value) -> ir.Value:
@@ -149,11 +162,23 @@ class Builder:
 
     def replay(self, node: ir.Node, inputs: Sequence[ir.Value | None]) -> ir.Value:
         """Repeat one of the host's nodes on other inputs. It may be of any domain, so it is not checked."""
-        name = self.unique(node.op_type)
-        attributes = dict(node.attributes)
-        return self._tape.op(
-            node.op_type, inputs, attributes, domain=node.domain, name=name, output=ir.Value(name=name)
-        )
+        return self._add(node.op_type, inputs, [node.op_type], dict(node.attributes), node.domain).outputs[0]
+
+    def _add(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        names: Sequence[str],
+        attributes: dict[str, Any],
+        domain: str = "",
+    ) -> ir.Node:
+        outputs = [ir.Value(name=self.unique(name)) for name in names]
+        node = ir.node(op_type, inputs, attributes, domain=domain, outputs=outputs, name=outputs[0].name)
+        if self._next is None:
+            self.graph.append(node)
+        else:
+            self.graph.insert_before(self._next, node)
+        return node
 
     def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
         if not op_type[0].isupper():
@@ -172,14 +197,10 @@ class Builder:
         for position, formal in enumerate(schema.inputs):
             if formal.name in keywords:
                 operands += [None] * (position - len(operands)) + [keywords.pop(formal.name)]
-        outputs = [ir.Value(name=self.unique(name)) for name in names]
-        self._tape.op_multi_out(
-            op_type, self._as_values(schema, operands), keywords, outputs=outputs, name=outputs[0].name
-        )
-        node = self._tape.nodes[-1]
+        node = self._add(op_type, self._as_values(schema, operands), names, keywords)
         self.added.append(node)
         self._check_and_infer(schema, node)
-        return outputs
+        return list(node.outputs)
 
     def _as_values(self, schema: onnx.defs.OpSchema, operands: list[Any]) -> list[ir.Value | None]:
         kinds = [schema.inputs[min(index, len(schema.inputs) - 1)].type_str for index in range(len(operands))]

@@ -46,8 +46,9 @@ def find_head(logits: ir.Value) -> Head:
         if weight := _weight_of_product(node):
             hidden = node.inputs[0]
             assert hidden is not None
-            width = None if hidden.shape is None else shape_of(hidden)[-1]
-            declare(hidden, _float_type(weight), (*shape_of(logits)[:-1], width))
+            if not hidden.is_graph_input() or hidden.shape is None:  # The model's inputs stay as they are declared.
+                width = None if hidden.shape is None else shape_of(hidden)[-1]
+                declare(hidden, _float_type(weight), (*shape_of(logits)[:-1], width))
             return Head(hidden, tuple(nodes), logits)
         value = _passes_through(node)
     if any(node.op_type in PER_BATCH_QUANTISERS for node in _ancestors(logits, depth=6)):

@@ -1,6 +1,6 @@
 """Results as rows of text, the same in the terminal and on a page."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from onnxce.verification.report import Report
 
 Row = tuple[str, ...]
+Figures = Mapping[str, Any]
 
 CHECK_HEADINGS = ("inputs", "output", "got", "want", "worst error", "of tolerance", "result")
 TRIAL_HEADINGS = ("lowering", "loads", "right", "nodes", "detail")
@@ -59,42 +60,60 @@ def trial_rows(trials: "Sequence[Trial]") -> list[Row]:
     return rows
 
 
-def headline(result: Mapping[str, Any]) -> list[Row]:
-    """An evaluation's main figures, as pairs of name and value."""
-    is_text, error = "perplexity" in result, result["loss_standard_error"]
-    rows: list[Row] = []
-    if is_text:
-        rows.append(("perplexity", number(result["perplexity"])))
-        if result["bits_per_byte"] is not None:
-            rows.append(("bits per byte", number(result["bits_per_byte"])))
-    rows += [
-        ("loss", number(result["loss"]) + ("" if error is None else f" (standard error {number(error, 2)})")),
-        ("accuracy", f"{percent(result['accuracy'])} ({result['correct']:,} right)"),
-        (f"top-{result['top_k']} accuracy", percent(result["top_k_accuracy"])),
-        ("calibration error", number(result["calibration_error"], 3)),
-        ("count", number(result["count"]) + (f" scored, {result['unscored']:,} unscored" if is_text else "")),
-    ]
-    if is_text:
-        start = "" if result["bos"] is None else f", after token {result['bos']}"
-        rows.append(("windows", f"context {result['context']:,}, stride {result['stride']:,}{start}"))
-    if "kl" in result:
-        percentiles = ", ".join(f"p{rank} {number(value, 3)}" for rank, value in result["kl_percentiles"].items())
-        rows += [
-            ("kl", f"{number(result['kl'])} ({percentiles})"),
-            ("top-1 agreement", percent(result["top1_agreement"])),
-            ("loss change", f"{result['loss_change']:+.6g} from {number(result['baseline_loss'])}"),
-        ]
-        if is_text:
-            change = f"{result['perplexity_change']:+.6g} from {number(result['baseline_perplexity'])}"
-            rows.append(("perplexity change", change))
+def _loss(result: Figures) -> str:
+    error = result.get("loss_standard_error")
+    return number(result["loss"]) + ("" if error is None else f" (standard error {number(error, 2)})")
+
+
+def _count(result: Figures) -> str:
+    return number(result["count"]) + (f" scored, {result['unscored']:,} unscored" if "unscored" in result else "")
+
+
+def _windows(result: Figures) -> str:
+    start = "" if result["bos"] is None else f", after token {result['bos']}"
+    return f"context {result['context']:,}, stride {result['stride']:,}{start}"
+
+
+def _kl(result: Figures) -> str:
+    percentiles = ", ".join(f"p{rank} {number(value, 3)}" for rank, value in result["kl_percentiles"].items())
+    return f"{number(result['kl'])} ({percentiles})"
+
+
+def _change(result: Figures, figure: str) -> str:
+    return f"{result[f'{figure}_change']:+.6g} from {number(result[f'baseline_{figure}'])}"
+
+
+def _throughput(result: Figures) -> str:
     resumed = f", after {result['resumed_rows']:,} from the checkpoint" if result["resumed_rows"] else ""
-    speed = f"{result['rows_per_second']:,.0f} {'tokens' if is_text else 'rows'}/s"
-    return [
-        *rows,
-        ("throughput", f"{speed} over {result['seconds']:.1f} s{resumed}"),
-        ("nodes", describe_placement(result["placement"], result["simulated"])),
-        ("head", result["head"]),
-    ]
+    speed = f"{result['rows_per_second']:,.0f} {'tokens' if 'tokens' in result else 'rows'}/s"
+    return f"{speed} over {result['seconds']:.1f} s{resumed}"
+
+
+# For each key that a result may have: the name of its line, and the line's text.
+_HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
+    "perplexity": ("perplexity", lambda result: number(result["perplexity"])),
+    "bits_per_byte": ("bits per byte", lambda result: number(result["bits_per_byte"])),
+    "loss": ("loss", _loss),
+    "accuracy": ("accuracy", lambda result: f"{percent(result['accuracy'])} ({result['correct']:,} right)"),
+    "top_k_accuracy": ("top-{top_k} accuracy", lambda result: percent(result["top_k_accuracy"])),
+    "calibration_error": ("calibration error", lambda result: number(result["calibration_error"], 3)),
+    "count": ("count", _count),
+    "context": ("windows", _windows),
+    "kl": ("kl", _kl),
+    "top1_agreement": ("top-1 agreement", lambda result: percent(result["top1_agreement"])),
+    "loss_change": ("loss change", lambda result: _change(result, "loss")),
+    "perplexity_change": ("perplexity change", lambda result: _change(result, "perplexity")),
+    "batch_size": ("batch size", lambda result: number(result["batch_size"])),
+    "rows_per_second": ("throughput", _throughput),
+    "placement": ("nodes", lambda result: describe_placement(result["placement"], result["simulated"])),
+    "head": ("head", lambda result: result["head"]),
+}
+
+
+def headline(result: Figures) -> list[Row]:
+    """An evaluation's main figures, as pairs of name and value."""
+    lines = (line for key, line in _HEADLINE.items() if result.get(key) is not None)
+    return [(name.format_map(result), text(result)) for name, text in lines]
 
 
 def class_rows(classes: Sequence[Mapping[str, Any]], most: int) -> list[Row]:

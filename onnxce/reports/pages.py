@@ -1,7 +1,7 @@
 """One self-contained HTML page for a verification or an evaluation. Its size does not grow with the data."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,17 +42,10 @@ def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: st
     if isinstance(result, Report):
         write_verification([Trial.of(result)], path, subject)
         return
-    is_text = "perplexity" in result
     sections = [_Section("Figures", rows=figures.headline(result))]
-    sections += _text_sections(result) if is_text else _class_sections(result)
-    if "kl" in result:
-        sections.append(_Section("Distribution of KL", chart=charts.kl_distribution(result["kl_histogram"])))
-        title = "Where the models disagree most"
-        if is_text:
-            sections.append(_passages(title, result["disagreeing_passages"], "KL"))
-        else:
-            sections.append(_rows(title, result["disagreements"], with_kl=True))
-    _write(path, "Perplexity" if is_text else "Evaluation", subject, sections)
+    shown = [key for key in _SECTIONS if key in result and _BETTER_SHOWN_BY.get(key) not in result]
+    sections += [_SECTIONS[key](result[key]) for key in shown]
+    _write(path, "Perplexity" if "perplexity" in result else "Evaluation", subject, sections)
 
 
 def write_verification(trials: Sequence[Trial], path: PathLike, subject: str) -> None:
@@ -66,22 +59,29 @@ def write_verification(trials: Sequence[Trial], path: PathLike, subject: str) ->
     _write(path, f"Verification {'passed' if all_right(trials) else 'FAILED'}", subject, sections)
 
 
-def _class_sections(result: Mapping[str, Any]) -> list[_Section]:
-    classes = result["per_class"]
+def _classes(classes: Sequence[Mapping[str, Any]]) -> _Section:
     note = f"The {_MOST_CLASSES} of highest loss, of {len(classes):,}." if len(classes) > _MOST_CLASSES else ""
-    return [
-        _Section("Reliability", "Rows in bins of confidence.", charts.reliability(result["reliability"])),
-        _Section("Classes", note, "", figures.CLASS_HEADINGS, figures.class_rows(classes, _MOST_CLASSES)),
-        _rows("Worst rows", result["worst_rows"], with_kl=False),
-    ]
+    return _Section("Classes", note, "", figures.CLASS_HEADINGS, figures.class_rows(classes, _MOST_CLASSES))
 
 
-def _text_sections(result: Mapping[str, Any]) -> list[_Section]:
-    note = "Where windows overlap, only a sequence's first window scores the early positions."
-    return [
-        _Section("Loss by position", note, charts.loss_by_position(result["loss_by_position"])),
-        _passages("Hardest passages", result["hardest_passages"], "loss"),
-    ]
+_DISAGREE = "Where the models disagree most"
+_OVERLAP = "Where windows overlap, only a sequence's first window scores the early positions."
+# For each key that a result may have, the section that shows its value.
+_SECTIONS: dict[str, Callable[[Any], _Section]] = {
+    "reliability": lambda bins: _Section("Reliability", "Rows in bins of confidence.", charts.reliability(bins)),
+    "per_class": _classes,
+    "worst_rows": lambda records: _rows("Worst rows", records, with_kl=False),
+    "loss_by_position": lambda bins: _Section("Loss by position", _OVERLAP, charts.loss_by_position(bins)),
+    "hardest_passages": lambda records: _passages("Hardest passages", records, "loss"),
+    "kl_histogram": lambda bins: _Section("Distribution of KL", chart=charts.kl_distribution(bins)),
+    "disagreements": lambda records: _rows(_DISAGREE, records, with_kl=True),
+    "disagreeing_passages": lambda records: _passages(_DISAGREE, records, "KL"),
+}
+_BETTER_SHOWN_BY = {
+    "reliability": "loss_by_position",
+    "worst_rows": "hardest_passages",
+    "disagreements": "disagreeing_passages",
+}
 
 
 def _rows(title: str, records: Sequence[Mapping[str, Any]], with_kl: bool) -> _Section:

@@ -3,9 +3,10 @@
 import ctypes
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -16,11 +17,13 @@ import onnxruntime as ort
 
 from onnxce.dtypes import Array
 from onnxce.errors import ProviderError
+from onnxce.files import writing
 from onnxce.runtime.native_output import silenced
 from onnxce.runtime.providers import CPU, Provider, find_backend
 
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so the log would only repeat them.
 _BFLOAT16 = "tensor(bfloat16)"
+_LARGE_MODEL_BYTES = 2**23
 
 
 class Engine:
@@ -48,25 +51,24 @@ class Engine:
             options.enable_profiling, options.profile_file_prefix = True, f"{self._trace.name}/trace"
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
-        try:
-            with nullcontext() if backend.full_name == CPU else silenced():
-                self._session = self._start(model, options)
-        except Exception as error:  # ONNX Runtime's errors share no base class.
-            raise ProviderError(self._why_not_loaded(error)) from None
+        with _as_file_if_large(model) if weights_folder is None else nullcontext(model) as source:
+            try:
+                with nullcontext() if backend.full_name == CPU else silenced():
+                    self._session = self._start(source, options)
+            except Exception as error:  # ONNX Runtime's errors share no base class.
+                raise ProviderError(self._why_not_loaded(error)) from None
         if backend.full_name not in self._session.get_providers():
             raise ProviderError(f"{backend.full_name} is installed, but did not start; check its drivers")
         signature = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(value.type == _BFLOAT16 for value in signature)
 
-    def _start(self, model: bytes, options: Any) -> Any:
+    def _start(self, model: bytes | str, options: Any) -> Any:
         backend, providers = self.backend, None
         if backend.plugin_device is not None:
             options.add_provider_for_devices([backend.plugin_device], backend.options)
         else:
             providers = [(backend.full_name, backend.options)]
-        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
-        session._model_bytes = None  # Kept only to fall back, and as large as the weights.
-        return session
+        return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
 
     def _why_not_loaded(self, error: Exception) -> str:
         name = self.backend.full_name
@@ -107,6 +109,19 @@ class Engine:
         if self._trace is not None:
             self._read_trace(self._trace)
         return dict(zip(outputs, results, strict=True))
+
+
+@contextmanager
+def _as_file_if_large(model: bytes) -> Iterator[bytes | str]:
+    """A session keeps the bytes that it is given, which hold a second copy of the weights."""
+    if len(model) < _LARGE_MODEL_BYTES:
+        yield model
+        return
+    with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        path = Path(folder, "model.onnx")
+        with writing(f"a copy of the model in {folder}"):
+            path.write_bytes(model)
+        yield str(path)
 
 
 def _to_ort_value(array: Array) -> Any:

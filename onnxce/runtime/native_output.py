@@ -3,30 +3,52 @@
 import ctypes
 import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 VERBOSE_VARIABLE = "ONNXCE_NATIVE_OUTPUT"
 
+# The descriptors belong to the whole process, so the first thread to come saves them and the last to go restores them.
+_lock = threading.Lock()
+_saved: dict[int, int] = {}
+_users = 0
+
 
 @contextmanager
 def silenced() -> Iterator[None]:
     """Discard what native code writes to standard output and error; QNN's compiler logs every stage there."""
+    global _users
     if os.environ.get(VERBOSE_VARIABLE):
         yield
         return
-    _flush()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
-        with open(os.devnull, "wb") as sink:
-            for descriptor in saved:
-                os.dup2(sink.fileno(), descriptor)
+        with _lock:
+            _users += 1
+            if not _saved:
+                _redirect()
         yield
     finally:
-        _flush()
-        for descriptor, copy in saved.items():
-            os.dup2(copy, descriptor)
-            os.close(copy)
+        with _lock:
+            _users -= 1
+            if not _users:
+                _restore()
+
+
+def _redirect() -> None:
+    _flush()
+    with open(os.devnull, "wb") as sink:
+        for descriptor in (1, 2):
+            _saved[descriptor] = os.dup(descriptor)
+            os.dup2(sink.fileno(), descriptor)
+
+
+def _restore() -> None:
+    _flush()
+    while _saved:
+        descriptor, copy = _saved.popitem()
+        os.dup2(copy, descriptor)
+        os.close(copy)
 
 
 def _flush() -> None:

@@ -4,11 +4,13 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import onnx
 import onnxruntime as ort
 
 from onnxce.errors import MissingProviderError, brief, choose, whole_number
@@ -17,6 +19,7 @@ from onnxce.runtime.native_output import silenced
 from onnxce.targets import Target, load_target, target_of_provider
 
 CPU = "CPUExecutionProvider"
+MAX_THREADS = 4096
 _SUFFIX = "executionprovider"
 # These builds install the same module as the plain one, so with both present either may win.
 _REPLACE = "pip uninstall -y onnxruntime onnxruntime-{0} && pip install onnxruntime-{0}"
@@ -73,9 +76,9 @@ class Provider:
             object.__setattr__(self, "name", name)
             object.__setattr__(self, "device", int(device))
         if self.device is not None:
-            whole_number("device", self.device, 0)
+            whole_number("device", self.device, 0, 2**31 - 1)
         if self.threads is not None:
-            whole_number("threads", self.threads, 1)
+            whole_number("threads", self.threads, 1, MAX_THREADS)
 
     @property
     def short_name(self) -> str:
@@ -163,10 +166,30 @@ def _built_in_backend(full_name: str, options: dict[str, str], device: int | Non
         with silenced():
             ort.preload_dlls()
     if name == "openvino":
-        found = ort.capi._pybind_state.get_available_openvino_device_ids()
-        kind = next((kind for kind in ("NPU", "GPU") if any(id.startswith(kind) for id in found)), "CPU")
+        kind = _best_openvino_device()
         defaults = {"device_type": kind if device is None else f"{kind}.{device}"}
     return Backend(full_name, defaults | options)
+
+
+@cache
+def _best_openvino_device() -> str:
+    """Its devices cannot be listed, but it does not start on one that is absent."""
+    name = KNOWN["openvino"].full_name
+    for kind in ("NPU", "GPU"):
+        with silenced(), suppress(Exception):  # ONNX Runtime's errors share no base class.
+            providers = [(name, {"device_type": kind})]
+            session = ort.InferenceSession(
+                one_node_model().SerializeToString(), providers=providers, enable_fallback=False
+            )
+            if name in session.get_providers():
+                return kind
+    return "CPU"
+
+
+def one_node_model() -> onnx.ModelProto:
+    """For finding out whether a provider starts."""
+    header = '<ir_version: 7, opset_import: ["": 13]>'
+    return onnx.parser.parse_model(f"{header} probe (float[2, 2] x) => (float[2, 2] y) {{ y = Add(x, x) }}")
 
 
 def _plugin_devices(name: str) -> list[Any]:

@@ -12,7 +12,6 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError, InputTypeError
 from onnxce.graph.model_files import ModelLike, read_model, serialize_in_place
 from onnxce.graph.signature import TensorSpec, input_specs
-from onnxce.numpy_reference import reference
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import ProviderLike, as_provider
 
@@ -76,8 +75,9 @@ class Session:
         config = self.configuration
         if self._breaks_on_empty and config and self.attached_to is None and inputs["input"].size == 0:
             # There is nothing to compute: every output is zero or empty.
-            empty = reference(config.loss, **inputs, outputs=config.outputs)
-            return {name: values.astype(config.output(name)[0]) for name, values in empty.items()}
+            actual = replace(config, shape=inputs["input"].shape)
+            declared = {name: actual.output(name) for name in config.outputs}
+            return {name: np.zeros(np.array(shape, int), dtype) for name, (dtype, shape) in declared.items()}
         return self.engine.run(self.outputs, inputs)
 
     def _check_labels(self, config: Configuration, arrays: dict[str, Array]) -> None:

@@ -3,13 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
-import onnx
 
 from onnxce.errors import ProviderError
-from onnxce.runtime.providers import KNOWN, Provider, installed_names
+from onnxce.runtime.providers import KNOWN, Provider, installed_names, one_node_model
 from onnxce.runtime.session import Session
-
-_PROBE = '<ir_version: 7, opset_import: ["": 13]> probe (float[2, 2] x) => (float[2, 2] y) { y = Add(x, x) }'
 
 
 class Availability(NamedTuple):
@@ -30,7 +27,7 @@ def availability(name: str) -> Availability:
     if name not in installed_names():
         return Availability(name, False, False, target, KNOWN[name].install)
     try:
-        session = Session(onnx.parser.parse_model(_PROBE), name)
+        session = Session(one_node_model(), name)
         session.run(x=np.ones((2, 2), np.float32))
     except ProviderError as error:
         return Availability(name, False, False, target, str(error))

@@ -14,7 +14,7 @@ from onnxce.errors import InputError
 from onnxce.files import PathLike, writing
 from onnxce.numpy_reference import reference
 from onnxce.verification.cases import hard_cases
-from onnxce.verification.comparison import Standard
+from onnxce.verification.comparison import Comparator
 
 INDEX = "cases.json"
 _SETS = "test_data_set_*"
@@ -49,7 +49,7 @@ def write_test_data(model: onnx.ModelProto, config: Configuration, path: PathLik
 
 
 def _write(model: onnx.ModelProto, config: Configuration, folder: Path) -> int:
-    precision = Standard(config.dtype, config.target).precision
+    precision = Comparator(config.dtype, config.target).precision
     families: dict[str, str] = {}
     for case in hard_cases(config, precision, guards=False):
         want = reference(config.loss, **case.inputs, outputs=config.outputs)

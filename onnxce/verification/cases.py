@@ -10,9 +10,8 @@ import numpy as np
 from numpy.random import Generator
 
 from onnxce.configuration import Configuration
-from onnxce.dtypes import Array
+from onnxce.dtypes import Array, can_hold
 from onnxce.errors import InputError
-from onnxce.exporters.labels import can_hold
 from onnxce.loss import Loss
 from onnxce.numpy_reference import reference
 
@@ -243,7 +242,7 @@ def _draw(
         label = draft.label.astype(config.label_dtype)
         if draft.ignored.any():
             label[draft.ignored] = loss.ignore_index
-        inputs["label"] = label.reshape(loss.row_shape(sizes))
+        inputs["label"] = label.reshape(loss.position_shape(sizes))
     if loss.weight == "input":
         inputs["weight"] = rounded(random.uniform(0.25, 2, classes), precision, config.dtype)
     return inputs

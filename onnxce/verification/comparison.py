@@ -38,7 +38,7 @@ class Check:
 
 
 @dataclass(frozen=True)
-class Standard:
+class Comparator:
     """What a graph of type `dtype` is held to on `device`."""
 
     dtype: str

@@ -7,8 +7,8 @@ from typing import Any
 
 from onnxce.configuration import Configuration
 from onnxce.errors import OnnxceWarning, ProviderError, UnsupportedError
-from onnxce.exporters.conformance import check_configuration
 from onnxce.exporters.export import export_configuration
+from onnxce.exporters.ops.limits import check_configuration
 from onnxce.runtime.providers import Provider, find_backend
 from onnxce.targets import LOWERINGS
 from onnxce.verification.own_data import Data

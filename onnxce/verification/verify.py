@@ -14,7 +14,7 @@ from onnxce.numpy_reference import reference
 from onnxce.runtime.providers import ProviderLike, as_provider
 from onnxce.runtime.session import Session
 from onnxce.verification.cases import Case, hard_cases
-from onnxce.verification.comparison import Check, Standard
+from onnxce.verification.comparison import Check, Comparator
 from onnxce.verification.own_data import Data, own_cases
 from onnxce.verification.report import Report
 from onnxce.verification.stated import Stated, input_names, stated_configuration
@@ -48,33 +48,33 @@ def verify(
     ours, device = session.configuration, as_provider(provider).target
     if ours is not None and (device.provider is None or ours.target.provider == session.provider):
         device = ours.target  # The user's own profile knows this provider better than ours do.
-    standard = Standard(stated.dtype, device)
-    own = [] if data is None else own_cases(stated, standard.precision, data)
-    cases = chain(hard_cases(stated, standard.precision, seed, guards=ours is not None), own)
+    comparator = Comparator(stated.dtype, device)
+    own = [] if data is None else own_cases(stated, comparator.precision, data)
+    cases = chain(hard_cases(stated, comparator.precision, seed, guards=ours is not None), own)
     return Report(
-        checks=tuple(run_cases(session, stated, standard, cases)),
+        checks=tuple(run_cases(session, stated, comparator, cases)),
         provider=session.provider,
         simulated=session.engine.backend.simulated,
         placement=session.placement,
         dtype=stated.dtype,
-        precision=standard.precision,
+        precision=comparator.precision,
         target=ours.target.name if ours else None,
         lowering=ours.lowering if ours else None,
     )
 
 
-def run_cases(session: Session, config: Configuration, standard: Standard, cases: Iterable[Case]) -> list[Check]:
+def run_cases(session: Session, config: Configuration, comparator: Comparator, cases: Iterable[Case]) -> list[Check]:
     """The worst check for each family and output."""
     worst: dict[tuple[str, str], Check] = {}
     for case in cases:
-        for check in _run(session, config, standard, case):
+        for check in _run(session, config, comparator, case):
             key = (check.family, check.output)
             if key not in worst or check.ratio > worst[key].ratio:
                 worst[key] = check
     return list(worst.values())
 
 
-def _run(session: Session, config: Configuration, standard: Standard, case: Case) -> Iterator[Check]:
+def _run(session: Session, config: Configuration, comparator: Comparator, case: Case) -> Iterator[Check]:
     by_name = set(config.outputs) <= set(session.outputs)
     graph_outputs = dict(zip(config.outputs, config.outputs if by_name else session.outputs, strict=False))
     outputs = [name for name in config.outputs if name == "loss" or not case.loss_only]
@@ -87,11 +87,11 @@ def _run(session: Session, config: Configuration, standard: Standard, case: Case
         return
     if case.must_refuse:
         loss = got[graph_outputs["loss"]].astype(np.float64).ravel()[-1:]
-        yield standard.compare(case.family, "loss", loss, np.array([math.nan]))
+        yield comparator.compare(case.family, "loss", loss, np.array([math.nan]))
         return
     want = reference(config.loss, **case.inputs, outputs=outputs)
     for name in outputs:
-        check = standard.compare(case.family, name, got[graph_outputs[name]], want[name], config.output(name)[0])
-        if case.inputs["input"].size == 0 and standard.device.has("empty_tensors"):
+        check = comparator.compare(case.family, name, got[graph_outputs[name]], want[name], config.output(name)[0])
+        if case.inputs["input"].size == 0 and comparator.device.has("empty_tensors"):
             check = replace(check, note="answered by Session; the graph alone fails on this provider")
         yield check

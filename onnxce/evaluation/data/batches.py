@@ -1,0 +1,79 @@
+"""What every kind of data is turned into: numbered examples that can be read in batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.files import Snapshot
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Arrays by input name, and their labels. `rows` has each example's row in its file."""
+
+    arrays: dict[str, Array]
+    label: Array
+    rows: Array
+
+    def padded(self, size: int) -> Self:
+        """Fill up with copies of the last example, which leave per-batch quantisation ranges as they are."""
+        if size == len(self.label):
+            return self
+        index = np.minimum(np.arange(size), len(self.label) - 1)
+        return replace(
+            self, arrays={name: array[index] for name, array in self.arrays.items()}, label=self.label[index]
+        )
+
+    def position(self, example: int, index: Sequence[int]) -> list[int]:
+        """Where in its row of the file the label at this index of an example lies."""
+        return list(index)
+
+    def describe(self, example: int, index: Sequence[int]) -> str:
+        return f"row {self.rows[example]}" + (f", position {tuple(index)}" if index else "")
+
+    def check_inputs(self, classes: int) -> None:
+        """Refuse inputs that a model with this many classes cannot have."""
+
+    def losses_to_save(self, losses: Array, counts: Array) -> Array:
+        return losses
+
+
+class LastOpened:
+    """Keeps one file open, so that the next shard can go on in its stream."""
+
+    def __init__(self) -> None:
+        self._resources = ExitStack()
+        self._held: tuple[Path, Any] | None = None
+
+    def get(self, path: Path, open: Callable[[Path, ExitStack], Any]) -> Any:
+        if self._held is None or self._held[0] != path:
+            self.close()
+            self._held = path, open(path, self._resources)
+        return self._held[1]
+
+    def close(self) -> None:
+        self._held = None
+        self._resources.close()
+
+
+# Some examples, in batches of a given size. One that comes from a file can be pickled for a worker.
+Part = Callable[[int, LastOpened], Iterator[Batch]]
+
+
+class Source(NamedTuple):
+    """The examples of a file, a folder or some arrays. `part(start, stop)` gives a range of them."""
+
+    name: str
+    length: int
+    part: Callable[[int, int], Part]
+    snapshot: Snapshot
+    is_folder: bool = False
+
+
+def name_of(source: object) -> str:
+    return str(source) if isinstance(source, Path) else "the data"

@@ -1,0 +1,104 @@
+"""Columns of a Parquet file, streamed."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.errors import InputError, import_extra
+from onnxce.files import reading
+from onnxce.npy_files import Openers, StoredArray
+
+PARQUET_SUFFIXES = (".parquet", ".pq")
+
+_KIND = "a Parquet file"
+_PIECE_ROWS, _PIECE_VALUES = 64, 2**16
+
+
+def open_parquet(path: Path, resources: ExitStack) -> Any:
+    parquet = import_extra("pyarrow.parquet", "data")
+    with reading(path, _KIND):
+        return resources.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
+
+
+def read_parquet(path: Path, resources: ExitStack) -> Openers:
+    file = open_parquet(path, resources)
+    return {name: Column(path, file, name).stored for name in file.schema_arrow.names}
+
+
+def pieces(path: Path, file: Any, column: str, first_group: int = 0, rows: int = _PIECE_ROWS) -> Iterator[Any]:
+    """A column as short Arrow arrays, from a row group on."""
+    with reading(path, _KIND):
+        for group in range(first_group, file.num_row_groups):
+            for piece in file.iter_batches(rows, [group], [column], use_threads=False):
+                yield piece.column(0)
+
+
+class Column:
+    """Reads ranges of rows. Going forward continues the stream; any other range starts at its row group."""
+
+    _piece: Any
+    _piece_start: int
+
+    def __init__(self, path: Path, file: Any, name: str) -> None:
+        self._path, self._file, self._name = path, file, name
+        sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+        self._group_starts = np.cumsum([0, *sizes])
+        self._piece_rows = _PIECE_ROWS
+        self._restart(0)
+
+    def stored(self) -> StoredArray:
+        length = int(self._group_starts[-1])
+        first = self.rows(0, 1) if length else np.empty(0)
+        self._piece_rows = max(_PIECE_VALUES // max(first.size, 1), _PIECE_ROWS)
+        self._restart(0)
+        return StoredArray((length, *first.shape[1:]), first.dtype, self.rows)
+
+    def rows(self, start: int, stop: int) -> Array:
+        group = int(np.searchsorted(self._group_starts, start, side="right")) - 1
+        if start < self._piece_start or self._group_starts[group] > self._piece_start + len(self._piece):
+            self._restart(group)
+        parts = []
+        while start < stop:
+            offset = start - self._piece_start
+            if offset >= len(self._piece):
+                self._piece_start += len(self._piece)
+                self._piece = next(self._pieces)
+                continue
+            parts.append(self._to_numpy(self._piece.slice(offset, stop - start), start))
+            if parts[-1].shape[1:] != parts[0].shape[1:]:
+                raise self._ragged(start)
+            start += len(parts[-1])
+        return np.concatenate(parts)
+
+    def _restart(self, group: int) -> None:
+        self._pieces = pieces(self._path, self._file, self._name, group, self._piece_rows)
+        self._piece = ()
+        self._piece_start = int(self._group_starts[group])
+
+    def _to_numpy(self, values: Any, first_row: int) -> Array:
+        shape = [len(values)]
+        while True:
+            per_row = len(values) // shape[0]
+            if values.null_count:
+                row = first_row + int(np.argmax(values.is_null().to_numpy(zero_copy_only=False))) // per_row
+                raise InputError(f"column {self._name!r} has no value at row {row}")
+            if hasattr(values, "to_numpy_ndarray"):  # Arrow's fixed-shape tensors.
+                return np.asarray(values.to_numpy_ndarray())
+            if hasattr(values, "keys"):
+                raise InputError(f"column {self._name!r} has type {values.type}, not numbers or lists of them")
+            if not hasattr(values, "value_lengths"):
+                return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
+            lengths = values.value_lengths().to_numpy()
+            if (lengths != lengths[0]).any() or not lengths[0]:
+                raise self._ragged(first_row + int(np.argmax(lengths != lengths[0])) // per_row)
+            shape.append(int(lengths[0]))
+            values = values.flatten()
+
+    def _ragged(self, row: int) -> InputError:
+        return InputError(
+            f"column {self._name!r} has an empty list or one of another length at row {row}; pad them alike"
+        )

@@ -1,0 +1,127 @@
+"""A Hugging Face tokenizer, applied to text of any length in bounded memory."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from onnxce.errors import InputError, import_extra
+from onnxce.evaluation.model.notes import ModelNotes
+from onnxce.files import PathLike, Snapshot, reading
+
+FILE_NAME = "tokenizer.json"
+MAX_TOKENIZER_BYTES = 2**28
+MAX_UNCUT_CHARACTERS = 2**24
+
+_PIECE_CHARACTERS = 2**17
+_MARGIN = 256
+_CUTS_TRIED = 32
+# Where a word ends, tokens nearly always do. Scripts without spaces end words with punctuation.
+_CUT_PATTERNS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
+_USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
+
+
+def locate_tokenizer(given: PathLike | None, model_folder: Path | None) -> Path:
+    """A tokenizer.json: as given, in a given folder, beside the model, or downloaded by its hub name."""
+    if given is None:
+        folders = [] if model_folder is None else [model_folder]
+        if model_folder is not None and model_folder.absolute().name == "onnx":  # As hub repositories have it.
+            folders.append(model_folder.absolute().parent)
+        for folder in folders:
+            if (folder / FILE_NAME).is_file():
+                return folder / FILE_NAME
+        raise InputError(f"there is no {FILE_NAME} beside the model; give one, or a hub name, with --tokenizer")
+    path = Path(given)
+    if path.is_dir():
+        return path / FILE_NAME
+    if path.exists() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(given)):
+        return path
+    hub = import_extra("huggingface_hub", "text")
+    try:
+        return Path(hub.hf_hub_download(str(given), FILE_NAME))
+    except Exception as error:  # Network and hub errors share no base class.
+        reason = str(error).splitlines()[0]
+        raise InputError(f"tokenizer {str(given)!r} is no file, and the hub did not give it: {reason}") from None
+
+
+def load_tokenizer(path: Path) -> "Tokenizer":
+    snapshot = Snapshot([path])
+    with reading(path, "a tokenizer.json", MAX_TOKENIZER_BYTES):
+        return Tokenizer(path.read_text(encoding="utf-8-sig"), snapshot)
+
+
+class Tokenizer:
+    def __init__(self, definition: str, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        loaded = import_extra("tokenizers", "text").Tokenizer.from_str(definition)
+        # A stored truncation would silently drop most of the text.
+        if hasattr(loaded, "compile"):  # From version 1.0.
+            loaded.truncation = loaded.padding = None
+            loaded = loaded.compile()
+        else:
+            loaded.no_truncation()
+            loaded.no_padding()
+        self._tokenizer = loaded
+
+    def encode(self, text: str, special: bool = False) -> list[int]:
+        try:
+            return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
+        except Exception as error:  # It raises plain Exception.
+            raise InputError(f"the tokenizer cannot encode this text: {error}") from None
+
+    def stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
+        """The tokens of the joined pieces, as one call of `encode` would give them.
+
+        The text is cut only where what follows does not change the tokens before, and each part is
+        encoded after the end of the last, so that it does not look like the start of a text.
+        """
+        before, waiting, size, next_try = "", [], 0, _PIECE_CHARACTERS
+        for piece in pieces:
+            waiting.append(piece)
+            size += len(piece)
+            if size < next_try:
+                continue
+            text = "".join(waiting)
+            cut = self._safe_cut(text)
+            if cut is None and size > MAX_UNCUT_CHARACTERS:
+                raise InputError(
+                    f"no token seems to end within {MAX_UNCUT_CHARACTERS:,} characters, which is the limit"
+                )
+            if cut is not None:
+                yield self._after(before, text[:cut])
+                before, text = text[cut - _MARGIN : cut], text[cut:]
+            waiting, size, next_try = [text], len(text), max(2 * len(text), _PIECE_CHARACTERS)
+        yield self._after(before, "".join(waiting))
+
+    def _after(self, before: str, text: str) -> list[int]:
+        return self.encode(before + text)[len(self.encode(before)) :]
+
+    def _safe_cut(self, text: str) -> int | None:
+        first, last = max(len(text) - 16 * _MARGIN, _MARGIN), len(text) - _MARGIN
+        for pattern in _CUT_PATTERNS:
+            for match in list(pattern.finditer(text, first, last))[-_CUTS_TRIED:]:
+                start, cut = match.start() - _MARGIN, match.start()
+                alone = self.encode(text[start:cut])
+                if alone and self.encode(text[start : cut + _MARGIN])[: len(alone)] == alone:
+                    return cut
+        return None
+
+    def bos_id(self, notes: ModelNotes) -> int | None:
+        """The token that the tokenizer puts first, the one that the model's files name, or a usual one."""
+        plain, special = self.encode("a"), self.encode("a", special=True)
+        if special[: len(plain)] != plain:
+            return special[0]
+        if isinstance(stated := notes.find("bos_token_id"), int):
+            return stated
+        named = notes.find("bos_token")
+        names = [named.get("content") if isinstance(named, dict) else named, *_USUAL_BOS]
+        ids = (self._tokenizer.token_to_id(name) for name in names if isinstance(name, str))
+        return next((int(token) for token in ids if token is not None), None)
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """Each token's text. A character that is spread over several tokens goes to the last of them."""
+        pieces, done = [], ""
+        for count in range(1, len(tokens) + 1):
+            text = self._tokenizer.decode(tokens[:count], skip_special_tokens=False).rstrip("\ufffd")
+            pieces.append(text[len(done) :])
+            done = max(done, text, key=len)
+        return pieces

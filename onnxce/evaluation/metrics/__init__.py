@@ -1,0 +1,1 @@
+"""One class for each metric. A task lists those that it reports."""

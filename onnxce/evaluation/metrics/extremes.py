@@ -1,0 +1,100 @@
+"""The positions and passages of highest loss, or on which a model and its baseline disagree most."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.evaluation.metrics.baseline import kl_of
+from onnxce.evaluation.metrics.metric import KEPT_RECORDS, Figures, Metric, Record, ranking
+from onnxce.evaluation.model.measurements import confidence, kl, prediction
+from onnxce.evaluation.model.scored import Scored
+
+PASSAGE_TOKENS = 48
+
+
+@dataclass
+class _Ranking(Metric):
+    """Its state is its figure."""
+
+    def compute(self) -> Figures:
+        return self.state()
+
+
+@dataclass
+class WorstPositions(_Ranking):
+    name, needs, needs_of_baseline = "worst_rows", (prediction, confidence), (prediction,)
+    worst_rows: list[Record] = ranking()
+
+    def update(self, scored: Scored) -> None:
+        self.worst_rows += _highest(scored, scored.loss)
+
+    def warnings(self, result: Mapping[str, Any]) -> Iterator[str]:
+        if math.isinf(result["loss"]):
+            first = self.worst_rows[0]
+            place = f"{first['file']}, row {first['row']}" + f", position {first['position']}" * bool(first["position"])
+            yield f"the loss is not finite at {place}: its label has probability 0"
+
+
+@dataclass
+class Disagreements(_Ranking):
+    name, needs, needs_of_baseline = "disagreements", (prediction, confidence, kl), (prediction,)
+    disagreements: list[Record] = ranking()
+
+    def update(self, scored: Scored) -> None:
+        self.disagreements += _highest(scored, kl_of(scored))
+
+
+@dataclass
+class HardestPassages(_Ranking):
+    name = "hardest_passages"
+    hardest_passages: list[Record] = ranking()
+
+    def update(self, scored: Scored) -> None:
+        self.hardest_passages += _passages(scored, scored.loss)
+
+
+@dataclass
+class DisagreeingPassages(_Ranking):
+    name, needs = "disagreeing_passages", (kl,)
+    disagreeing_passages: list[Record] = ranking()
+
+    def update(self, scored: Scored) -> None:
+        self.disagreeing_passages += _passages(scored, kl_of(scored))
+
+
+def _highest(scored: Scored, score: Array) -> list[Record]:
+    least = np.partition(score, -KEPT_RECORDS)[-KEPT_RECORDS] if len(score) > KEPT_RECORDS else -math.inf
+    candidates = np.flatnonzero(score >= least)
+    chosen = candidates[np.argsort(-score[candidates], kind="stable")[:KEPT_RECORDS]]
+    columns = {
+        "score": score,
+        "loss": scored.loss,
+        "label": scored.label,
+        "prediction": scored.of(prediction),
+        "confidence": scored.of(confidence),
+    }
+    if scored.baseline is not None:
+        columns["baseline_prediction"] = scored.baseline.of(prediction)
+    values = zip(*(column[chosen].tolist() for column in columns.values()), strict=True)
+    return [
+        place | dict(zip(columns, row, strict=True)) for place, row in zip(scored.places(chosen), values, strict=True)
+    ]
+
+
+def _passages(scored: Scored, score: Array) -> list[Record]:
+    """Runs of scored tokens, with their mean score. A short remainder joins the runs before it."""
+    by_example = np.split(np.arange(scored.count), np.cumsum(scored.counts.sum(axis=1)))
+    runs = [
+        run
+        for numbers in by_example
+        if len(numbers)
+        for run in np.array_split(numbers, max(len(numbers) // PASSAGE_TOKENS, 1))
+    ]
+    return [
+        place | {"score": float(score[run].mean()), "tokens": scored.label[run].tolist(), "values": score[run].tolist()}
+        for place, run in zip(scored.places(np.array([run[0] for run in runs], np.int64)), runs, strict=True)
+    ]

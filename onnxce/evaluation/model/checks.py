@@ -1,0 +1,101 @@
+"""Refusing a batch whose labels or losses are not usable, with the row at fault."""
+
+import numpy as np
+
+from onnxce.dtypes import Array, first_position, is_float
+from onnxce.errors import InputError, InputTypeError
+from onnxce.evaluation.data.batches import Batch
+from onnxce.loss import Loss
+
+_SUM_SLACK = 0.03  # Allows for 16-bit rounding.
+
+
+def is_one(sums: Array) -> Array:
+    return np.asarray(np.abs(sums - 1) < _SUM_SLACK)
+
+
+def is_distribution(values: Array, axis: int) -> Array:
+    """Which soft labels have no negative value and sum to 1."""
+    return np.asarray(is_one(values.sum(axis, np.float64)) & (values.min(axis) >= 0))
+
+
+def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
+    """The labels with just the axes of size 1 that are needed, once they are known to fit logits of this shape."""
+    label, axis = batch.label, loss.class_axis(logits)
+    if axis == 0:
+        raise InputError(f"axis {loss.axis} of the logits {logits} is the batch, so it cannot be the class axis")
+    if logits[axis] == 1:
+        binary = "; a single sigmoid output needs binary cross-entropy, which onnxce does not compute"
+        raise InputError(
+            f"the logits {logits} have only one class on axis {loss.axis}"
+            + (_hint(loss, label, logits) if _without_ones(logits[1:]) else binary)
+        )
+    expected = loss.label_shape(logits)
+    if _without_ones(label.shape[1:]) != _without_ones(expected[1:]):
+        raise InputError(
+            f"from row {batch.rows[0]}, the labels have shape {label.shape}, but logits of shape {logits} "
+            f"with class axis {loss.axis} need {expected}{_hint(loss, label, logits)}"
+        )
+    label = _as_label_type(loss, label.reshape(expected))
+    if loss.soft_label and (other := _other_axis_of_distributions(label, axis)) is not None:
+        raise InputError(
+            f"from row {batch.rows[0]}, the soft labels sum to 1 along axis {other}, "
+            f"and not along the class axis, {loss.axis}; they fit --axis {other}"
+        )
+    batch.check_inputs(logits[axis])
+    loss.check_label_range(label, logits[axis], int(batch.rows[0]))
+    return label
+
+
+def _as_label_type(loss: Loss, label: Array) -> Array:
+    if loss.soft_label and label.dtype.kind in "iub":
+        return label.astype(np.float32)
+    if label.dtype.kind == "b":
+        return label.astype(np.int32)
+    if not loss.soft_label and label.dtype.kind not in "iu":
+        raise InputTypeError(f"labels of this shape are class numbers, so they must be integers, not {label.dtype}")
+    loss.check_label_type(label)
+    return label
+
+
+def _hint(loss: Loss, label: Array, logits: tuple[int, ...]) -> str:
+    """The flag with which these labels would fit."""
+    if loss.soft_label:
+        return ""
+    for axis in range(1, len(logits)):
+        if logits[axis] > 1 and _without_ones(label.shape[1:]) == _without_ones(
+            Loss(axis=axis).position_shape(logits)[1:]
+        ):
+            return f"; they fit --axis {axis}"
+    return "; they fit --soft-label" * (label.shape == logits)
+
+
+def _other_axis_of_distributions(label: Array, axis: int) -> int | None:
+    if is_distribution(label, axis).all():
+        return None
+    return next((other for other in range(1, label.ndim) if is_distribution(label, other).all()), None)
+
+
+def _without_ones(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def refuse_other_shape(loss: Loss, batch: Batch, expected: tuple[int, ...], actual: tuple[int, ...]) -> None:
+    if actual != expected:
+        checked_label(loss, batch, actual)
+        raise InputError(f"from row {batch.rows[0]}, the logits have shape {actual}, not the expected {expected}")
+
+
+def refuse_nan(batch: Batch, counts: Array, loss: Array, input_kind: str) -> None:
+    """A device may lose a NaN, so the data is checked as well as the loss."""
+    for name, array in (*batch.arrays.items(), ("the labels", batch.label)):
+        if is_float(array.dtype) and (nans := np.isnan(array)).any():
+            spoilt = nans.reshape(len(array), -1).any(axis=1) & counts.reshape(len(array), -1).any(axis=1)
+            if spoilt.any():
+                raise InputError(f"there is a NaN in {name} at row {batch.rows[np.argmax(spoilt)]}")
+    if np.isnan(loss).any():
+        example, *index = first_position(np.isnan(loss))
+        raise InputError(
+            f"the loss is NaN at {batch.describe(example, index)}: "
+            f"the model's output there is NaN, infinite or not {input_kind}"
+        )

@@ -1,0 +1,47 @@
+"""Working out the shape that a model's logits will have for a batch, before the loss is added."""
+
+from collections.abc import Callable, Mapping
+
+from onnxce.dtypes import Array
+from onnxce.evaluation.data.batches import Batch
+from onnxce.graph.signature import TensorSpec
+from onnxce.loss import Shape
+
+Sizes = tuple[int, ...]
+
+
+def named_sizes(specs: Mapping[str, TensorSpec], inputs: Mapping[str, Array]) -> dict[str, int]:
+    """The size that these inputs give to each of the model's symbolic dimensions."""
+    return {
+        name: size
+        for input_name, spec in specs.items()
+        for name, size in zip(spec.shape or (), inputs[input_name].shape, strict=False)
+        if isinstance(name, str)
+    }
+
+
+class LogitsShape:
+    """A trial run loads the whole model, so with `may_guess` later lengths are taken from the labels.
+
+    A declaration can be stale and a guess wrong, so the caller still checks each run.
+    """
+
+    def __init__(self, declared: Shape | None, class_axis: int, may_guess: bool) -> None:
+        self._declared, self._class_axis, self._may_guess = declared, class_axis, may_guess
+        self._tried: tuple[list[Sizes], Sizes] | None = None
+
+    def of(self, batch: Batch, sizes: Mapping[str, int], trial_run: Callable[[], Sizes]) -> Sizes:
+        """`trial_run` gives the shape of one example's logits."""
+        label = batch.label
+        shape = [sizes.get(size) if isinstance(size, str) else size for size in self._declared or [None]]
+        if None not in shape[1:] and len(shape) > 1 and shape[0] in (None, len(label)):
+            return (len(label), *(int(size or 0) for size in shape[1:]))
+        example = [array.shape[1:] for array in batch.arrays.values()]
+        if self._tried is not None and self._tried[0] != example:
+            if self._may_guess and label.ndim == len(self._tried[1]):
+                axis = self._class_axis % (label.ndim + 1)
+                return (*label.shape[:axis], self._tried[1][axis - 1], *label.shape[axis:])
+            self._tried = None
+        if self._tried is None:
+            self._tried = example, trial_run()
+        return (len(label), *self._tried[1])

@@ -1,0 +1,77 @@
+"""A user's model, read once, and what is known of it without running it."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxce.evaluation.model.feeding import fixed_size
+from onnxce.evaluation.model.notes import ModelNotes
+from onnxce.exporters.attach import check_host
+from onnxce.files import Snapshot
+from onnxce.graph.builder import all_values, fixed, shape_of
+from onnxce.graph.head import PER_BATCH_QUANTISERS
+from onnxce.graph.host import find_logits
+from onnxce.graph.model_files import ModelLike, read_model, weight_files
+from onnxce.graph.signature import input_specs
+
+# Below this, the cost of a call outweighs the model's own work on a few hundred examples.
+_SMALL_WEIGHT_BYTES = 2**22
+
+
+class ModelFile:
+    """Holds the parsed model until a session takes over. A pickled copy reads the file again, where it then is."""
+
+    def __init__(self, source: ModelLike) -> None:
+        self.path = Path(source) if isinstance(source, str | os.PathLike) else None
+        self.snapshot = Snapshot([self.path] if self.path else [])
+        self._source = source
+        self._parsed: ir.Model | None = None
+        self.snapshot.add(weight_files(self.parsed))
+
+    @property
+    def parsed(self) -> ir.Model:
+        """Not to be edited; `clone` shares its weights."""
+        if self._parsed is None:
+            self._parsed = read_model(self._source)
+            check_host(self._parsed)
+        return self._parsed
+
+    def release(self) -> None:
+        self._parsed = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A cluster's workers have a working folder of their own.
+        return vars(self) | {"_parsed": None, "_source": self.path and self.path.absolute()}
+
+
+class Model:
+    """A model and its logits. `flag` names the option that chooses them, for messages."""
+
+    def __init__(self, source: ModelLike | ModelFile, logits: str | None, input_kind: str, flag: str) -> None:
+        self.file = source if isinstance(source, ModelFile) else ModelFile(source)
+        self.folder = self.file.path and self.file.path.parent
+        self.notes = ModelNotes(self.folder) if self.folder else ModelNotes()
+        graph, scores = self.file.parsed.graph, find_logits(self.file.parsed, logits, input_kind, flag)
+        self._logits = str(scores.name), input_kind
+        self.declared_logits = None if scores.shape is None else shape_of(scores)
+        self.inputs = input_specs(graph)
+        self.fixed_batch_size = fixed_size(self.inputs, 0)
+        # Whether an example's figures depend on the others in its batch.
+        self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in graph.all_nodes())
+        weights = map(ir.convenience.get_const_tensor, all_values(graph))
+        self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
+
+    @property
+    def logits_an_example(self) -> int | None:
+        """How many, if the model declares it."""
+        return math.prod(fixed(size) or 0 for size in (self.declared_logits or [None] * 2)[1:]) or None
+
+    def editable(self) -> tuple[ir.Model, ir.Value]:
+        """A copy without outputs, and its logits."""
+        copy = self.file.parsed.clone()
+        logits = find_logits(copy, *self._logits)
+        copy.graph.outputs.clear()
+        return copy, logits

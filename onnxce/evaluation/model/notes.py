@@ -1,0 +1,50 @@
+"""What the JSON files beside a language model say about it."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from onnxce.files import MAX_SETTINGS_BYTES, reading
+
+_FILES = ("genai_config.json", "config.json", "tokenizer_config.json")
+
+
+class ModelNotes:
+    """Reads each file once, and only when asked, so that a stray one cannot spoil a job that does not need it."""
+
+    def __init__(self, *folders: Path) -> None:
+        self._folders = folders
+        self._read: dict[Path, object] = {}
+
+    def also_in(self, folder: Path) -> Self:
+        wider = type(self)(*self._folders, folder)
+        wider._read = self._read
+        return wider
+
+    def find(self, *keys: str) -> Any:
+        """The first of these keys that a file has a value for, at any depth."""
+        for path in (folder.absolute() / name for folder in self._folders for name in _FILES):
+            tables = [self._content(path)]
+            for table in tables:
+                if isinstance(table, Mapping):
+                    if found := [table[key] for key in keys if table.get(key) is not None]:
+                        return found[0]
+                    tables += [table.get(part) for part in ("model", "decoder", "text_config")]
+        return None
+
+    def _content(self, path: Path) -> object:
+        if path not in self._read and path.is_file():
+            with reading(path, "a JSON file in UTF-8", MAX_SETTINGS_BYTES):
+                self._read[path] = json.loads(path.read_text(encoding="utf-8-sig"))
+        return self._read.get(path)
+
+    def size(self, *keys: str) -> int | None:
+        value = self.find(*keys)
+        return value if isinstance(value, int) and value > 0 else None
+
+    def head_size(self) -> int | None:
+        if stated := self.size("head_size", "head_dim"):
+            return stated
+        hidden, heads = self.size("hidden_size", "n_embd"), self.size("num_attention_heads", "n_head")
+        return hidden // heads if hidden and heads else None

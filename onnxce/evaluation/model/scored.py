@@ -1,0 +1,73 @@
+"""A batch after the model has run: what metrics are updated with."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.measurements import log_prob, prediction
+from onnxce.exporters.losses.positions import Measurement
+
+
+@dataclass
+class Scored:
+    """`counts` marks the positions that are not ignored. Properties give one value for each of those, in order.
+
+    `soft_label` has its classes last. `baseline` is the same batch as the baseline scored it.
+    """
+
+    batch: Batch
+    counts: Array
+    figures: dict[str, Array]
+    classes: int
+    soft_label: Array | None
+    baseline: "Scored | None"
+
+    @cached_property
+    def count(self) -> int:
+        return int(np.count_nonzero(self.counts))
+
+    @cached_property
+    def loss(self) -> Array:
+        return self._counted("loss")
+
+    @cached_property
+    def share(self) -> Array:
+        """Each position's part of the mean's denominator."""
+        return self._counted("share")
+
+    @cached_property
+    def label(self) -> Array:
+        """Of a soft label, its likeliest class."""
+        return self._counted("label").astype(np.int64, copy=False)
+
+    @cached_property
+    def correct(self) -> Array:
+        return np.asarray(self.of(prediction) == self.label)
+
+    def of(self, measurement: Measurement) -> Array:
+        """A measurement that the metric names in its `needs`."""
+        return self._counted(measurement.__name__)
+
+    def _counted(self, name: str) -> Array:
+        values = self.figures[name]
+        return values.reshape(-1) if self.count == self.counts.size else np.asarray(values[self.counts])
+
+    def indices(self, numbers: Array) -> Array:
+        """For each of these counted positions, its example and then its index within that."""
+        flat = numbers if self.count == self.counts.size else np.flatnonzero(self.counts)[numbers]
+        return np.stack(np.unravel_index(flat, self.counts.shape), axis=1)
+
+    def places(self, numbers: Array) -> list[dict[str, Any]]:
+        """Where these counted positions lie in their file."""
+        return [
+            {"row": int(self.batch.rows[example]), "position": self.batch.position(example, index)}
+            for example, *index in self.indices(numbers).tolist()
+        ]
+
+    def take_log_prob(self) -> Array:
+        """Handed over, since it is as large as the logits."""
+        return self.figures.pop(log_prob.__name__)

@@ -1,0 +1,90 @@
+"""One model with the loss attached: a batch goes in, and a few figures for each position come out."""
+
+import threading
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.errors import InputError, ProviderError
+from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.checks import checked_label, refuse_nan, refuse_other_shape
+from onnxce.evaluation.model.compiling import Compiled, trial_run
+from onnxce.evaluation.model.feeding import Feeder
+from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes, named_sizes
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.scored import Scored
+from onnxce.evaluation.model.scoring_graph import GRID, Scoring
+from onnxce.exporters.losses.positions import Measurement
+from onnxce.runtime.providers import Provider
+
+
+class Scorer:
+    """The graph is compiled at the first batch, whose shapes settle what the model leaves open."""
+
+    def __init__(
+        self, model: Model, scoring: Scoring, measurements: tuple[Measurement, ...], provider: Provider, batch_size: int
+    ) -> None:
+        self._model, self._scoring, self._provider = model, scoring, provider
+        self._compile = partial(Compiled, model, scoring, measurements, provider)
+        self._feeder = Feeder(model.inputs, model.notes)
+        self._padded_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
+        self._logits_shape = LogitsShape(model.declared_logits, scoring.loss.axis, may_guess=not scoring.is_static)
+        self._compiled: Compiled | None = None
+        self._compiled_for: object = None
+        self._loading = threading.Lock()
+
+    def score(self, batch: Batch, baseline: Scored | None = None) -> Scored:
+        loss, examples = self._scoring.loss, len(batch.label)
+        padded = batch.padded(self._padded_size or examples)
+        inputs = self._feeder.inputs(padded)
+        with self._loading:
+            shape = self._logits_shape.of(padded, named_sizes(self._model.inputs, inputs), partial(self._try, padded))
+        label, axis = checked_label(loss, padded, shape), loss.class_axis(shape)
+        log_prob = None if baseline is None else baseline.take_log_prob()
+        try:
+            compiled = self._compiled_to_fit(inputs, shape, log_prob)
+            results = compiled.run(inputs | compiled.graph.feed(label, log_prob, int(batch.rows[0])))
+        except ProviderError:
+            with suppress(ProviderError), self._loading:  # A stale declaration is the cause to name, if there is one.
+                refuse_other_shape(loss, padded, shape, (len(label), *self._try(padded)))
+            raise
+        if GRID in compiled.graph.outputs:
+            grid = results[compiled.graph.outputs[GRID]].shape
+            refuse_other_shape(loss, padded, shape, (*grid[:axis], shape[axis], *grid[axis + 1 :]))
+
+        figures = compiled.graph.figures(results, loss.position_shape(shape))
+        figures, label = {name: values[:examples] for name, values in figures.items()}, label[:examples]
+        classes = label.argmax(axis) if loss.soft_label else label
+        counts = np.full(classes.shape, True) if loss.soft_label else classes != loss.ignore_index
+        refuse_nan(batch, counts, figures["loss"], loss.input_kind)
+        soft_label = np.moveaxis(label, axis, -1) if loss.soft_label else None
+        return Scored(batch, counts, figures | {"label": classes}, shape[axis], soft_label, baseline)
+
+    def conditions(self) -> dict[str, Any]:
+        assert self._compiled is not None
+        return self._compiled.conditions()
+
+    def _compiled_to_fit(self, inputs: dict[str, Array], shape: Sizes, baseline: Array | None) -> Compiled:
+        classes = shape[self._scoring.loss.axis]
+        shapes = [array.shape for array in inputs.values()] if self._scoring.is_static else None
+        with self._loading:
+            if self._compiled is not None and classes != (before := self._compiled.graph.config.classes):
+                raise InputError(f"the logits have {classes} classes here, but had {before} before")
+            if self._compiled is None or shapes != self._compiled_for:
+                self._compiled = None  # Frees the old session before the next is started.
+                self._compiled = self._compile(inputs, shape, None if baseline is None else baseline.dtype.name)
+                self._compiled_for = shapes
+            return self._compiled
+
+    def _try(self, batch: Batch) -> Sizes:
+        """The shape of one example's logits, from the model alone."""
+        batch = batch.padded(self._padded_size or 2)
+        shape = trial_run(self._model, self._scoring, self._provider, self._feeder.inputs(batch)).shape
+        if shape[:1] != batch.label.shape[:1]:
+            raise InputError(
+                f"for {len(batch.label)} examples the logits have shape {shape}; the batch must come first"
+            )
+        return tuple(shape[1:])

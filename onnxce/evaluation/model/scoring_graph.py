@@ -1,0 +1,117 @@
+"""A model with its outputs replaced by a few figures for each position."""
+
+import math
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxce.configuration import Configuration
+from onnxce.dtypes import Array, convert
+from onnxce.errors import InputError
+from onnxce.exporters.losses.positions import Extras, Measurement
+from onnxce.exporters.lowering import lower
+from onnxce.exporters.ops import Ops, read_back
+from onnxce.exporters.ops.limits import needs_static_shapes
+from onnxce.exporters.ports import scores_of
+from onnxce.exporters.schedule.plan import choose_head, is_matrix
+from onnxce.graph.builder import declare, dtype_of
+from onnxce.graph.model_files import opset_of
+from onnxce.loss import Loss
+from onnxce.targets import Target
+from onnxce.targets.target import FIRST_OPSET
+
+# One class of the logits. Positions are flattened, so without it labels of another shape could pass unnoticed.
+GRID = "grid"
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How positions are scored. It is the same for a model and its baseline."""
+
+    loss: Loss
+    target: Target
+    fuse: bool
+
+    @property
+    def is_static(self) -> bool:
+        return needs_static_shapes(self.target)
+
+
+class ScoringGraph:
+    """Adds the loss and the measurements to `model`, whose logits have the shape `actual` for one batch.
+
+    `baseline_dtype` adds an input for a baseline's `log p`.
+    """
+
+    def __init__(
+        self,
+        model: ir.Model,
+        logits: ir.Value,
+        actual: tuple[int, ...],
+        scoring: Scoring,
+        measurements: tuple[Measurement, ...] = (),
+        baseline_dtype: str | None = None,
+    ) -> None:
+        static, axis = scoring.is_static, scoring.loss.axis % len(actual)
+        shape = [size if static or index == axis else f"onnxce_size_{index}" for index, size in enumerate(actual)]
+        # The model settles the opset. This graph goes to no other tool, and the provider refuses one that it lacks.
+        target = scoring.target.model_copy(update={"opsets": (FIRST_OPSET, sys.maxsize)})
+        config = Configuration.of(scoring.loss, shape, dtype_of(logits), None, target, "primitive", opset_of(model))
+        declare(logits, config.dtype, shape)
+        head, self.head = choose_head(config, logits, scoring.fuse)
+        self.config, self._is_matrix = config, head is not None or is_matrix(config, has_extras=True)
+
+        op = Ops(model.graph, config.opset, target, "onnxce/")
+        label = op.input(op.unique("label"), *config.inputs()["label"])
+        baseline = []
+        if baseline_dtype is not None:
+            matrix = (math.prod(actual) // actual[axis] if static else None, actual[axis])
+            baseline.append(op.input(op.unique("baseline"), baseline_dtype, matrix if self._is_matrix else shape))
+        self._inputs = [str(value.name) for value in (label, *baseline)]
+        scores, outputs = scores_of(op, config, model, logits, head), {}
+        if len(actual) > 2 and not static:
+            outputs[GRID] = op.output(op.Slice(scores, [0], [1], [axis], name="one_class"), op.unique(GRID))
+        by_name = {measure.__name__: measure for measure in measurements}
+        extras = Extras(by_name, [op.cast(value, config.working_dtype) for value in baseline])
+        values, self._units = lower(op, config, scores, label, head=head, extras=extras)
+        outputs |= {name: op.output(value, op.unique(name)) for name, value in values.items()}
+        self.outputs = {name: str(value.name) for name, value in outputs.items()}
+
+    def feed(self, label: Array, baseline: Array | None = None, first_row: int = 0) -> dict[str, Array]:
+        """The added inputs. `baseline` has its classes last, and may lack the examples that only fill the batch."""
+        config, arrays = self.config, [convert("label", label, self.config.label_dtype, first_row)]
+        if baseline is not None:
+            if baseline.shape[-1] != config.classes:
+                raise InputError(f"the baseline has {baseline.shape[-1]} classes, and the model {config.classes}")
+            if filler := len(label) - len(baseline):
+                baseline = np.pad(baseline, [(0, filler), *[(0, 0)] * (baseline.ndim - 1)])
+            if self._is_matrix:
+                arrays.append(baseline.reshape(-1, baseline.shape[-1]))
+            else:
+                positions = config.loss.position_shape(label.shape) if config.loss.soft_label else label.shape
+                arrays.append(np.moveaxis(baseline.reshape(*positions, -1), -1, config.axis))
+        return dict(zip(self._inputs, arrays, strict=True))
+
+    def figures(self, results: Mapping[str, Array], positions: tuple[int, ...]) -> dict[str, Array]:
+        """Each output in the shape of the positions. One with a value for each class gets those as a last axis."""
+        figures = {}
+        for name in self.outputs.keys() - {GRID}:
+            values = results[self.outputs[name]]
+            if name in self._units:
+                values, unit = read_back(self.config.target, values), self._units[name]
+                values = values if unit == 1 else values * unit
+            if values.size == math.prod(positions):
+                figures[name] = values.reshape(positions)
+            else:
+                figures[name] = np.moveaxis(values, 1 if self._is_matrix else self.config.axis, -1).reshape(
+                    *positions, -1
+                )
+        return figures
+
+    @property
+    def loss_unit(self) -> float:
+        """What a loss of 1 on the device stands for."""
+        return self._units["loss"]

@@ -1,0 +1,23 @@
+"""What an evaluation returns."""
+
+from typing import Any
+
+from onnxce.errors import InputError
+
+
+class Result(dict[str, Any]):
+    """An evaluation's figures, as keys or as attributes. docs/evaluation.md lists them."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(f"this result has no {name!r}; it has {', '.join(self)}") from None
+
+
+class UnsavedError(InputError):
+    """The evaluation finished, with this `result`, but one of its files could not be written."""
+
+    def __init__(self, message: str, result: Result | None = None) -> None:
+        super().__init__(message)
+        self.result = result

@@ -1,0 +1,1 @@
+"""Running a job: shards, lanes, workers and checkpoints."""

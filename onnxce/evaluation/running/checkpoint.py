@@ -1,0 +1,127 @@
+"""The file from which another run can continue."""
+
+import hashlib
+import json
+import os
+import time
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from onnxce.errors import InputError, OnnxceWarning, whole_number
+from onnxce.evaluation.metrics.loss import MeanLoss
+from onnxce.evaluation.running.fingerprint import differences, fingerprint
+from onnxce.evaluation.running.state import State
+from onnxce.evaluation.tasks.task import Task
+from onnxce.files import reading, write_atomically, writing
+
+FORMAT = "onnxce checkpoint"
+FORMAT_VERSION = 1
+MAX_BYTES = 2**30
+
+_CHECKSUM = "rows_crc32"
+# Class weights whose heaviest lies in this range are safe in float16 as they are.
+_PLAIN_WEIGHTS = (2**-6, 2**8)
+
+
+def companions(path: Path) -> tuple[Path, Path]:
+    """The files of a checkpoint's saved losses and of its lock. Links to one checkpoint share the lock."""
+    return path.with_name(f"{path.name}.onnxce-rows"), Path(f"{os.path.realpath(path)}.onnxce-lock")
+
+
+class Checkpoint:
+    """It is locked until `resources` is closed, or the process ends."""
+
+    def __init__(self, path: Path, task: Task, resources: ExitStack) -> None:
+        import filelock  # Slow to import, and only a checkpoint needs it.
+
+        self.path, self._setup = path, task.setup
+        self.losses_file, lock = companions(path)
+        with writing(lock):
+            try:
+                resources.enter_context(filelock.FileLock(lock, timeout=0))
+            except filelock.Timeout:
+                raise InputError(
+                    f"the checkpoint {path} is in use by another run; wait for it, or choose another file"
+                ) from None
+        resources.callback(_remove, lock)
+        self._fingerprint = fingerprint(task)
+        self._next_save = 0.0
+
+    def load_into(self, state: State) -> None:
+        """The stored sizes of batch and shard take the place of the defaults, which may have changed since."""
+        if not self.path.exists():
+            return
+        with reading(self.path, "an onnxce checkpoint", MAX_BYTES):
+            stored = json.loads(self.path.read_text(encoding="utf-8-sig"))
+            self._require_ours(stored)
+            sizes = (whole_number(key, stored["fingerprint"][key], 1) for key in ("batch_size", "shard size"))
+            state.batch_size, state.shard_size = sizes
+            lacking, state.row_checksum = state.restore(stored["state"]), stored.get(_CHECKSUM)
+        if MeanLoss.name in lacking:
+            raise InputError(f"the checkpoint {self.path} is damaged: it lacks the totals of the loss")
+        if lacking:
+            warnings.warn(
+                f"left out, since the checkpoint {self.path} has no totals for them: {', '.join(lacking)}; "
+                "a run from the start gives them",
+                OnnxceWarning,
+                stacklevel=4,
+            )
+
+    def _require_ours(self, stored: Any) -> None:
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise InputError(f"{self.path} is not an onnxce checkpoint")
+        if stored["format_version"] != FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format version {stored['format_version']}, and this onnxce reads {FORMAT_VERSION}"
+            )
+        asked = self._setup.options.batch_size
+        ours = self._fingerprint | ({"batch_size": asked} if asked else {})
+        if changed := differences(ours, stored["fingerprint"], self._setup.scoring.target):
+            raise InputError(
+                f"the checkpoint {self.path} is from another job, with another {', '.join(changed)}; "
+                "delete it or choose another file"
+            )
+        if _digest(stored["state"]) != stored["sha256"]:
+            raise InputError(f"the checkpoint {self.path} is damaged: its totals do not match their checksum")
+        if _CHECKSUM not in stored and self._had_unscaled_weights():
+            raise InputError(
+                f"the checkpoint {self.path} is from an onnxce that got class weights this far from 1 wrong "
+                "in float16; delete it and run again"
+            )
+
+    def _had_unscaled_weights(self) -> bool:
+        weights = self._setup.scoring.loss.weight
+        if not isinstance(weights, tuple) or self._setup.options.providers[0].target.precision != "float16":
+            return False
+        return not _PLAIN_WEIGHTS[0] <= max(map(abs, weights)) <= _PLAIN_WEIGHTS[1]
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._next_save
+
+    def save(self, state: State) -> None:
+        started, content = time.monotonic(), state.stored()
+        stored = {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "fingerprint": self._fingerprint | {"batch_size": state.batch_size, "shard size": state.shard_size},
+            "state": content,
+            "sha256": _digest(content),
+            _CHECKSUM: state.row_checksum,
+        }
+        write_atomically(self.path, json.dumps(stored).encode())
+        # Quick shards are saved in groups, so that saving takes a tenth of the time at most.
+        self._next_save = started + 10 * (time.monotonic() - started)
+
+
+def _remove(lock: Path) -> None:
+    """While it is held: filelock tries again if the file that it then gets is gone. On Windows it removes it."""
+    with suppress(OSError):
+        lock.unlink()
+
+
+def _digest(state: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(state, sort_keys=True).encode()).hexdigest()

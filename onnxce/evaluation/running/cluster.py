@@ -1,0 +1,118 @@
+"""Spreading shards over a Dask cluster."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Executor, Future, wait
+from contextlib import suppress
+from itertools import islice
+
+from onnxce.errors import InputError, OnnxceError, import_extra
+from onnxce.evaluation.running.job import Job, ShardResult
+from onnxce.evaluation.running.worker import SHARDS_AHEAD, Worker, blaming_this_process
+from onnxce.evaluation.tasks.task import Shard
+
+_CONNECT_SECONDS, _NO_WORKER_SECONDS = 5, 30
+# A client that is killed cannot say that its job has ended.
+_IDLE_SECONDS = 300
+
+
+def on_cluster(address: str, job: Job, shards: Iterable[Shard]) -> Generator[ShardResult, None, None]:
+    """The results in the order of the shards. Closing the generator frees the workers' sessions."""
+    distributed = import_extra("distributed", "dask")
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address!r}: {error}") from None
+
+    def require_workers() -> None:
+        try:
+            client.wait_for_workers(1, timeout=_NO_WORKER_SECONDS)
+        except TimeoutError:
+            raise InputError(f"the Dask cluster at {address!r} has had no workers for {_NO_WORKER_SECONDS} s") from None
+
+    with client:
+        require_workers()
+        ahead = SHARDS_AHEAD * sum(client.nthreads().values())
+        try:
+            # Tasks, not actors: the scheduler runs a lost worker's tasks again.
+            yield from _in_order(client.get_executor(pure=False), ahead, job, iter(shards), require_workers)
+        except OnnxceError:
+            raise
+        except CancelledError as error:
+            raise OnnxceError(f"a worker or the scheduler went away, perhaps for lack of memory: {error}") from None
+        except Exception as error:  # Such as a worker without onnxce, or one that a shard keeps killing.
+            raise OnnxceError(f"a worker could not run its shard: {type(error).__name__}: {error}") from None
+        finally:
+            with suppress(Exception):  # A worker that cannot be told frees its session when idle.
+                client.run(_end_job, job.key, on_error="ignore", callback_timeout=_CONNECT_SECONDS)
+
+
+def _in_order(
+    executor: Executor, ahead: int, job: Job, shards: Iterator[Shard], require_workers: Callable[[], None]
+) -> Iterator[ShardResult]:
+    running: deque[Future[ShardResult]] = deque()
+    while True:
+        running.extend(executor.submit(_run_shard, job, shard) for shard in islice(shards, ahead - len(running)))
+        if not running:
+            return
+        while not wait([running[0]], _CONNECT_SECONDS).done:
+            require_workers()
+        yield running.popleft().result()
+
+
+class _Resident:
+    """The sessions that one of the cluster's processes keeps from shard to shard."""
+
+    def __init__(self) -> None:
+        self._worker: Worker | None = None
+        self._ended: deque[str] = deque(maxlen=16)
+        self._lock = threading.RLock()
+        self._idle: threading.Timer | None = None
+
+    def run(self, job: Job, shard: Shard) -> ShardResult:
+        with self._lock, blaming_this_process():
+            try:
+                if self._worker is None or self._worker.job.key != job.key:
+                    self._free()
+                    self._worker = Worker.among_others(job, 0)
+                return self._worker.run(shard)
+            finally:
+                self._free_after(0 if job.key in self._ended else _IDLE_SECONDS)
+
+    def end(self, key: str) -> None:
+        """Does not wait for a shard that is running, which frees the sessions itself."""
+        self._ended.append(key)
+        if (worker := self._worker) is not None and worker.job.key == key:
+            self._free()
+
+    def _free_after(self, seconds: float) -> None:
+        if self._idle is not None:
+            self._idle.cancel()
+        if not seconds:
+            self._free()
+            return
+        self._idle = threading.Timer(seconds, self._free)
+        self._idle.daemon = True
+        self._idle.start()
+
+    def _free(self) -> None:
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._worker is not None:
+                    self._worker.close()
+                self._worker = None
+            finally:
+                self._lock.release()
+
+
+_resident = _Resident()
+
+
+def _run_shard(job: Job, shard: Shard) -> ShardResult:
+    """It depends on its arguments alone, so it can be run again anywhere."""
+    return _resident.run(job, shard)
+
+
+def _end_job(key: str) -> None:
+    _resident.end(key)

@@ -1,0 +1,54 @@
+"""How a checkpoint knows its job."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from onnxce.evaluation.tasks.task import Task
+from onnxce.targets import Target, built_in_names, load_target
+
+
+def fingerprint(task: Task) -> dict[str, Any]:
+    """All that decides the figures, but for the sizes of batch and shard. Workers, devices and paths do not."""
+    setup, options = task.setup, task.setup.options
+    provider, loss = options.providers[0], asdict(setup.scoring.loss)
+    loss["weight"] = loss["weight"] and hashlib.sha256(repr(loss["weight"]).encode()).hexdigest()
+    entries = {
+        "model": _digest(setup.model.file.snapshot.files),
+        "baseline": _digest(setup.baseline.file.snapshot.files if setup.baseline else []),
+        "data": [_digest(source.snapshot.files) for source in task.sources],
+        "array names": [[file.name for file in source.snapshot.files] for source in task.sources if source.is_folder],
+        "tokenizer": _digest(task.tokenizer.files),
+        "provider": [
+            provider.short_name,
+            {str(key): str(value) for key, value in provider.options.items()},
+            provider.allow_fallback,
+        ],
+        "target": setup.scoring.target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
+        "logits": setup.logits,
+        "fuse": options.fuse,
+        "top_k": options.top_k,
+        "save_rows": options.save_rows is not None,
+        **loss,
+        **task.settings,
+    }
+    return dict(json.loads(json.dumps(entries)))
+
+
+def differences(ours: Mapping[str, Any], stored: Mapping[str, Any], target: Target) -> list[str]:
+    """A built-in profile may change between releases, so it is known by its name alone."""
+    changed = [key for key, value in ours.items() if stored.get(key) != value]
+    is_built_in = target.name in built_in_names() and target == load_target(target.name)
+    return [key for key in changed if not (key == "target" and is_built_in and stored[key]["name"] == target.name)]
+
+
+def _digest(files: Iterable[Path]) -> str:
+    """Of contents and order, not of paths, so that a job can move to another machine."""
+    combined = hashlib.sha256()
+    for path in files:
+        with path.open("rb") as file:
+            combined.update(hashlib.file_digest(file, "sha256").digest())
+    return combined.hexdigest()

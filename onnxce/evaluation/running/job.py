@@ -1,0 +1,34 @@
+"""What a worker is told once, and what it returns for each shard."""
+
+import uuid
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from onnxce.dtypes import Array
+from onnxce.evaluation.metrics.metric import Metrics
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.scoring_graph import Scoring
+from onnxce.evaluation.tasks.task import SideBySide
+from onnxce.runtime.providers import Provider
+
+
+@dataclass(frozen=True)
+class Job:
+    """Pickled, it holds paths and no weights. Its `metrics` stay empty."""
+
+    model: Model
+    baseline: Model | None
+    scoring: Scoring
+    metrics: Metrics
+    providers: tuple[Provider, ...]
+    batch_size: int
+    side_by_side: SideBySide
+    keep_losses: bool
+    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+
+class ShardResult(NamedTuple):
+    file: int
+    metrics: Metrics
+    conditions: dict[str, Any]
+    losses: list[Array]

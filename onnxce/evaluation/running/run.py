@@ -1,0 +1,93 @@
+"""Running a task to its end: here or on workers, from the start or from a checkpoint."""
+
+import gc
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from copy import deepcopy
+
+from onnxce.errors import InputError, OnnxceWarning
+from onnxce.evaluation.metrics.metric import Metrics
+from onnxce.evaluation.result import Result
+from onnxce.evaluation.running.cluster import on_cluster
+from onnxce.evaluation.running.job import Job, ShardResult
+from onnxce.evaluation.running.local_workers import on_local_workers
+from onnxce.evaluation.running.outputs import Outputs, check_output_files
+from onnxce.evaluation.running.state import State
+from onnxce.evaluation.running.worker import Worker
+from onnxce.evaluation.tasks.task import Task
+from onnxce.runtime.providers import find_backend
+
+
+def run(task: Task) -> Result:
+    """Shards depend on the data and the batch size alone, and merge in order, so the figures never vary."""
+    options = task.setup.options
+    models, data = [model.file.snapshot for model in task.setup.models], [source.snapshot for source in task.sources]
+    # Only files can be sent to workers, or recognised again after an interruption.
+    if (options.is_spread or options.checkpoint is not None) and not all(each.files for each in (*models, *data)):
+        raise InputError("workers and checkpoints need the model and the data as files, not as objects in memory")
+    inputs = [*models, *data, task.tokenizer]
+    check_output_files(options, [file for each in inputs for file in each.files])
+    if options.scheduler is None:
+        find_backend(options.providers[0])
+
+    with ExitStack() as resources:
+        state = State(Metrics(task.metrics()), task.batch_size, task.shard_size(task.batch_size))
+        outputs = Outputs(task, state, resources)
+        for snapshot in inputs:
+            snapshot.require_unchanged()
+        started, resumed = time.perf_counter(), int(state.totals.count)
+        progress = options.progress or (lambda done, total: None)
+        with ExitStack() as workers:
+            results = _results(task, state, workers)
+            progress(int(state.totals.examples), task.length)
+            for shard in results:
+                for snapshot in (*models, data[shard.file]):
+                    snapshot.require_unchanged()
+                state.add(shard)
+                outputs.record(shard.losses)
+                progress(int(state.totals.examples), task.length)
+            seconds = time.perf_counter() - started
+        result = _result(task, state, seconds, resumed)
+        outputs.finish(result)
+    return result
+
+
+def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardResult]:
+    setup, options = task.setup, task.setup.options
+    job = Job(
+        setup.model,
+        setup.baseline,
+        setup.scoring,
+        state.metrics.fresh(),
+        options.providers,
+        state.batch_size,
+        task.side_by_side(state.batch_size),
+        keep_losses=options.save_rows is not None,
+    )
+    shards = task.shards(state.shard_size, state.shards)
+    if not options.is_spread:
+        return map(resources.enter_context(closing(Worker(job, job.providers[0]))).run, shards)
+    for model in setup.models:
+        model.file.release()
+    gc.collect()  # A graph refers to itself, and may hold the weights.
+    if options.scheduler is not None:
+        return resources.enter_context(closing(on_cluster(options.scheduler, job, shards)))
+    return resources.enter_context(closing(on_local_workers(options.processes, job, shards)))
+
+
+def _result(task: Task, state: State, seconds: float, resumed: int) -> Result:
+    names, count = [source.name for source in task.sources], state.totals.count
+    if not count or not state.totals.share:
+        why = "every scored label has weight 0" if count else "there are no rows, or every label is ignored"
+        raise InputError(f"nothing was scored in {', '.join(names[:5])}: {why}")
+    metrics = deepcopy(state.metrics)  # The checkpoint is yet to be saved, without what the result adds to records.
+    figures = metrics.compute(names)
+    result = Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
+    for metric in metrics:
+        for message in metric.warnings(result):
+            warnings.warn(message, OnnxceWarning, stacklevel=4)
+    speed = {"seconds": seconds, "rows_per_second": (count - resumed) / seconds, "resumed_rows": resumed}
+    result.update(state.conditions, batch_size=state.batch_size, **speed)
+    return task.finish(result)

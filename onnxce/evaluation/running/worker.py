@@ -1,0 +1,74 @@
+"""Scoring shards, in this process."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from onnxce.dtypes import Array
+from onnxce.errors import OnnxceError, blaming
+from onnxce.evaluation.data.batches import Batch, LastOpened
+from onnxce.evaluation.metrics.metric import Metrics
+from onnxce.evaluation.model.measurements import log_prob
+from onnxce.evaluation.model.scorer import Scorer
+from onnxce.evaluation.running.job import Job, ShardResult
+from onnxce.evaluation.running.lanes import Lanes
+from onnxce.evaluation.tasks.task import Shard
+from onnxce.runtime.providers import Provider, find_backend
+
+SHARDS_AHEAD = 4  # For each worker: enough to ride out a slow shard, and few enough to bound memory.
+
+
+class Worker:
+    """Holds one session for each model, and the file that it last read."""
+
+    def __init__(self, job: Job, provider: Provider) -> None:
+        self.job = job
+        self._lanes, self._files = Lanes(provider, job.side_by_side.most), LastOpened()
+        scorer = partial(Scorer, scoring=job.scoring, provider=self._lanes.provider, batch_size=job.batch_size)
+        needs = dict.fromkeys(need for metric in job.metrics for need in metric.needs)
+        self._scorer, self._baseline = scorer(job.model, measurements=tuple(needs)), None
+        if job.baseline is not None:
+            needs = dict.fromkeys(need for metric in job.metrics for need in metric.needs_of_baseline)
+            self._baseline = scorer(job.baseline, measurements=(*needs, log_prob))
+
+    @classmethod
+    def among_others(cls, job: Job, number: int) -> "Worker":
+        """One of several processes, which take the devices in turn and leave each other the cores."""
+        provider = replace(job.providers[number % len(job.providers)], spin=False)
+        find_backend(provider)
+        return cls(job, provider)
+
+    def run(self, shard: Shard) -> ShardResult:
+        metrics, losses = self.job.metrics.fresh(), []
+        batches = shard.part(self.job.side_by_side.examples, self._files)
+        with blaming(shard.name):
+            for of_batch, kept in self._lanes.map(partial(self._score, shard.file), batches):
+                metrics.merge(of_batch)
+                losses += kept
+        return ShardResult(shard.file, metrics, self._scorer.conditions(), losses)
+
+    def _score(self, file: int, batch: Batch) -> tuple[Metrics, list[Array]]:
+        with blaming("the baseline"):
+            baseline = self._baseline.score(batch) if self._baseline else None
+        scored = self._scorer.score(batch, baseline)
+        kept = [batch.losses_to_save(scored.figures["loss"], scored.counts)] if self.job.keep_losses else []
+        return self.job.metrics.of_batch(scored, file), kept
+
+    def close(self) -> None:
+        self._lanes.close()
+        self._files.close()
+
+
+@contextmanager
+def blaming_this_process() -> Iterator[None]:
+    """Any failure becomes one message that can be sent to the process that runs the job."""
+    with blaming(f"worker {os.getpid()} on {socket.gethostname()}"):
+        try:
+            yield
+        except OnnxceError:
+            raise
+        except Exception as error:
+            raise OnnxceError(f"could not run its shard: {type(error).__name__}: {error}") from None

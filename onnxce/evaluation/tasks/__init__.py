@@ -1,0 +1,1 @@
+"""One object for each kind of evaluation. It holds all that differs between them."""

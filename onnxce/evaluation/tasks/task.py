@@ -1,0 +1,74 @@
+"""What a task tells the code that runs it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from onnxce.evaluation.data.batches import Part, Source
+from onnxce.evaluation.metrics.accuracy import Accuracy, Calibration, TopKAccuracy
+from onnxce.evaluation.metrics.baseline import Agreement, BaselineAccuracy, KLDivergence, LossChange
+from onnxce.evaluation.metrics.extremes import Disagreements, WorstPositions
+from onnxce.evaluation.metrics.loss import MeanLoss, StandardError
+from onnxce.evaluation.metrics.metric import Metric
+from onnxce.evaluation.metrics.plausibility import BaselineScoreKind, ScoreKind, SoftLabelSums
+from onnxce.evaluation.options import Setup
+from onnxce.evaluation.result import Result
+from onnxce.files import Snapshot
+
+
+class Shard(NamedTuple):
+    """Consecutive examples of the `file`-th source. An error in them is put down to `name`."""
+
+    file: int
+    name: str
+    part: Part
+
+
+class SideBySide(NamedTuple):
+    """On the CPU, up to `most` threads may each run `examples` at a time."""
+
+    most: int
+    examples: int
+
+
+class Task(ABC):
+    """`settings` are those of its own that decide the figures, and `tokenizer` the files of its tokenizer."""
+
+    sources: Sequence[Source]
+    settings: Mapping[str, Any]
+    batch_size: int
+    tokenizer = Snapshot()
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @property
+    def length(self) -> int | None:
+        """The number of examples, if it is known."""
+        return sum(source.length for source in self.sources)
+
+    def metrics(self) -> list[Metric]:
+        kind = self.setup.scoring.loss.input_kind
+        metrics = [MeanLoss(), StandardError(), Accuracy(), TopKAccuracy(self.setup.options.top_k), Calibration()]
+        metrics += [ScoreKind(kind), SoftLabelSums(), WorstPositions()]
+        if self.setup.baseline is not None:
+            metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy()]
+            metrics += [BaselineScoreKind(kind), Disagreements()]
+        return metrics
+
+    @abstractmethod
+    def shard_size(self, batch_size: int) -> int: ...
+
+    def shards(self, size: int, skipped: int) -> Iterator[Shard]:
+        starts = ((file, start) for file, source in enumerate(self.sources) for start in range(0, source.length, size))
+        for file, start in islice(starts, skipped, None):
+            source = self.sources[file]
+            yield Shard(file, source.name, source.part(start, min(start + size, source.length)))
+
+    def side_by_side(self, batch_size: int) -> SideBySide:
+        return SideBySide(1, batch_size)
+
+    def finish(self, result: Result) -> Result:
+        """Add the figures that follow from the metrics' own."""
+        return result

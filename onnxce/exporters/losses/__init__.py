@@ -1,0 +1,1 @@
+"""The mathematics of each loss, over the distribution that `softmax` gives and the arithmetic of `ops`."""

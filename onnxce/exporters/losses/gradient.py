@@ -1,0 +1,35 @@
+"""The gradient of `loss.sum()` with respect to the input."""
+
+import onnx_ir as ir
+
+from onnxce.exporters.losses.positions import Positions
+from onnxce.exporters.losses.reduction import per_unit_weight
+from onnxce.exporters.ops import Ops, weighted
+from onnxce.exporters.ops.totals import Totals
+
+
+def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
+    """With `a` the coefficient of each `-log p`: `p·Σa - a` for logits, `-a/p` for probs, `-a` for log_probs."""
+    op, loss, labels, weight = op.section("gradient"), positions.config.loss, positions.labels, positions.class_weight
+    lift = op.lift if loss.input_kind == "probs" else 1.0
+
+    coefficient = labels.dense(lift)
+    if weight is not None:
+        coefficient = op.Mul(coefficient, positions.classes.spread(weight), name="coefficient")
+    if loss.input_kind == "logits":
+        mass = labels.mass() if weight is None else labels.expect_weight(weight)
+        softmax = positions.distribution.softmax
+        slope = op.Sub(softmax if mass is None else op.Mul(softmax, mass), coefficient, name="slope")
+    else:
+        slope = op.Neg(coefficient, name="slope")
+
+    if positions.position_weight is not None:
+        slope = weighted(op, positions.position_weight, slope)
+    if loss.reduction == "mean":
+        slope = per_unit_weight(totals, slope)
+    if loss.input_kind == "probs":
+        prob = positions.distribution.scores
+        quotient = op.Div(slope, prob if lift == 1 else op.Mul(prob, lift, name="lifted"), name="over_prob")
+        quotient = positions.distribution.minus_infinity_if_unbounded(quotient)
+        slope = op.Where(op.Equal(slope, 0.0, name="absent"), 0.0, quotient, name="slope")
+    return positions.guard.settle(slope)

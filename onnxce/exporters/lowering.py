@@ -1,0 +1,102 @@
+"""The one lowering, behind `export`, `attach` and evaluation: values go in, and checked values come out."""
+
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxce.configuration import Configuration
+from onnxce.errors import OnnxceWarning, UnsupportedError
+from onnxce.exporters.losses.gradient import gradient
+from onnxce.exporters.losses.positions import Extras, Positions
+from onnxce.exporters.losses.reduction import mean
+from onnxce.exporters.ops import Ops
+from onnxce.exporters.ops.limits import check_configuration, check_nodes
+from onnxce.exporters.ops.totals import Totals, totals_of
+from onnxce.exporters.schedule.layout import Layout
+from onnxce.exporters.softmax import distribution_of, lowering_of
+from onnxce.exporters.softmax.distribution import Distribution
+from onnxce.graph.builder import declare
+from onnxce.graph.head import Head
+
+_WITHOUT_LABEL = ("softmax", "log_prob")
+
+
+class Lowered(NamedTuple):
+    """Each value is the output of a new node, and free to be named. Those in `units` are yet to be multiplied."""
+
+    values: dict[str, ir.Value]
+    units: dict[str, float]
+
+
+def settled(config: Configuration, head: Head | None = None, sizes_hint: str | None = None) -> Configuration:
+    """The checked configuration with its lowering chosen, and a warning if that one is known to be wrong."""
+    check_configuration(config, sizes_hint)
+    target, chosen = config.target, "primitive" if head and config.lowering == "auto" else lowering_of(config)
+    if chosen in target.wrong_lowerings:
+        warnings.warn(
+            f"lowering {chosen!r} is known to be wrong on target {target.name!r}: {target.wrong_lowerings[chosen]}",
+            OnnxceWarning,
+            stacklevel=4,
+        )
+    return replace(config, lowering=chosen)
+
+
+def lower(
+    op: Ops,
+    config: Configuration,
+    scores: ir.Value,
+    label: ir.Value | None = None,
+    weight: ir.Value | None = None,
+    *,
+    head: Head | None = None,
+    extras: Extras | None = None,
+) -> Lowered:
+    """Add the nodes for `config.outputs` wherever `op` stands, and hold all that `op` added to the target's profile.
+
+    With a `head`, `scores` are its hidden states. With `extras`, the values are instead each position's
+    `loss`, `share` and measurements, in the order of the positions.
+    """
+    check_configuration(config)
+    config, units = replace(config, lowering=lowering_of(config)), {}
+    if label is None:
+        if others := [name for name in config.outputs if name not in _WITHOUT_LABEL]:
+            raise UnsupportedError(f"the output {others[0]!r} needs a label")
+        layout = Layout(op, config, scores)
+        predicted = distribution_of(op, config, layout.enter(scores), layout.axis)
+        values = {name: layout.leave(_of_distribution(name, predicted)) for name in config.outputs}
+    else:
+        positions = Positions(op, config, scores, label, weight, head, extras)
+        if extras is None:
+            totals = totals_of(op, positions)
+            values = {name: _output(op, name, positions, totals) for name in config.outputs}
+        else:
+            values = {"loss": positions.loss, "share": positions.share, **positions.extras}
+            units = {"loss": positions.loss_unit, "share": positions.share_unit}
+
+    finished: dict[str, ir.Value] = {}
+    for name, value in values.items():
+        value = value if extras else op.cast(value, config.output(name)[0])
+        if value in finished.values() or not op.made(value):
+            value = op.Identity(value, name=name)
+        finished[name] = value if extras else declare(value, *config.output(name))
+    op.drop_unused(keep=finished.values())
+    check_nodes(config.target, op.added)
+    return Lowered(finished, units)
+
+
+def _output(op: Ops, name: str, positions: Positions, totals: Totals) -> ir.Value:
+    reduction, layout = positions.config.loss.reduction, positions.layout
+    if name in _WITHOUT_LABEL:
+        return layout.leave(_of_distribution(name, positions.distribution))
+    if name == "grad":
+        return layout.leave(gradient(op, positions, totals))
+    if name == "loss" and reduction == "none":
+        return layout.leave_positions(positions.loss)
+    total = totals.weight if name == "total_weight" else mean(totals) if reduction == "mean" else totals.loss()
+    return totals.op.Squeeze(total, axes=[0, 1], name="scalar")
+
+
+def _of_distribution(name: str, predicted: Distribution) -> ir.Value:
+    return predicted.softmax if name == "softmax" else predicted.minus_infinity_if_unbounded(predicted.log_prob)

@@ -1,0 +1,165 @@
+"""The steps that formulas are written in, each with the remedies that the target's hazards call for."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxce.dtypes import Array, can_hold, largest, working_type
+from onnxce.errors import UnsupportedError
+from onnxce.exporters.ops.elementwise import choice, is_finite, or_one
+from onnxce.exporters.ops.sums import in_blocks, is_long, max_along, sum_along
+from onnxce.graph.builder import Builder, dtype_of, fixed, shape_of
+from onnxce.targets import Target
+
+# Called only where a remedy needs it, so other targets get none of its nodes.
+Condition = Callable[[], ir.Value]
+
+# Some devices return nonsense for Exp below -88. At -40 a term is already too small to change a sum.
+_EXP_FLOOR = -40.0
+# Float16 has no reciprocal for its smallest probabilities, so both sides of `q / p` are lifted by this.
+_LIFT = 512.0
+_LARGE = 256.0
+
+
+class Ops(Builder):
+    """A builder for one target: `op.Exp` is ONNX's operator, and `op.exp` is right on the device.
+
+    Reductions keep their axis, with size 1. A long axis must be the last.
+    """
+
+    def __init__(
+        self, graph: ir.Graph, opset: int, target: Target, prefix: str = "", reserved: Sequence[str] = ()
+    ) -> None:
+        super().__init__(graph, opset, prefix, reserved)
+        self.target = target
+
+    def sum(self, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
+        return sum_along(self, self.target, values, axis, scale)
+
+    def max(self, values: ir.Value, axis: int) -> ir.Value:
+        return max_along(self, self.target, values, axis)
+
+    def exp(self, values: ir.Value, name: str) -> ir.Value:
+        return self._exp(self._floored(values), name)
+
+    def exp_down_to_zero(self, values: ir.Value, name: str) -> ir.Value:
+        """`exp` for a factor of something that may be infinite, where a tiny number cannot stand in for 0."""
+        result = self.exp(values, name)
+        if not self.target.has("exp_underflow"):
+            return result
+        return self.Where(self.Greater(values, _EXP_FLOOR, name="above_floor"), result, 0.0, name=name)
+
+    def probability(self, log_prob: ir.Value, is_sound: Condition | None) -> ir.Value:
+        """`exp(log p)`, and NaN where `log p` is broken. By default that is judged from `log p` itself."""
+        floored = self._floored(log_prob)
+        prob = self._exp(floored, "softmax")
+        return self.restore(prob, math.nan, unless=is_sound or (lambda: is_finite(self, floored)))
+
+    def log_sum_exp(self, shifted: ir.Value, axis: int) -> ir.Value:
+        """Of values whose maximum along `axis` is 0."""
+        shifted = self._floored(shifted)
+        if not (self.target.has("float16_range") and is_long(self.target, shifted, axis)):
+            return self.Log(self.sum(self._exp(shifted, "exp"), axis), name="log_sum")
+        # A sum of 65,504 ones overflows, so each block is first reduced to its own log-sum-exp.
+        while shape_of(shifted)[-1] != 1:
+            blocks, inner = in_blocks(self, self.target, shifted, _EXP_FLOOR), [axis + 1]
+            peak = self.ReduceMax(blocks, axes=inner, name="block_max")
+            total = self.ReduceSum(self._exp(self.Sub(blocks, peak), "block_exp"), axes=inner, name="block_sum")
+            total, peak = (self.Squeeze(values, axes=inner) for values in (total, peak))  # QNN has no Log of rank 5.
+            shifted = self.Add(self.Log(total), peak, name="block_log_sum")
+        return shifted
+
+    def _exp(self, values: ir.Value, name: str) -> ir.Value:
+        return self._with_nan_of(values, self.Exp(values, name=name))
+
+    def _floored(self, values: ir.Value) -> ir.Value:
+        if not self.target.has("exp_underflow"):
+            return values
+        return self._with_nan_of(values, self.Max(values, _EXP_FLOOR, name="floored"))
+
+    def _with_nan_of(self, source: ir.Value, result: ir.Value) -> ir.Value:
+        if not self.target.has("drops_nan"):
+            return result
+        # Times zero, because a device without NaN finds -inf unequal to itself too, and must keep `result`.
+        spoilt = self.Add(self.Mul(source, 0.0, name="nan_or_zero"), result, name="spoilt")
+        return self.Where(self.Equal(source, source, name="is_number"), result, spoilt, name="nan_kept")
+
+    def restore(
+        self, values: ir.Value, special: float, *, where: Condition | None = None, unless: Condition | None = None
+    ) -> ir.Value:
+        """Say where `values` are an infinity or NaN, which a device without them leaves as a plausible number."""
+        if not self.target.has("no_infinity"):
+            return values
+        if where is not None:
+            return self.Where(where(), special, values, name="restored")
+        assert unless is not None
+        return self.Where(unless(), values, special, name="restored")
+
+    def look_up(self, vector: ir.Value, index: ir.Value, name: str) -> ir.Value:
+        """`vector[index]`, in the shape of `index`."""
+        if not self.target.has("gather_order"):
+            return self.Gather(vector, index, name=name)
+        found = self.Gather(vector, self.Reshape(index, [-1], name="indices"))
+        return self.Reshape(found, list(shape_of(index)), name=name)
+
+    def pick(self, values: ir.Value, index: ir.Value, axis: int, is_index: Condition) -> ir.Value:
+        """The value at `index` along `axis`. `is_index` marks the same places, for a target that cannot gather."""
+        if self.target.supports("GatherElements", dtype_of(values)):
+            return self.GatherElements(values, index, axis=axis, name="at_label")
+        values = self.cast(values, working_type(dtype_of(values)))
+        *outer, length = (fixed(size) or 0 for size in shape_of(values))
+        size = math.prod(outer) * length
+        if axis == len(outer) and length > self.target.sum_block and 0 < size < 2**31:
+            starts = self.constant(np.arange(0, size, length).reshape(*outer, 1), dtype_of(index), "starts")
+            offset = self.Add(index, starts, name="offset")
+            return self.look_up(self.Reshape(values, [-1], name="line"), offset, "at_label")
+        # One term is not zero, so this sum is exact.
+        return self.sum(self.Where(is_index(), values, 0.0, name="label_only"), axis)
+
+    def is_ignored(self, label: ir.Value, ignore_index: int) -> ir.Value:
+        if self.target.has("narrow_int64") and not can_hold("int32", ignore_index):
+            raise UnsupportedError(
+                f"target {self.target.name!r} cuts labels to 32 bits, so ignore_index cannot be {ignore_index}"
+            )
+        return self.Equal(label, ignore_index, name="ignored")
+
+    @property
+    def lift(self) -> float:
+        """A factor for both sides of a division by a probability."""
+        return _LIFT if self.target.has("float16_range") else 1.0
+
+    def unit_of(self, factors: Sequence[float]) -> float:
+        """What to divide known factors by. In float16 a large one overflows its product, and a small one vanishes."""
+        return float(np.abs(factors).max() or 1) if self.target.has("float16_range") else 1.0
+
+    def in_own_unit(self, factors: ir.Value) -> tuple[ir.Value, ir.Value | None]:
+        """`unit_of` at run time: a vector of factors over their unit, and that unit unless it is 1."""
+        if not self.target.has("float16_range"):
+            return factors, None
+        unit = or_one(self, self.ReduceMax(self.Abs(factors), axes=[0], name="heaviest"))
+        # The reciprocal of a large number is flushed to zero, so both sides shrink first.
+        step = choice(self, self.Greater(unit, _LARGE), 1 / _LARGE, 1.0, unit, "step")
+        return self.Div(self.Mul(factors, step), self.Mul(unit, step), name="in_own_unit"), unit
+
+    def log_softmax_may_drift(self, dtype: str, classes: int | None) -> bool:
+        """Whether ONNX Runtime's LogSoftmax can leave the tolerance.
+
+        In float32 its running sum drops small terms (1.5e-4 off at 50,257 peaked classes).
+        In float64 it gives finite numbers for a row with a NaN.
+        """
+        if self.target.has("float16_range"):
+            return False
+        return dtype == "float64" or (dtype == "float32" and (classes is None or classes > 1024))
+
+    @property
+    def is_faultless(self) -> bool:
+        """Whether a formula may rely on overflow, underflow and NaN being as IEEE 754 has them."""
+        return not self.target.hazards
+
+
+def read_back(target: Target, values: Array) -> Array:
+    """A device's output as float64, with infinity in place of the number that stands for it there."""
+    values = values.astype(np.float64)
+    return np.where(values >= largest("float16"), np.inf, values) if target.has("no_infinity") else values

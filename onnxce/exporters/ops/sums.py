@@ -1,0 +1,117 @@
+"""Long reductions, in blocks: one ReduceSum drifts in float32 and overflows in float16."""
+
+import math
+
+import onnx_ir as ir
+
+from onnxce.exporters.ops.elementwise import filled_like
+from onnxce.graph.builder import Builder, dtype_of, fixed, shape_of
+from onnxce.loss import Shape
+from onnxce.targets import Target
+
+# A symbolic length is pooled by this much, this many times; what is left is short for any real batch.
+_POOL, _POOL_LEVELS = 64, 3
+_SHORT_BLOCK = 30
+# ReduceSum adds along an inner axis one value at a time, which drifts sooner than along the last.
+MOST_ON_INNER_AXIS = 128
+
+
+def block_size(target: Target, shape: Shape, axis: int = -1) -> int:
+    """How many values along `axis` one node may reduce."""
+    sizes = [fixed(size) or math.inf for size in shape]
+    length = sizes.pop(axis)
+    # Blocks may turn out half as long, to divide the length evenly.
+    results = math.prod(sizes) * (1 if length <= target.sum_block else 2 * length / target.sum_block + 1)
+    if target.max_long_reductions is not None and results > target.max_long_reductions:
+        return min(_SHORT_BLOCK, target.sum_block)
+    return target.sum_block
+
+
+def is_long(target: Target, values: ir.Value, axis: int) -> bool:
+    shape = shape_of(values)
+    return (fixed(shape[axis]) or 0) > block_size(target, shape, axis)
+
+
+def in_blocks(op: Builder, target: Target, values: ir.Value, filler: float = 0.0) -> ir.Value:
+    """Cut the last axis, which is static, into two: blocks, and the values in each."""
+    *outer, length = shape_of(values)
+    assert isinstance(length, int)
+    block = block_size(target, shape_of(values))
+    size = min(_divisor(length, block, block // 2 + 1) or block, length)
+    if length % size:
+        values = _lengthened(op, target, values, -length % size, filler)
+    return op.Reshape(values, [*[0] * len(outer), math.ceil(length / size), size], name="blocks")
+
+
+def _lengthened(op: Builder, target: Target, values: ir.Value, count: int, filler: float) -> ir.Value:
+    """Append `count` fillers to the last axis, which is at least that long."""
+    last = len(shape_of(values)) - 1
+    if target.supports("Pad"):
+        return op.Pad(values, [0] * (2 * last + 1) + [count], filler, name="padded")
+    # Shaped by a slice, since a constant for every row would swell the file.
+    fillers = filled_like(op, op.Slice(values, [0], [count], [last], name="filler_shape"), filler)
+    return op.Concat(values, fillers, axis=last, name="padded")
+
+
+def _divisor(length: int, most: int, least: int) -> int | None:
+    """A size that divides the length evenly saves padding, which copies and costs more than the sum."""
+    return next((size for size in range(most, least - 1, -1) if length % size == 0), None)
+
+
+def block_sums(op: Builder, target: Target, values: ir.Value) -> ir.Value:
+    *outer, length = shape_of(values)
+    assert isinstance(length, int)
+    block = target.sum_block
+    folds = _divisor(length, min(block, MOST_ON_INNER_AXIS), 2)
+    if (
+        folds
+        and not target.hazards
+        and target.max_long_reductions is None
+        and not _divisor(length, block, block // 2 + 1)
+    ):
+        # 50,257 has no divisor near the block size, but is 29 runs that can be added to each other.
+        runs = op.Reshape(values, [*[0] * len(outer), folds, length // folds], name="runs")
+        return op.ReduceSum(runs, axes=[len(outer)], keepdims=0, name="folded")
+    blocks = in_blocks(op, target, values)
+    return op.ReduceSum(blocks, axes=[len(shape_of(values))], keepdims=0, name="block_sums")
+
+
+def max_along(op: Builder, target: Target, values: ir.Value, axis: int) -> ir.Value:
+    """The maximum along `axis`, which is kept. A long axis must be the last."""
+    while block_size(target, shape_of(values), axis) < target.sum_block and is_long(target, values, axis):
+        values = op.ReduceMax(in_blocks(op, target, values, -math.inf), axes=[axis + 1], keepdims=0, name="block_max")
+    return op.ReduceMax(values, axes=[axis], name="max")
+
+
+def sum_along(op: Builder, target: Target, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
+    """`scale` times the sum along `axis`, which is kept. A long axis must be the last."""
+    dtype = dtype_of(values)
+    if dtype == "float64" or fixed(shape_of(values)[axis]) is None:
+        total = op.cast(op.ReduceSum(op.cast(values, "float64"), axes=[axis], name="sum"), dtype)
+    else:
+        while True:
+            if scale < 1 and target.has("float16_range"):
+                # Scaling late overflows, and scaling all at once underflows: each level takes its part.
+                shape = shape_of(values)
+                step = max(scale, 1 / min(int(shape[axis] or 1), block_size(target, shape, axis)))
+                values, scale = op.Mul(values, step, name="scaled"), scale / step
+            if not is_long(target, values, axis):
+                break
+            values = block_sums(op, target, values)
+        total = op.ReduceSum(values, axes=[axis], name="sum")
+    return total if scale == 1 else op.Mul(total, scale, name="scaled")
+
+
+def sum_of_all(op: Builder, target: Target, values: ir.Value, scale: float = 1.0) -> ir.Value:
+    """`scale` times the sum of every element, with shape (1, 1)."""
+    line = op.Reshape(values, [1, -1], name="line")
+    if fixed(shape_of(line)[1]) or "float64" in target.types:
+        return sum_along(op, target, line, 1, scale)
+    # Blocks of a symbolic length need shape arithmetic, which accelerators leave to the CPU. Pooling does not.
+    # A zero is added first, because OpenVINO pads an empty tensor with whatever its memory held.
+    pooled = op.Reshape(op.Concat(line, [[0.0]], axis=1, name="never_empty"), [1, 1, 1, -1], name="signal")
+    for _ in range(_POOL_LEVELS):
+        padded = op.Pad(pooled, [0] * 7 + [_POOL], name="padded")
+        pooled = op.AveragePool(padded, kernel_shape=[1, _POOL], strides=[1, _POOL], name="block_means")
+    total = op.ReduceSum(pooled, axes=[2, 3], keepdims=0, name="sum")
+    return op.Mul(total, scale * _POOL**_POOL_LEVELS, name="scaled")

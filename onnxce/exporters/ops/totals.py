@@ -1,0 +1,103 @@
+"""Sums over all positions, of their losses and of their shares. Each has shape (1, 1)."""
+
+import math
+from functools import cached_property
+from typing import Protocol
+
+import onnx_ir as ir
+
+from onnxce.exporters.ops.elementwise import or_one
+from onnxce.exporters.ops.safe import Ops
+from onnxce.exporters.ops.sums import block_size, block_sums, sum_of_all
+from onnxce.graph.builder import dtype_of, shape_of
+
+# In float16, sums are kept this much smaller until the last step, which a device may do in float32.
+_HEADROOM = 4096
+
+
+class Terms(Protocol):
+    """What is summed. Both are in units of `weight_unit`, if there is one."""
+
+    @property
+    def loss(self) -> ir.Value: ...
+
+    @property
+    def share(self) -> ir.Value: ...
+
+    @property
+    def weight_unit(self) -> ir.Value | None: ...
+
+
+def totals_of(op: Ops, terms: Terms) -> "Totals":
+    return (_Float16Totals if op.target.has("float16_range") else Totals)(op.section("reduction"), terms)
+
+
+class Totals:
+    def __init__(self, op: Ops, terms: Terms) -> None:
+        self.op = op
+        self._terms = terms
+
+    @cached_property
+    def weight(self) -> ir.Value:
+        share, unit = self._terms.share, self._terms.weight_unit
+        return self._full_size(self._sum(share if unit is None else self.op.Mul(share, unit, name="share")))
+
+    def loss(self) -> ir.Value:
+        return self._full_size(self.infinite_if_any_loss_is(self._sum(self._terms.loss)))
+
+    def numerator(self) -> ir.Value:
+        """The total loss, over the same factor as `denominator`."""
+        return self._sum(self._terms.loss)
+
+    def denominator(self) -> tuple[ir.Value, list[ir.Value]]:
+        """The total weight over some factor, and that factor's parts."""
+        return self.weight, []
+
+    def infinite_if_any_loss_is(self, total: ir.Value) -> ir.Value:
+        op = self.op
+
+        def all_finite() -> ir.Value:
+            worst = op.ReduceMax(op.Abs(op.Reshape(self._terms.loss, [1, -1], name="line")), axes=[1], name="worst")
+            return op.Less(worst, math.inf, name="all_finite")
+
+        return op.restore(total, math.inf, unless=all_finite)
+
+    def _sum(self, values: ir.Value) -> ir.Value:
+        return sum_of_all(self.op, self.op.target, values)
+
+    def _full_size(self, total: ir.Value) -> ir.Value:
+        return total
+
+
+class _Float16Totals(Totals):
+    def numerator(self) -> ir.Value:
+        return self._rescaled[0]
+
+    def denominator(self) -> tuple[ir.Value, list[ir.Value]]:
+        return self._rescaled[1:]
+
+    def _sum(self, values: ir.Value) -> ir.Value:
+        return sum_of_all(self.op, self.op.target, values, 1 / _HEADROOM)
+
+    def _full_size(self, total: ir.Value) -> ir.Value:
+        return self.op.Mul(total, _HEADROOM, name="full_size")
+
+    @cached_property
+    def _rescaled(self) -> tuple[ir.Value, ir.Value, list[ir.Value]]:
+        """Both totals over one common factor, and that factor's parts.
+
+        No fixed scale suits both 100,000 positions that all count and one that counts among them. So after
+        each level of blocks, both are divided by the largest block weight.
+        """
+        op = self.op
+        total, weight = (op.Reshape(terms, [1, -1], name="line") for terms in (self._terms.loss, self._terms.share))
+        divisors: list[ir.Value] = []
+        while not divisors or shape_of(total)[1] != 1:
+            unit = or_one(op, op.ReduceMax(op.Abs(weight), axes=[1], name="heaviest"))
+            block = block_size(op.target, shape_of(total))
+            total, weight = (
+                block_sums(op, op.target, op.Mul(op.Div(values, unit), 1 / block, name="scaled"))
+                for values in (total, weight)
+            )
+            divisors += [unit, op.constant(block, dtype_of(total))]
+        return total, weight, divisors

@@ -1,0 +1,1 @@
+"""Where positions lie in memory, and how many are computed at a time."""

@@ -1,0 +1,97 @@
+"""What a lowering provides: the model's distribution over classes. All else is shared."""
+
+import math
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnxce.configuration import Configuration
+from onnxce.exporters.ops import ClassAxis, Ops, choice, is_finite
+
+# Far from both ends of float16: it survives a product with the least probability, and a mean over classes.
+_MARK = 1024.0
+
+
+class Distribution(ABC):
+    """Each property adds its nodes when first read, so a graph holds only what is used.
+
+    A `label` is safe to index with; only `nll` and `picked` need one. Values are in the working type.
+    """
+
+    def __init__(self, op: Ops, config: Configuration, source: ir.Value, axis: int, label: ir.Value | None) -> None:
+        self.op = op.section(config.lowering)
+        self.config = config
+        self.source = source
+        self._label = label
+        self.classes = ClassAxis(op.section("classes"), config, source, axis)
+
+    @property
+    def label(self) -> ir.Value:
+        assert self._label is not None
+        return self._label
+
+    @classmethod
+    def refusal(cls, config: Configuration) -> str | None:
+        """Why this lowering cannot express the loss, if it cannot."""
+        return None
+
+    @property
+    @abstractmethod
+    def log_prob(self) -> ir.Value:
+        """`log p`, for every class."""
+
+    @property
+    @abstractmethod
+    def nll(self) -> ir.Value:
+        """`-log p` of each position's hard label."""
+
+    @cached_property
+    def scores(self) -> ir.Value:
+        return self.op.cast(self.source, self.config.working_dtype)
+
+    @cached_property
+    def peak(self) -> ir.Value:
+        return self.classes.max(self.scores)
+
+    @cached_property
+    def softmax(self) -> ir.Value:
+        if self.config.loss.input_kind == "probs":
+            return self.scores
+        is_logits = self.config.loss.input_kind == "logits"
+        return self.op.probability(self.log_prob, (lambda: self._peak_is_finite) if is_logits else None)
+
+    def given_log_prob(self) -> ir.Value:
+        """`log p` for an input that is not logits."""
+        if self.config.loss.input_kind == "probs":
+            return self.op.Log(self.scores, name="log_prob")
+        return self.scores
+
+    @cached_property
+    def _peak_is_finite(self) -> ir.Value:
+        return is_finite(self.op, self.peak)
+
+    @cached_property
+    def picked(self) -> ir.Value:
+        """The input at each position's hard label."""
+        return self.op.cast(self.classes.pick(self.source, self.label), self.config.working_dtype)
+
+    @cached_property
+    def unbounded(self) -> ir.Value:
+        return self.unbounded_among(self.scores)
+
+    def unbounded_among(self, scores: ir.Value) -> ir.Value:
+        """Positive where the `log p` of these scores is not finite, and zero elsewhere.
+
+        A device without infinities computes a large number there, which a mean would make plausible.
+        """
+        op, kind = self.op, self.config.loss.input_kind
+        marks = choice(op, is_finite(op, scores), 0.0, _MARK, scores, "unbounded")
+        if kind == "log_probs":
+            return marks
+        usable = self._peak_is_finite if kind == "logits" else op.Greater(scores, 0.0, name="possible")
+        return op.Where(usable, marks, _MARK, name="unbounded")
+
+    def minus_infinity_if_unbounded(self, values: ir.Value) -> ir.Value:
+        op = self.op
+        return op.restore(values, -math.inf, where=lambda: op.Greater(self.unbounded, 0.0, name="is_unbounded"))
