@@ -1,6 +1,8 @@
 """The command line: its start, and how it ends. This imports next to nothing, so that Ctrl-C is in hand at once."""
 
 import _thread
+import atexit
+import gc
 import io
 import os
 import signal
@@ -22,6 +24,9 @@ BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    if arguments is None:  # The process is ours, and searching its libraries' objects for garbage is a fifth of start-up.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A file's name may be beyond the terminal's encoding.

@@ -51,8 +51,10 @@ class Calibration(Metric):
 
     def update(self, scored: Scored) -> None:
         sure = scored.of(confidence).astype(np.float64)
-        bins = np.clip(np.ceil(sure * CALIBRATION_BINS).astype(np.int64) - 1, 0, CALIBRATION_BINS - 1)
-        self.calibration += binned(bins, CALIBRATION_BINS, None, sure, scored.correct)
+        bins = np.ceil(sure * CALIBRATION_BINS).astype(np.int64)
+        bins = np.clip(bins, 1, CALIBRATION_BINS, out=bins)
+        count, right = _counts(bins, CALIBRATION_BINS + 1, scored.correct)
+        self.calibration += np.array([count, np.bincount(bins, sure, CALIBRATION_BINS + 1), right])[:, 1:]
 
     def compute(self) -> Figures:
         counts, confidences, correct = self.calibration
@@ -77,8 +79,10 @@ class PerClass(Metric):
     per_class: Array = total()
 
     def update(self, scored: Scored) -> None:
-        by_label = binned(scored.label, scored.classes, None, scored.correct, scored.loss, scored.share)
-        self.per_class += np.concatenate([by_label, binned(scored.of(prediction), scored.classes, None)])
+        label, classes = scored.label, scored.classes
+        sums = binned(label, classes, scored.loss, scored.share)
+        predicted = binned(scored.of(prediction), classes, None)
+        self.per_class += np.concatenate([_counts(label, classes, scored.correct), sums, predicted])
 
     def compute(self) -> Figures:
         return {
@@ -94,6 +98,12 @@ class PerClass(Metric):
                 if count or predicted
             ]
         }
+
+
+def _counts(bins: Array, size: int, correct: Array) -> Array:
+    """For each bin, all its positions and those that are right, in one pass."""
+    wrong, right = np.bincount(2 * bins + correct, minlength=2 * size).reshape(size, 2).T
+    return np.array([wrong + right, right])
 
 
 def _ratio(amount: float, of: float) -> float | None:

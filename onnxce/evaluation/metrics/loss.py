@@ -49,10 +49,9 @@ class StandardError(Metric):
         self.loss += loss.sum()
         self.share += share.sum()
         self.count += scored.count
-        with np.errstate(invalid="ignore"):
-            self.loss_loss += (loss * loss).sum()
-            self.loss_share += (loss * share).sum()
-        self.share_share += (share * share).sum()
+        self.loss_loss += _dot(loss, loss)
+        self.loss_share += _dot(loss, share)
+        self.share_share += _dot(share, share)
 
     def compute(self) -> Figures:
         count, mean = self.count, self.loss / self.share
@@ -60,6 +59,11 @@ class StandardError(Metric):
             return {self.name: None}
         squares = self.loss_loss - 2 * mean * self.loss_share + mean * mean * self.share_share
         return {self.name: math.sqrt(max(squares, 0) * count / (count - 1)) / abs(float(self.share))}
+
+
+def _dot(first: Array, second: Array) -> float:
+    """Not `np.dot`, whose last digits vary with the number of threads."""
+    return float(np.einsum("i,i", first, second))
 
 
 @dataclass

@@ -86,14 +86,19 @@ def refuse_other_shape(loss: Loss, batch: Batch, expected: tuple[int, ...], actu
         raise InputError(f"from row {batch.rows[0]}, the logits have shape {actual}, not the expected {expected}")
 
 
+def _has_nan(array: Array) -> bool:
+    """The maximum is the quickest pass, but for 16-bit types, which NumPy converts one by one."""
+    return bool(np.isnan(array if array.itemsize < 4 else array.max(initial=0)).any())
+
+
 def refuse_nan(batch: Batch, counts: Array, loss: Array, input_kind: str) -> None:
     """A device may lose a NaN, so the data is checked as well as the loss."""
     for name, array in (*batch.arrays.items(), ("the labels", batch.label)):
-        if is_float(array.dtype) and (nans := np.isnan(array)).any():
-            spoilt = nans.reshape(len(array), -1).any(axis=1) & counts.reshape(len(array), -1).any(axis=1)
+        if is_float(array.dtype) and _has_nan(array):
+            spoilt = np.isnan(array).reshape(len(array), -1).any(axis=1) & counts.reshape(len(array), -1).any(axis=1)
             if spoilt.any():
                 raise InputError(f"there is a NaN in {name} at row {batch.rows[np.argmax(spoilt)]}")
-    if np.isnan(loss).any():
+    if _has_nan(loss):
         example, *index = first_position(np.isnan(loss))
         raise InputError(
             f"the loss is NaN at {batch.describe(example, index)}: "

@@ -15,6 +15,7 @@ from onnxce.exporters.losses.positions import Extras, Measurement
 from onnxce.exporters.lowering import lower
 from onnxce.exporters.ops import Ops, read_back
 from onnxce.exporters.ops.limits import needs_static_shapes
+from onnxce.exporters.ops.measuring import MeasuringOps
 from onnxce.exporters.ports import scores_of
 from onnxce.exporters.schedule.plan import choose_head, is_matrix
 from onnxce.graph.builder import declare, dtype_of
@@ -64,7 +65,7 @@ class ScoringGraph:
         head, self.head = choose_head(config, logits, scoring.fuse)
         self.config, self._is_matrix = config, head is not None or is_matrix(config, has_extras=True)
 
-        op = Ops(model.graph, config.opset, target, "onnxce/")
+        op = (MeasuringOps if MeasuringOps.suits(target) else Ops)(model.graph, config.opset, target, "onnxce/")
         label = op.input(op.unique("label"), *config.inputs()["label"])
         baseline = []
         if baseline_dtype is not None:

@@ -96,6 +96,8 @@ class Schedule:
                 self.measure, self._all_sideways, op, [head.apply(op.section("head"), tiles[0], classes), *tiles[1:]]
             )
 
+        if self._all_sideways:  # With so few classes, picking out the kept positions costs more than it saves.
+            dropped = None
         rows = max(_HEAD_TILE_ELEMENTS // classes, _LEAST_HEAD_ROWS)
         return tiling.over_kept_positions(op, self.tensors, from_hidden, dropped, rows)
 
