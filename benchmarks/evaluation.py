@@ -11,7 +11,7 @@ from tests.tiny_models import build, node, tensor
 
 DIGITS = Path(__file__).parent.parent / "models" / "digits"
 LOOP = Path(__file__).with_name("numpy_loop.py")
-ROWS, IMAGES, SIDE, CLASSES = 2_000_000, 48, 512, 21
+ROWS, IMAGES, SIDE, CLASSES = 2_000_000, 150, 512, 21
 ROUNDS = 5
 
 

@@ -24,7 +24,7 @@ BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
 
 def main(arguments: list[str] | None = None) -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    if arguments is None:  # The process is ours, and searching its libraries' objects for garbage is a fifth of start-up.
+    if arguments is None:  # The process is ours, so it need not search its libraries' objects for garbage.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):

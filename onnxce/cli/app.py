@@ -1,6 +1,5 @@
 """The commands. Each imports its machinery when it runs, so that `--help` is quick."""
 
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
@@ -30,6 +29,8 @@ for _name, _module in _COMMANDS.items():
 
 def _show_version(asked: bool) -> None:
     if asked:
+        from importlib.metadata import version
+
         print(f"onnxce {version('onnxce')}")
         raise typer.Exit
 

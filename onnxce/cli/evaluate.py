@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument
 
 from onnxce.cli.options import Model, RowLossFlags, Shift, text
+from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.scoring import ScoringFlags
 
 
@@ -18,6 +19,7 @@ def run(
     loss: RowLossFlags,
 ) -> None:
     """Report a model's loss, accuracy and calibration on labelled data."""
+    import_onnx_ir()
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.loss import Loss
 

@@ -5,6 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnxce.cli.options import Model, text
+from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.scoring import ScoringFlags
 
 
@@ -21,6 +22,7 @@ def run(
     scoring: ScoringFlags,
 ) -> None:
     """Measure a causal language model's perplexity."""
+    import_onnx_ir()
     from onnxce.evaluation.perplexity import perplexity
 
     first = bos if bos_id is None else bos_id

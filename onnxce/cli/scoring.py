@@ -41,12 +41,13 @@ class ScoringFlags(ProviderFlags):
         from onnxce.evaluation.model.model_file import ModelFile
         from onnxce.evaluation.result import UnsavedError
         from onnxce.files import check_outputs
-        from onnxce.reports.pages import check_report
 
         opened = ModelFile(model)
         with blaming("the baseline"):
             baseline = ModelFile(self.baseline) if self.baseline else None
         if self.report is not None:
+            from onnxce.reports.pages import check_report
+
             models = [file for each in (opened, baseline) if each for file in each.snapshot.files]
             check_report(self.report, [*models, *(file for each in inputs for file in files_of(each)), self.target])
             check_outputs([self.report, self.save_rows, self.checkpoint], [])
@@ -66,12 +67,12 @@ class ScoringFlags(ProviderFlags):
 
     def _deliver(self, result: "Result", model: Path) -> None:
         """The figures come first, and neither they nor the report are lost with the other."""
-        from onnxce.reports.pages import write_report
-
         try:
             (show_json if self.json else _show)(result)
         finally:
             if self.report is not None:
+                from onnxce.reports.pages import write_report
+
                 write_report(result, self.report, str(model))
 
 

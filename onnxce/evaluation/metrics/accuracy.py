@@ -51,8 +51,8 @@ class Calibration(Metric):
 
     def update(self, scored: Scored) -> None:
         sure = scored.of(confidence).astype(np.float64)
-        bins = np.ceil(sure * CALIBRATION_BINS).astype(np.int64)
-        bins = np.clip(bins, 1, CALIBRATION_BINS, out=bins)
+        scaled = np.fmax(np.minimum(sure * CALIBRATION_BINS, CALIBRATION_BINS), 1)  # A NaN gets a bin too.
+        bins = np.ceil(scaled, out=scaled).astype(np.int8)
         count, right = _counts(bins, CALIBRATION_BINS + 1, scored.correct)
         self.calibration += np.array([count, np.bincount(bins, sure, CALIBRATION_BINS + 1), right])[:, 1:]
 

@@ -7,7 +7,6 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
-from onnxce.evaluation.model.device_check import check_device
 from onnxce.evaluation.model.logits_shape import Sizes, named_sizes
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scoring_graph import Scoring, ScoringGraph
@@ -35,6 +34,8 @@ class Compiled:
         edited, logits = _for_inputs(model, scoring, inputs)
         self.graph = graph = ScoringGraph(edited, logits, logits_shape, scoring, measurements, baseline_dtype)
         if scoring.is_static and provider.short_name != "cpu":
+            from onnxce.evaluation.model.device_check import check_device  # It brings the verifier with it.
+
             check_device(scoring, logits_shape, graph.config.dtype, graph.config.opset, provider)
         self._taken = _drop_unused(edited)
         serialized, folder = serialize_in_place(edited)

@@ -34,6 +34,7 @@ class Scorer:
         self._logits_shape = LogitsShape(model.declared_logits, scoring.loss.axis, may_guess=not scoring.is_static)
         self._compiled: Compiled | None = None
         self._compiled_for: object = None
+        self._conditions: dict[str, Any] | None = None
         self._loading = threading.Lock()
 
     def score(self, batch: Batch, baseline: Scored | None = None) -> Scored:
@@ -51,6 +52,7 @@ class Scorer:
             with suppress(ProviderError), self._loading:  # A stale declaration is the cause to name, if there is one.
                 refuse_other_shape(loss, padded, shape, (len(label), *self._try(padded)))
             raise
+        self._conditions = compiled.conditions()
         if GRID in compiled.graph.outputs:
             grid = results[compiled.graph.outputs[GRID]].shape
             refuse_other_shape(loss, padded, shape, (*grid[:axis], shape[axis], *grid[axis + 1 :]))
@@ -64,8 +66,9 @@ class Scorer:
         return Scored(batch, counts, figures | {"label": classes}, shape[axis], soft_label, baseline)
 
     def conditions(self) -> dict[str, Any]:
-        assert self._compiled is not None
-        return self._compiled.conditions()
+        """Where and how the last batch ran."""
+        assert self._conditions is not None
+        return self._conditions
 
     def _compiled_to_fit(self, inputs: dict[str, Array], shape: Sizes, baseline: Array | None) -> Compiled:
         classes = shape[self._scoring.loss.axis]

@@ -68,7 +68,7 @@ def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardRe
     )
     shards = task.shards(state.shard_size, state.shards)
     if not options.is_spread:
-        return map(resources.enter_context(closing(Worker(job, job.providers[0]))).run, shards)
+        return resources.enter_context(closing(Worker(job, job.providers[0]))).results(shards)
     for model in setup.models:
         model.file.release()
     gc.collect()  # A graph refers to itself, and may hold the weights.

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -42,20 +42,37 @@ class Worker:
         return cls(job, provider)
 
     def run(self, shard: Shard) -> ShardResult:
+        (result,) = self.results([shard])
+        return result
+
+    def results(self, shards: Iterable[Shard]) -> Iterator[ShardResult]:
+        """The lanes go on into the next shard while one is being finished."""
         metrics, losses = self.job.metrics.fresh(), []
-        batches = shard.part(self.job.side_by_side.examples, self._files)
-        with blaming(shard.name):
-            for of_batch, kept in self._lanes.map(partial(self._score, shard.file), batches):
+        for shard, of_batch, kept in self._lanes.map(self._score, self._batches(shards)):
+            if of_batch is None:
+                yield ShardResult(shard.file, metrics, self._scorer.conditions(), losses)
+                metrics, losses = self.job.metrics.fresh(), []
+            else:
                 metrics.merge(of_batch)
                 losses += kept
-        return ShardResult(shard.file, metrics, self._scorer.conditions(), losses)
 
-    def _score(self, file: int, batch: Batch) -> tuple[Metrics, list[Array]]:
-        with blaming("the baseline"):
-            baseline = self._baseline.score(batch) if self._baseline else None
-        scored = self._scorer.score(batch, baseline)
+    def _batches(self, shards: Iterable[Shard]) -> Iterator[tuple[Shard, Batch | None]]:
+        """None marks the end of a shard."""
+        for shard in shards:
+            with blaming(shard.name):
+                yield from ((shard, batch) for batch in shard.part(self.job.side_by_side.examples, self._files))
+            yield shard, None
+
+    def _score(self, step: tuple[Shard, Batch | None]) -> tuple[Shard, Metrics | None, list[Array]]:
+        shard, batch = step
+        if batch is None:
+            return shard, None, []
+        with blaming(shard.name):
+            with blaming("the baseline"):
+                baseline = self._baseline.score(batch) if self._baseline else None
+            scored = self._scorer.score(batch, baseline)
         kept = [batch.losses_to_save(scored.figures["loss"], scored.counts)] if self.job.keep_losses else []
-        return self.job.metrics.of_batch(scored, file), kept
+        return shard, self.job.metrics.of_batch(scored, shard.file), kept
 
     def close(self) -> None:
         self._lanes.close()

@@ -18,9 +18,9 @@ from onnxce.evaluation.options import Setup
 from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
 from onnxce.files import Snapshot
 
-_USUAL_BATCH, _BATCH_BYTES, _BATCH_LABELS = 256, 2**23, 2**13
+_USUAL_BATCH, _BATCH_BYTES, _BATCH_LABELS = 256, 2**23, 2**12
 # A small model's batch grows until its inputs and logits are this large, and still fit the cache.
-_GROWN_BYTES = 2**22
+_GROWN_BYTES, _GROWN_LABELS = 2**22, 2**13
 _BATCHES_A_SHARD = 8
 
 
@@ -81,12 +81,12 @@ class StreamedClassification(Classification):
 
 
 def _suitable_batch_size(setup: Setup, table: Table) -> int:
-    example_bytes, most = max(table.example_bytes, 1), _USUAL_BATCH
-    logits = [model.logits_an_example for model in setup.models]
+    example_bytes, labels = max(table.example_bytes, 1), max(table.labels_an_example, 1)
+    size = max(min(_USUAL_BATCH, _BATCH_BYTES // example_bytes, _BATCH_LABELS // labels), 1)
+    logits = [model.logits_an_example or 0 for model in setup.models]
     if setup.can_regroup and all(model.is_small for model in setup.models) and all(logits):
-        most = max(most, _GROWN_BYTES // (example_bytes + 4 * sum(filter(None, logits))))
-    labels = _BATCH_LABELS if most > _USUAL_BATCH else _BATCH_LABELS // 2
-    return max(min(most, _BATCH_BYTES // example_bytes, labels // max(table.labels_an_example, 1)), 1)
+        return max(size, min(_GROWN_BYTES // (example_bytes + 4 * sum(logits)), _GROWN_LABELS // labels))
+    return size
 
 
 def _as_table(format: TableFormat, batch: object, number: int) -> Table:
