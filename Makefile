@@ -22,7 +22,7 @@ lint: .venv/ready
 test-providers: test-qnn test-webgpu test-openvino test-gpu-build
 
 # A provider named in ONNXCE_TEST_PROVIDERS fails its tests, rather than skipping them, if it does not load.
-on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/test_providers.py
+on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/runtime/test_providers.py
 LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
 
 test-qnn: .venv/ready
@@ -35,10 +35,10 @@ test-openvino: .venv-openvino/ready
 	$(call on_provider,openvino,.venv-openvino)
 
 test-gpu-build: .venv-gpu/ready
-	.venv-gpu/bin/pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/test_providers.py
+	.venv-gpu/bin/pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
 
 test-models: models/generated/ready
-	.venv-models/bin/pytest -q -m models tests/test_language_models.py
+	.venv-models/bin/pytest -q -m models tests/evaluation/test_language_models.py
 
 # Needs Chromium on the PATH.
 test-system: .venv/ready

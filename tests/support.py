@@ -1,5 +1,7 @@
 import os
 import platform
+import resource
+import signal
 import subprocess
 import sys
 from functools import cache
@@ -83,6 +85,26 @@ def command(*arguments):
 
 def run_command(*arguments, **options):
     return subprocess.run(command(*arguments), capture_output=True, text=True, **options)
+
+
+def start_command(*arguments, **options):
+    return subprocess.Popen(
+        command(*arguments),
+        stderr=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,
+        # Tests run as a shell's background job ignore SIGINT, and the command would inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **options,
+    )
+
+
+def limited(limit, value):
+    def apply():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(limit, (value, value))
+
+    return apply
 
 
 def log_softmax(logits):

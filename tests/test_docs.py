@@ -6,7 +6,7 @@ import shlex
 import numpy as np
 import pytest
 
-from tests.support import DIGITS, ROOT, require
+from tests.support import DIGITS, ROOT, availability, require
 from tests.tiny_models import language_model, save, save_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -29,7 +29,7 @@ def example_files(cli, tmp_path):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_examples(page, cli, example_files, tmp_path):
-    names, ran = {}, 0
+    names, ran, needs_qnn = {}, 0, False
     for language, code in blocks(page):
         if language == "python":
             exec(code, names)
@@ -38,12 +38,15 @@ def test_examples(page, cli, example_files, tmp_path):
             (tmp_path / code.split()[1]).write_text(code, encoding="utf-8")
         for line in re.findall(r"^onnxce .*", code, re.M) if language == "sh" else ():
             arguments = shlex.split(line, comments=True)[1:]
-            if "--provider qnn" in line:
-                require("qnn")
+            if "--provider qnn" in line and not availability("qnn").available:
+                needs_qnn = True
+                continue
             outcome = cli(*arguments)
             assert outcome.status == (1 if "exits with 1" in line else 0), (line, outcome)
             ran += 1
     assert ran
+    if needs_qnn:  # Only now, so that all else on the page has run.
+        require("qnn")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -39,10 +39,19 @@ def test_portable_is_within_every_other_target():
         assert set(target.hazards) - {"empty_tensors"} <= set(portable.hazards)  # A static shape is never empty.
 
 
+def files_that_match(pattern, *folders):
+    paths = (path for folder in folders for path in (ROOT / "onnxce" / folder).rglob("*.py"))
+    return {path.relative_to(ROOT / "onnxce") for path in paths if re.search(pattern, path.read_text(encoding="utf-8"))}
+
+
 def test_exporters_never_test_a_targets_name():
-    names = "|".join(set(built_in_names()) - {"onnx"})
-    for path in (ROOT / "onnxce" / "exporters").glob("*.py"):
-        assert not re.search(f'"({names})"', path.read_text(encoding="utf-8")), path
+    quoted = f'"({"|".join(set(built_in_names()) - {"onnx"})})"'
+    assert files_that_match(quoted, "runtime") and not files_that_match(quoted, "exporters")
+
+
+def test_only_ops_asks_about_hazards():
+    asking = files_that_match(r"target\.(has\(|hazards)", "exporters", "evaluation")
+    assert {path.parent.as_posix() for path in asking} == {"exporters/ops"}
 
 
 @pytest.mark.parametrize(

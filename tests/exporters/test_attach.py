@@ -192,3 +192,13 @@ def test_a_model_over_two_gigabytes_is_never_loaded(tmp_path):
 def test_dimensions_as_exporters_write_them(batch):
     got = onnxce.Session(onnxce.attach(classifier(batch))).run(x=X, label=LABEL)
     assert_close(onnxce.evaluate(classifier(batch), {"x": X, "label": LABEL}).loss, got["loss"])
+
+
+@pytest.mark.parametrize(("given", "declared"), [("batch", 1), (4, "batch"), ("batch", "rows"), (None, 1)])
+def test_fusing_a_lone_product_leaves_the_input_as_declared(given, declared):
+    weights = {"w": np.random.default_rng(0).normal(size=(6, 5)).astype("f4")}
+    inputs, outputs = [tensor("x", "f4", [given, 6])], [tensor("logits", "f4", [declared, 5])]
+    attached = onnxce.attach(build([node("MatMul", "x w", "logits")], inputs, outputs, weights), loss_only=True)
+    assert head_of(attached) == "fused" and attached.graph.input[0] == inputs[0]
+    want = onnxce.reference(Loss(), X @ weights["w"], LABEL)["loss"]
+    assert_close(onnxce.Session(attached).run(x=X, label=LABEL)["loss"], want)

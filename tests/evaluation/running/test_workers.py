@@ -1,9 +1,9 @@
 """The same figures, to the last digit, however the work is spread or interrupted."""
 
+import gc
 import json
 import os
 import signal
-import subprocess
 import time
 from contextlib import suppress
 
@@ -13,8 +13,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import onnxce
-from tests.support import DIGITS, command
-from tests.tiny_models import classifier, language_model, save, save_tokenizer
+from tests.support import DIGITS, start_command
+from tests.tiny_models import classifier, identity, language_model, save, save_tokenizer
 
 MODEL = DIGITS / "model.onnx"
 TIMING = ("seconds", "rows_per_second", "resumed_rows")
@@ -79,6 +79,33 @@ def test_a_cluster_that_loses_a_worker(data, alone, cluster):
     assert figures(result) == alone and not victims
 
 
+@pytest.mark.parametrize("ending", [None, KeyboardInterrupt])
+def test_a_cluster_keeps_no_session_after_the_job(data, cluster, ending):
+    def sessions():
+        gc.collect()
+        return sum(type(each).__name__ == "InferenceSession" for each in gc.get_objects())
+
+    def progress(done, total):
+        if done and not during:
+            during.append(sum(client.run(sessions).values()))
+            if ending:
+                raise ending
+
+    during = []
+    with Client(cluster, set_as_default=False) as client:
+        with suppress(KeyboardInterrupt):
+            onnxce.evaluate(MODEL, data, batch_size=32, scheduler=cluster.scheduler_address, progress=progress)
+        assert during[0]
+        wait_until(lambda: not any(client.run(sessions).values()))
+
+
+def wait_until(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 def test_a_worker_without_the_provider_or_the_files(data, cluster, tmp_path):
     with pytest.raises(onnxce.ProviderError, match=r"worker \d+ on .*'acme' is not available"):
         onnxce.evaluate(MODEL, data, provider="acme", scheduler=cluster.scheduler_address)
@@ -113,16 +140,7 @@ def test_perplexity_every_way(cluster, tmp_path):
 
 def start(data, folder, *flags):
     flags = ["--batch-size", BATCH, "--checkpoint", "state.json", "--save-rows", "rows.npy", "--json", *flags]
-    arguments = command("eval", MODEL, *data, *flags)
-    return subprocess.Popen(
-        arguments,
-        cwd=folder,
-        stderr=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        start_new_session=True,
-        # Tests run as a shell's background job ignore SIGINT, and the command would inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )
+    return start_command("eval", MODEL, *data, *flags, cwd=folder)
 
 
 def test_ctrl_c_is_quiet_while_the_workers_start(data, tmp_path):
@@ -166,6 +184,40 @@ def test_a_stopped_run_leaves_no_process_and_resumes(cli, data, alone, tmp_path,
     resumed = cli("eval", MODEL, *data, *flags).json
     assert 0 < resumed["resumed_rows"] < ROWS and figures(resumed) == alone
     assert (tmp_path / "rows.npy").read_bytes() == data[0].with_name("rows.npy").read_bytes()
+
+
+@pytest.mark.parametrize("stop", ["a worker dies", "Ctrl-C"])
+def test_no_hang_in_the_middle_of_a_large_result(tmp_path, stop):
+    shape = (400, 2, 256, 256)  # Each shard's losses are 4 MiB, far more than a pipe holds.
+    np.savez_compressed(tmp_path / "data.npz", x=np.zeros(shape, "i1"), label=np.zeros((400, 256, 256), "i1"))
+    model = save(identity(["n", *shape[1:]]), tmp_path / "m.onnx")
+    flags = ["--axis", 1, "--batch-size", 1, "--workers", 2, "--save-rows", "rows.npy", "--checkpoint", "state.json"]
+    process = start_command("eval", model, "data.npz", *flags, cwd=tmp_path)
+
+    def are_blocked():
+        before = [worker.cpu_times() for worker in workers]
+        time.sleep(0.5)
+        return before == [worker.cpu_times() for worker in workers]
+
+    try:
+        wait_until((tmp_path / "state.json").exists, 120)
+        process.send_signal(signal.SIGSTOP)  # It stops reading, so its workers stop in the middle of a result.
+        workers = [
+            each for each in psutil.Process(process.pid).children() if "--multiprocessing-fork" in each.cmdline()
+        ]
+        wait_until(are_blocked)
+        if stop == "Ctrl-C":
+            os.killpg(process.pid, signal.SIGINT)
+        else:
+            for worker in workers:
+                worker.kill()
+        process.send_signal(signal.SIGCONT)
+        _, errors = process.communicate(timeout=30)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+    assert b"Traceback" not in errors and not (tmp_path / "rows.npy").exists()
+    assert process.returncode == 130 if stop == "Ctrl-C" else process.returncode == 2 and b"went away" in errors
 
 
 def test_a_checkpoint_from_another_job_is_refused(cli, tmp_path):

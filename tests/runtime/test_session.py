@@ -1,8 +1,14 @@
+import os
+import re
+import threading
+
 import numpy as np
 import pytest
 
 import onnxce
 from onnxce import Loss
+from onnxce.runtime.native_output import silenced
+from tests.support import ROOT
 
 X, Y = np.zeros((2, 3), np.float32), np.array([0, 2])
 
@@ -46,3 +52,31 @@ def test_options_and_libraries_are_never_ignored(model, tmp_path):
     (tmp_path / "libacme.so").write_text("not a library")
     with pytest.raises(onnxce.ProviderError, match=r"libacme\.so"):
         onnxce.Session(model, onnxce.Provider("acme", library=tmp_path / "libacme.so"))
+
+
+def test_threads_that_load_at_once_give_the_output_back(capfd):
+    """The first to come is also the first to go."""
+    steps = [threading.Event() for _ in range(3)]
+
+    def second():
+        steps[0].wait()
+        with silenced():
+            steps[1].set()
+            steps[2].wait()
+            os.write(1, b"noise")
+
+    thread = threading.Thread(target=second)
+    thread.start()
+    with silenced():
+        steps[0].set()
+        steps[1].wait()
+    steps[2].set()
+    thread.join()
+    os.write(1, b"out")
+    os.write(2, b"err")
+    assert tuple(capfd.readouterr()) == ("out", "err")
+
+
+def test_no_private_name_of_onnxruntime_is_used():
+    sources = [path.read_text(encoding="utf-8") for path in (ROOT / "onnxce" / "runtime").rglob("*.py")]
+    assert sources and not re.findall(r"\bort\.(?:capi|_)\S*|session\._\w+", "".join(sources))

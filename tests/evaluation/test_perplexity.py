@@ -61,7 +61,7 @@ def test_heads(head, fuse):
     assert result.fused == (fuse and head not in ("dynamic", "capped"))
 
 
-def test_windows_side_by_side_give_the_same_figures():
+def test_windows_side_by_side_follow_the_recipe():
     tokens, model = np.random.default_rng(0).integers(0, VOCABULARY, 3000), language_model()
     result = onnxce.perplexity(model, tokens, provider=onnxce.Provider(threads=3), baseline=model)
     assert_follows_recipe(result, model, tokens, 512, 256)

@@ -3,13 +3,12 @@
 import io
 import pickle
 import resource
-import signal
 
 import numpy as np
 import onnx
 import pytest
 
-from tests.support import DIGITS, run_command
+from tests.support import DIGITS, limited, run_command
 from tests.tiny_models import classifier, language_model, save
 
 MODEL, DATA, CONFIG = DIGITS / "model.onnx", DIGITS / "test.npz", DIGITS / "loss.toml"
@@ -122,14 +121,6 @@ def output_for(arguments):
 def test_an_unwritable_output(cli, tmp_path, arguments):
     assert cli(*arguments, f"no/such/{output_for(arguments)}").refused("cannot write", "no/such")
     assert not list(tmp_path.iterdir())
-
-
-def limited(limit, value):
-    def apply():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(limit, (value, value))
-
-    return apply
 
 
 @pytest.mark.parametrize("arguments", WRITERS)

@@ -202,6 +202,17 @@ def test_webgpu_takes_the_standard_operators_in_float16_with_a_warning(lowering)
 
 
 @slow
+def test_webgpu_fails_on_an_empty_batch_and_session_answers_it():
+    require("webgpu")
+    session = onnxce.Session(onnxce.export(Loss(), ("batch", 4), target="webgpu", outputs=OUTPUTS), "webgpu")
+    empty = {"input": np.zeros((0, 4), "f4"), "label": np.zeros(0, "i4")}
+    with pytest.raises(onnxce.ProviderError):
+        session.engine.run(OUTPUTS, empty)
+    answers = {name: (values.tolist(), values.shape) for name, values in session.run(**empty).items()}
+    assert answers == {name: (0.0, ()) if name in ("loss", "total_weight") else ([], (0, 4)) for name in OUTPUTS}
+
+
+@slow
 def test_functional_runs_on_the_provider(provider):
     data = hard_input("half of the classes -inf")
     got = onnxce.functional.cross_entropy(**data, provider=provider)
@@ -301,9 +312,19 @@ def test_qnn_holds_float32_to_the_float16_tolerance_and_says_so(qnn):
     assert report.precision == "float16" and "float32 graphs in float16" in report.tolerance_note
 
 
+@pytest.mark.parametrize("scale", [1e-7, 4e4])
+def test_qnn_evaluates_with_class_weights_far_from_1(qnn, scale):
+    loss = Loss(weight=scale / np.array([50, 20, 5, 2, 1]))
+    data = random_inputs(loss, (64, 5))
+    result = onnxce.evaluate(identity(["n", 5]), (data["input"], data["label"]), loss, provider="qnn")
+    want = onnxce.reference(loss, **data)
+    np.testing.assert_allclose([result.loss, result.total_weight], [want["loss"], want["total_weight"]], rtol=1e-2)
+
+
 def test_qnn_says_when_a_sum_is_beyond_float16(qnn):
     report = onnxce.verify(onnxce.export(Loss(reduction="sum"), (4096, 10), "float16", target="qnn"), "qnn")
     notes = {check.family: check.note for check in report.checks}
+    assert report, str(report)
     assert "65,504" in notes["deviation 300"] and not notes["ordinary"]
 
 

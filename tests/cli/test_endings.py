@@ -1,0 +1,70 @@
+"""However a command ends, it has the right status and no traceback."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support import DIGITS, command, run_command, start_command
+
+EVAL = ["eval", DIGITS / "model.onnx", DIGITS / "test.npz"]
+
+
+@pytest.mark.parametrize("library", ["onnxruntime_pybind11_state", "onnx_cpp2py_export", "_multiarray_umath"])
+def test_ctrl_c_while_a_library_is_imported(library):
+    process = start_command(*EVAL)
+    while library not in Path(f"/proc/{process.pid}/maps").read_text():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.0005)
+    process.send_signal(signal.SIGINT)
+    _, errors = process.communicate(timeout=60)
+    assert (process.returncode, errors.strip()) == (130, b"")
+
+
+@pytest.mark.parametrize("flags", [["--threads", 2**31], ["--threads", 10**6], ["--provider", f"cuda:{2**31}"]])
+def test_numbers_beyond_the_runtime(cli, flags):
+    assert cli(*EVAL, *flags).refused("must be at most")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["verify", "--shape", "4,5"], [*EVAL, "--json", "--report", "report.html"], ["targets"], ["--help"]]
+)
+def test_a_closed_pipe(arguments, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(command(*arguments), stdout=writer, stderr=subprocess.PIPE, cwd=tmp_path)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+    assert (tmp_path / "report.html").exists() == ("--report" in arguments)
+
+
+def test_an_error_with_nowhere_to_go():
+    reader, writer = os.pipe()
+    os.close(reader)
+    assert subprocess.run(command("verify", "missing.onnx"), stderr=writer).returncode == 2
+    os.close(writer)
+
+
+def test_a_name_that_the_terminal_cannot_encode(tmp_path):
+    environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
+    done = run_command("export", "--shape", "4,5", "-o", "損失.onnx", cwd=tmp_path, env=environment)
+    assert (done.returncode, done.stderr) == (0, "") and "\\u640d\\u5931.onnx" in done.stdout
+    assert (tmp_path / "損失.onnx").exists()
+
+
+def test_sympy_is_imported_only_when_it_is_used():
+    program = """
+import sys
+from onnxce.cli import main
+try:
+    main()
+except SystemExit as stop:
+    assert not stop.code and "sympy" not in sys.modules
+import onnx_ir, sympy
+assert onnx_ir.SymbolicDim("max(n, 3) + floor(n / 2)").evaluate({"n": 5}) == 7 and sympy.Max(1, 2) == 2
+"""
+    subprocess.run([sys.executable, "-c", program, *EVAL], check=True, stdout=subprocess.DEVNULL)

@@ -1,0 +1,106 @@
+"""Files that a released onnxce wrote still open whole. They are never made again."""
+
+import hashlib
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxce
+from tests.support import ROOT, assert_close, log_softmax, require
+
+EVAL = ["eval", "model.onnx", "data.npz", "--baseline", "baseline.onnx", "--save-rows", "rows.npy"]
+EVAL += ["--checkpoint", "eval.checkpoint"]
+ROWS = Path("eval.checkpoint.onnxce-rows")
+
+
+@pytest.fixture(autouse=True)
+def version_1(cli, tmp_path):
+    shutil.copytree(ROOT / "tests" / "released" / "version_1", tmp_path, dirs_exist_ok=True)
+
+
+def edit_checkpoint(change):
+    stored = json.loads(Path("eval.checkpoint").read_text())
+    change(stored)
+    stored["sha256"] = hashlib.sha256(json.dumps(stored["state"], sort_keys=True).encode()).hexdigest()
+    Path("eval.checkpoint").write_text(json.dumps(stored))
+
+
+def assert_as_released(result, name, left_out=()):
+    for key, want in json.loads(Path(name).read_text()).items():
+        if key in left_out:
+            assert key not in result
+        elif isinstance(want, float | dict):
+            assert result[key] == pytest.approx(want, rel=1e-5), key
+        else:
+            assert result[key] == want, key
+
+
+def test_a_checkpoint_resumes_with_its_own_batch_size(cli):
+    outcome, data = cli(*EVAL, "--json"), np.load("data.npz")
+    result, fresh = outcome.json, cli(*EVAL[:5], "--json").json
+    assert_as_released(result, "eval.json")
+    assert (result["resumed_rows"], result["batch_size"], outcome.err) == (2048, 256, "")
+    assert fresh["batch_size"] != 256 and fresh.keys() == result.keys()
+    assert [each["count"] for each in result["per_class"]] == np.bincount(data["label"]).tolist()
+    log_prob = log_softmax(onnxce.Session("model.onnx").run(x=data["x"].astype("f4"))["scores"])
+    assert_close(np.load("rows.npy"), -log_prob[np.arange(5000), data["label"]])
+    assert cli(*EVAL, "--json").json["resumed_rows"] == 5000
+    assert cli(*EVAL, "--batch-size", 8).refused("another batch_size")
+
+
+def test_a_checkpoint_of_perplexity(cli):
+    result = cli("perplexity", "lm.onnx", "tokens.npy", "--checkpoint", "perplexity.checkpoint", "--json").json
+    assert_as_released(result, "perplexity.json")
+    assert result["resumed_rows"] == 2303
+
+
+def test_a_checkpoint_outlives_a_change_to_a_built_in_profile(cli):
+    assert cli(*EVAL, "--target", "onnx").refused("another target")
+    edit_checkpoint(lambda stored: stored["fingerprint"]["target"].update(tile_bytes=1024, opsets=[11, 20]))
+    assert_as_released(cli(*EVAL, "--json").json, "eval.json")
+
+
+def test_a_figure_that_a_checkpoint_lacks_is_left_out(cli):
+    def forget(stored):
+        for name in ("in_top_k", "calibration", "per_class"):
+            del stored["state"]["totals"]["sums"][name]
+
+    edit_checkpoint(forget)
+    outcome = cli(*EVAL, "--json")
+    assert_as_released(outcome.json, "eval.json", left_out=["top_k", "top_k_accuracy", "calibration_error"])
+    assert "left out" in outcome.err and "top_k_accuracy, calibration_error, per_class" in outcome.err
+    again = cli(*EVAL, "--report", "report.html")
+    assert again.status == 0 and "accuracy" in again.out and "top-5" not in again.out and "left out" in again.err
+    edit_checkpoint(lambda stored: stored["state"]["totals"]["sums"].pop("share"))
+    assert cli(*EVAL).refused("damaged")
+
+
+def test_rows_without_a_checksum_must_add_up(cli):
+    ROWS.write_bytes(bytes(8) + ROWS.read_bytes()[8:])
+    assert cli(*EVAL).refused(ROWS.name, "damaged")
+
+
+@pytest.mark.parametrize(("weight", "resumes"), [("1,2,3,4,5", True), ("1e-7,1e-7,1e-7,1e-7,1e-8", False)])
+def test_totals_that_qnn_took_with_unscaled_weights_are_refused(cli, weight, resumes):
+    require("qnn")
+    Path("eval.checkpoint").unlink()
+    arguments = [*EVAL[:3], *EVAL[-2:], "--provider", "qnn", "--weight", weight, "--batch-size", 1000]
+    assert cli(*arguments).status == cli(*arguments).status == 0
+    edit_checkpoint(lambda stored: stored.pop("rows_crc32"))  # As the first release wrote it.
+    assert cli(*arguments).status == 0 if resumes else cli(*arguments).refused("class weights")
+
+
+def test_graph_metadata(cli):
+    assert cli("verify", "loss.onnx").status == 0
+    session = onnxce.Session("attached.onnx")
+    assert session.configuration.loss == onnxce.Loss(ignore_index=2) and session.attached_to == "scores"
+
+
+def test_a_configuration_and_a_profile(cli):
+    assert cli("export", "loss.toml", "-o", "new.onnx").status == 0
+    assert onnxce.Session("new.onnx").configuration == onnxce.Session("loss.onnx").configuration
+    assert len(onnx.load("new.onnx").graph.output) == 2 and onnxce.load_target("profile.toml").row_stacks == 8
