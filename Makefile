@@ -2,9 +2,10 @@
 
 PYTHON ?= python3
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+FROM_CONDA_FORGE = $(or $(CONDA),$(error $(@D) needs micromamba, mamba or conda)) create -y -q -p $(CURDIR)/$(@D) -c conda-forge
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system bench
+.PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench
 
 demo: .venv-demo/ready
 	.venv-demo/bin/onnxce verify models/digits/loss.toml --data models/digits/logits.npz
@@ -44,6 +45,9 @@ test-models: models/generated/ready
 test-system: .venv/ready
 	.venv/bin/pytest -q -m system
 
+test-lowest: .venv-lowest/ready
+	.venv-lowest/bin/pytest -q -n auto --maxprocesses 4
+
 # make bench ARGS="--provider cuda"
 bench: models/generated/ready
 	.venv-models/bin/python -m benchmarks $(ARGS)
@@ -77,9 +81,15 @@ models/generated/ready: .venv-models/ready
 	TQDM_DISABLE=1 .venv-models/bin/python models/make_language_models.py
 	touch $@
 
+# Ubuntu 24.04's Python, with each dependency at the lowest version that pyproject.toml allows.
+.venv-lowest/ready: pyproject.toml
+	$(FROM_CONDA_FORGE) python=3.12.3 pip
+	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/lowest.txt
+	$(@D)/bin/pip install -q -c $(@D)/lowest.txt -e ".[all]" hypothesis psutil pytest pytest-xdist
+	touch $@
+
 .vulkan/ready:
-	$(if $(CONDA),,$(error lavapipe comes from conda-forge, so this needs micromamba, mamba or conda))
-	$(CONDA) create -y -q -p $(CURDIR)/.vulkan -c conda-forge mesa-lavapipe libvulkan-loader
+	$(FROM_CONDA_FORGE) mesa-lavapipe libvulkan-loader
 	mkdir -p .vulkan/loader
 	ln -sf ../lib/libvulkan.so.1 .vulkan/loader/
 	touch $@

@@ -1,10 +1,43 @@
 import subprocess
 import sys
+import tomllib
 import venv
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+EXTRAS = PROJECT["optional-dependencies"]
+ALL = [
+    Requirement(line)
+    for lines in (PROJECT["dependencies"], *map(EXTRAS.get, Requirement(*EXTRAS["all"]).extras))
+    for line in lines
+]
+ARM = {
+    "windows": ({"sys_platform": "win32", "platform_machine": "ARM64"}, ["win_arm64"]),
+    "linux": (
+        {"sys_platform": "linux", "platform_machine": "aarch64"},
+        [f"manylinux_2_{glibc}_aarch64" for glibc in range(17, 35)] + ["manylinux2014_aarch64"],
+    ),
+}
+
+
+def test_every_dependency_has_a_lowest_version_for_ci_to_try():
+    assert [str(each) for each in ALL if not any(bound.operator == ">=" for bound in each.specifier)] == []
+
+
+@pytest.mark.system
+@pytest.mark.parametrize("system", ARM)
+def test_all_resolves_to_wheels_on_arm(tmp_path, system):
+    """`--platform` chooses wheels, but pip reads markers for the machine that it runs on. So they are read here."""
+    machine, platforms = ARM[system]
+    wanted = [f"{each.name}{each.specifier}" for each in ALL if not each.marker or each.marker.evaluate(machine)]
+    flags = ["--only-binary=:all:", "--python-version=3.12", *(f"--platform={name}" for name in platforms)]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "-d", tmp_path, *flags, *wanted], check=True)
+    wheels = {path.name.partition("-")[0] for path in tmp_path.glob("*.whl")}
+    assert {"onnxruntime", "onnxruntime_qnn", "tokenizers"} <= wheels and ("pyarrow" in wheels) == (system == "linux")
 
 
 @pytest.mark.system

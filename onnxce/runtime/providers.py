@@ -123,16 +123,18 @@ def find_backend(provider: Provider) -> Backend:
     name = provider.short_name
     known = KNOWN.get(name)
     options = {str(key): str(value) for key, value in provider.options.items()}
+    library = None
     if provider.library is not None:
         with reading(provider.library, "an execution provider's library") as library:
             _register(known.full_name if known else provider.name, str(library.absolute()))
     elif name in _built_in():
         return _built_in_backend(_built_in()[name], options, provider.device)
     elif known and known.plugin and importlib.util.find_spec(known.plugin):
-        _register(known.full_name, importlib.import_module(known.plugin).get_library_path())
+        library = Path(importlib.import_module(known.plugin).get_library_path())
+        _register(known.full_name, str(library))
 
     if devices := _plugin_devices(name):
-        return _plugin_backend(devices, options, provider.device or 0)
+        return _plugin_backend(devices, options, provider.device or 0, library)
     if provider.library is not None:
         offered = ", ".join(sorted({device.ep_name for device in ort.get_ep_devices()}))
         raise MissingProviderError(
@@ -200,7 +202,7 @@ def _plugin_devices(name: str) -> list[Any]:
     return [device for device in devices if device.device.type == best]
 
 
-def _plugin_backend(devices: list[Any], options: dict[str, str], index: int) -> Backend:
+def _plugin_backend(devices: list[Any], options: dict[str, str], index: int, library: Path | None) -> Backend:
     full_name = devices[0].ep_name
     if index >= len(devices):
         raise MissingProviderError(f"{full_name} has {len(devices)} device(s), so there is no device {index}")
@@ -208,7 +210,8 @@ def _plugin_backend(devices: list[Any], options: dict[str, str], index: int) -> 
     simulated = name in ("qnn", "webgpu") and device.device.type == ort.OrtHardwareDeviceType.CPU
     defaults = {}
     if name == "qnn" and not {"backend_path", "backend_type"} & options.keys():
-        folder = Path(device.ep_metadata["library_path"]).parent
+        # Older runtimes do not say where a device's library lies. Without a folder, the system's search finds it.
+        folder = Path(device.ep_metadata.get("library_path") or (library.absolute() if library else "")).parent
         defaults["backend_path"] = str(folder / ("QnnHtp.dll" if os.name == "nt" else "libQnnHtp.so"))
     if name == "qnn" and simulated:
         defaults["soc_model"] = "57"  # The simulator's default chip has no floating point.

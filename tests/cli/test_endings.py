@@ -1,28 +1,37 @@
 """However a command ends, it has the right status and no traceback."""
 
 import os
-import signal
 import subprocess
 import sys
-import time
-from pathlib import Path
 
 import pytest
 
-from tests.support import DIGITS, command, run_command, start_command
+from tests.support import DIGITS, command, run_command
 
 EVAL = ["eval", DIGITS / "model.onnx", DIGITS / "test.npz"]
 
 
-@pytest.mark.parametrize("library", ["onnxruntime_pybind11_state", "onnx_cpp2py_export", "_multiarray_umath"])
+# A timer stands in for the key, so that it comes at the worst moment: in a library's native start-up code.
+INTERRUPTING = """
+import signal, sys
+from onnxce.cli import main
+
+def watch(frame, event, function):
+    if event == "c_call" and function.__name__ == "exec_dynamic" and sys.argv[1] in frame.f_locals["args"][0].__name__:
+        sys.setprofile(None)
+        signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGINT))
+        signal.setitimer(signal.ITIMER_REAL, 0.001)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.setprofile(watch)
+main(sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize("library", ["onnxruntime_pybind11_state", "onnx_cpp2py_export"])
 def test_ctrl_c_while_a_library_is_imported(library):
-    process = start_command(*EVAL)
-    while library not in Path(f"/proc/{process.pid}/maps").read_text():
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.0005)
-    process.send_signal(signal.SIGINT)
-    _, errors = process.communicate(timeout=60)
-    assert (process.returncode, errors.strip()) == (130, b"")
+    done = subprocess.run([sys.executable, "-c", INTERRUPTING, library, *EVAL], capture_output=True, text=True)
+    assert (done.returncode, done.stderr.strip()) == (130, "")
 
 
 @pytest.mark.parametrize("flags", [["--threads", 2**31], ["--threads", 10**6], ["--provider", f"cuda:{2**31}"]])

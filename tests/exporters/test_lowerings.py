@@ -20,6 +20,8 @@ from tests.support import (
     random_inputs,
 )
 
+NEWEST_OPSET = min(onnxce.load_target("cpu").opsets[1], onnx.defs.onnx_opset_version())
+
 LOWERINGS = ["sce", "nll", "primitive"]
 
 
@@ -130,7 +132,7 @@ def assert_well_formed(model):
     configurations(),
     st.sampled_from(["float16", "bfloat16", "float32", "float64"]),
     st.sampled_from(["int32", "int64"]),
-    st.sampled_from([11, 12, 13, 17, 18, 21, 24, 28]),
+    st.sampled_from([11, 12, 13, 17, 18, 21, 24, NEWEST_OPSET]),
 )
 def test_random_configurations(configuration, dtype, label_dtype, opset):
     loss, shape, symbolic, outputs = configuration
@@ -152,7 +154,7 @@ def test_random_configurations_for_accelerators_on_the_cpu(configuration, target
     assert_well_formed(assert_matches_reference(loss, inputs, outputs, declared, target=target))
 
 
-@pytest.mark.parametrize("opset", range(11, 29))
+@pytest.mark.parametrize("opset", range(11, NEWEST_OPSET + 1))
 def test_every_opset(opset):
     check = Loss(axis=1, weight="input", label_smoothing=0.1)
     for lowering in lowerings_for(check, opset):

@@ -1,14 +1,16 @@
 """Columns of a Parquet file, streamed."""
 
+import sysconfig
 from collections.abc import Iterator
 from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, import_extra
+from onnxce.errors import InputError, UnsupportedError, import_extra
 from onnxce.files import reading
 from onnxce.npy_files import Openers, StoredArray
 
@@ -19,6 +21,10 @@ _PIECE_ROWS, _PIECE_VALUES = 64, 2**16
 
 
 def open_parquet(path: Path, resources: ExitStack) -> Any:
+    if sysconfig.get_platform() == "win-arm64" and find_spec("pyarrow") is None:
+        raise UnsupportedError(
+            f"{path}: Parquet needs pyarrow, which has no build for Windows on Arm; use .npz or .jsonl"
+        )
     parquet = import_extra("pyarrow.parquet", "data")
     with reading(path, _KIND):
         return resources.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
