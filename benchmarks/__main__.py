@@ -1,8 +1,10 @@
 """Run the benchmarks. Each checks its results against the reference before it prints them."""
 
 import argparse
+import compileall
 import os
 from importlib import import_module
+from pathlib import Path
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -19,6 +21,7 @@ allowed = ("speed", *ON_THE_CPU) if arguments.provider == "cpu" else ("speed",)
 if not set(arguments.parts) <= set(allowed):
     parser.error(f"on {arguments.provider}, the parts are {', '.join(allowed)}")
 
+compileall.compile_dir(Path(__file__).parent.parent / "onnxce", quiet=1)  # As installing does.
 print(describe_machine())
 for part in arguments.parts or allowed:
     if part == "speed":

@@ -66,7 +66,7 @@ class Loss:
             object.__setattr__(self, field, value)
         if self.soft_label and self.ignore_index != Loss.ignore_index:
             warnings.warn(
-                f"ignore_index {self.ignore_index} has no effect: soft labels have no ignored rows",
+                f"ignore_index {self.ignore_index} has no effect: soft labels have no ignored positions",
                 OnnxceWarning,
                 stacklevel=3,
             )

@@ -39,7 +39,7 @@ def reference(
         scores = np.moveaxis(input, axis, -1).astype(np.float64, order="C")
         log_prob = _log_prob(loss, scores)
         coefficient, share = _coefficients(loss, label, weight, scores.shape[-1])
-        rows = -np.where(coefficient == 0, 0.0, coefficient * log_prob).sum(axis=-1)
+        losses = -np.where(coefficient == 0, 0.0, coefficient * log_prob).sum(axis=-1)
         total_weight = share.sum()
         scale = 1.0
         if loss.reduction == "mean":
@@ -54,9 +54,9 @@ def reference(
     result = {name: np.moveaxis(values, -1, axis) for name, values in per_class.items()}
     result["total_weight"] = np.asarray(total_weight)
     if loss.reduction == "none":
-        result["loss"] = rows.reshape(loss.position_shape(input.shape)) + 0.0
+        result["loss"] = losses.reshape(loss.position_shape(input.shape)) + 0.0
     else:
-        result["loss"] = np.asarray(rows.sum() * scale + 0.0 if scale else 0.0)
+        result["loss"] = np.asarray(losses.sum() * scale + 0.0 if scale else 0.0)
     return {name: result[name] for name in outputs}
 
 
@@ -71,7 +71,7 @@ def _log_prob(loss: Loss, scores: Array) -> Array:
 
 
 def _coefficients(loss: Loss, label: Array, weight: Array | None, classes: int) -> tuple[Array, Array]:
-    """What multiplies each `-log p` in a row's loss, and each row's share of the total weight."""
+    """What multiplies each `-log p` in a position's loss, and each position's share of the total weight."""
     if loss.soft_label:
         counted = np.ones((*label.shape[:-1], 1))
         exact = label.astype(np.float64)

@@ -29,7 +29,10 @@ _LARGE_MODEL_BYTES = 2**23
 class Engine:
     """Loads a serialized model on a provider, and runs it on arrays that the caller has checked."""
 
-    def __init__(self, model: bytes, provider: Provider, weights_folder: str | None = None) -> None:
+    def __init__(
+        self, model: bytes, provider: Provider, weights_folder: str | None = None, without: Sequence[str] = ()
+    ) -> None:
+        """`without` names rewrites that ONNX Runtime is not to make."""
         ort.set_default_logger_severity(_FATAL_ONLY)
         self.backend = backend = find_backend(provider)
         options = ort.SessionOptions()
@@ -54,7 +57,7 @@ class Engine:
         with _as_file_if_large(model) if weights_folder is None else nullcontext(model) as source:
             try:
                 with nullcontext() if backend.full_name == CPU else silenced():
-                    self._session = self._start(source, options)
+                    self._session = self._start(source, options, without)
             except Exception as error:  # ONNX Runtime's errors share no base class.
                 raise ProviderError(self._why_not_loaded(error)) from None
         if backend.full_name not in self._session.get_providers():
@@ -62,13 +65,15 @@ class Engine:
         signature = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(value.type == _BFLOAT16 for value in signature)
 
-    def _start(self, model: bytes | str, options: Any) -> Any:
+    def _start(self, model: bytes | str, options: Any, without: Sequence[str]) -> Any:
         backend, providers = self.backend, None
         if backend.plugin_device is not None:
             options.add_provider_for_devices([backend.plugin_device], backend.options)
         else:
             providers = [(backend.full_name, backend.options)]
-        return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+        return ort.InferenceSession(
+            model, options, providers=providers, enable_fallback=False, disabled_optimizers=without
+        )
 
     def _why_not_loaded(self, error: Exception) -> str:
         name = self.backend.full_name

@@ -46,7 +46,9 @@ class Session:
         serialized, folder = serialize_in_place(opened)
         del opened
         self._breaks_on_empty = chosen.target.has("empty_tensors")
-        self.engine = Engine(serialized, chosen, folder)
+        # Older runtimes merge the Pad of a pooled sum into its AveragePool on the CPU, and then refuse the result.
+        may_pool = self.configuration is not None and "float64" not in self.configuration.target.types
+        self.engine = Engine(serialized, chosen, folder, without=["Pad_Fusion"] if may_pool else [])
 
     @property
     def provider(self) -> str:

@@ -222,10 +222,10 @@ def _draw(
 ) -> dict[str, Array]:
     loss, classes = config.loss, sizes[config.axis]
     others = tuple(size for axis, size in enumerate(sizes) if axis != config.axis)
-    rows = math.prod(others)
-    logits, label = random.standard_normal((rows, classes)), random.integers(0, classes, rows)
-    draft = _Draft(random, logits, label, np.zeros(rows, bool), np.zeros(rows, bool))
-    if rows:
+    positions = math.prod(others)
+    logits, label = random.standard_normal((positions, classes)), random.integers(0, classes, positions)
+    draft = _Draft(random, logits, label, np.zeros(positions, bool), np.zeros(positions, bool))
+    if positions:
         shape(draft)
 
     def arrange(values: Array) -> Array:

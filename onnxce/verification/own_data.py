@@ -41,10 +41,10 @@ def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case
         warnings.warn(
             "the data's array 'weight' is not used, since the loss has no weight input", OnnxceWarning, stacklevel=5
         )
-    rows = reference(replace(config.loss, reduction="none"), **arrays, outputs=["loss"])["loss"]
-    if np.isnan(rows).any():
+    losses = reference(replace(config.loss, reduction="none"), **arrays, outputs=["loss"])["loss"]
+    if np.isnan(losses).any():
         raise InputError(
-            f"the loss is NaN at {first_position(np.isnan(rows))}: the input is NaN or not {config.loss.input_kind}"
+            f"the loss is NaN at {first_position(np.isnan(losses))}: the input is NaN or not {config.loss.input_kind}"
         )
     if config.loss.input_kind != "probs":  # A mask such as -1e9 is -inf in float16.
         arrays["input"] = np.where(arrays["input"] < -np.float64(largest(precision)), -np.inf, arrays["input"])

@@ -71,14 +71,18 @@ class _Resident:
         self._idle: threading.Timer | None = None
 
     def run(self, job: Job, shard: Shard) -> ShardResult:
-        with self._lock, blaming_this_process():
-            try:
+        try:
+            with self._lock, blaming_this_process():
                 if self._worker is None or self._worker.job.key != job.key:
                     self._free()
                     self._worker = Worker.among_others(job, 0)
-                return self._worker.run(shard)
-            finally:
-                self._free_after(0 if job.key in self._ended else _IDLE_SECONDS)
+                try:
+                    return self._worker.run(shard)
+                finally:
+                    self._free_when_idle()
+        finally:
+            if job.key in self._ended:  # Asked after the lock is let go, or `end` could come in between.
+                self._free()
 
     def end(self, key: str) -> None:
         """Does not wait for a shard that is running, which frees the sessions itself."""
@@ -86,13 +90,10 @@ class _Resident:
         if (worker := self._worker) is not None and worker.job.key == key:
             self._free()
 
-    def _free_after(self, seconds: float) -> None:
+    def _free_when_idle(self) -> None:
         if self._idle is not None:
             self._idle.cancel()
-        if not seconds:
-            self._free()
-            return
-        self._idle = threading.Timer(seconds, self._free)
+        self._idle = threading.Timer(_IDLE_SECONDS, self._free)
         self._idle.daemon = True
         self._idle.start()
 

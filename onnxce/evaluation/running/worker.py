@@ -47,7 +47,8 @@ class Worker:
 
     def results(self, shards: Iterable[Shard]) -> Iterator[ShardResult]:
         """The lanes go on into the next shard while one is being finished."""
-        metrics, losses = self.job.metrics.fresh(), []
+        metrics = self.job.metrics.fresh()
+        losses: list[Array] = []
         for shard, of_batch, kept in self._lanes.map(self._score, self._batches(shards)):
             if of_batch is None:
                 yield ShardResult(shard.file, metrics, self._scorer.conditions(), losses)

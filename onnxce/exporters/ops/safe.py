@@ -147,7 +147,7 @@ class Ops(Builder):
         """Whether ONNX Runtime's LogSoftmax can leave the tolerance.
 
         In float32 its running sum drops small terms (1.5e-4 off at 50,257 peaked classes).
-        In float64 it gives finite numbers for a row with a NaN.
+        In float64 it gives finite numbers for a position with a NaN.
         """
         if self.target.has("float16_range"):
             return False

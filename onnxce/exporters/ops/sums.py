@@ -48,7 +48,7 @@ def _lengthened(op: Builder, target: Target, values: ir.Value, count: int, fille
     last = len(shape_of(values)) - 1
     if target.supports("Pad"):
         return op.Pad(values, [0] * (2 * last + 1) + [count], filler, name="padded")
-    # Shaped by a slice, since a constant for every row would swell the file.
+    # Shaped by a slice, since a constant for every position would swell the file.
     fillers = filled_like(op, op.Slice(values, [0], [count], [last], name="filler_shape"), filler)
     return op.Concat(values, fillers, axis=last, name="padded")
 
