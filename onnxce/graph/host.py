@@ -10,6 +10,7 @@ from onnxce.errors import InputError, whole_number
 from onnxce.graph.builder import Builder, all_values, declare, dtype_of, shape_of
 
 _MOST_LISTED = 12
+_MANY_EXAMPLES = 2**20  # So that tensors computed from the weights alone hardly count.
 _STATE_NAMES = ("present", "last_hidden_state", "hidden_states", "pooler_output")
 _MADE_BY = {"probs": ("Softmax", "QLinearSoftmax"), "log_probs": ("LogSoftmax",)}
 # Operators that pass values on much as they are.
@@ -111,6 +112,22 @@ def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
             value.shape = ir.Shape(
                 [sizes.get(size, size) if isinstance(size, str) else size for size in shape_of(value)]
             )
+
+
+def widest_tensor(model: ir.Model) -> int | None:
+    """The most numbers that any tensor holds for one example, if every size can be inferred. It edits the model."""
+    drop_unused(model)
+    computed = [value for node in model.graph.all_nodes() for value in node.outputs if value.name]
+    for value in computed:
+        value.shape = None  # A declaration may be stale.
+    for value in model.graph.inputs:
+        if value.shape and not value.is_initializer():
+            value.shape = ir.Shape([_MANY_EXAMPLES, *value.shape[1:]])
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    shapes = [value.shape for value in computed]
+    if model.functions or any(shape is None or shape.is_dynamic() for shape in shapes):
+        return None
+    return max((math.prod(shape.numpy()) for shape in shapes if shape), default=0) // _MANY_EXAMPLES
 
 
 def free_names(model: ir.Model, names: Iterable[str]) -> None:

@@ -1,7 +1,7 @@
 """A user's model, read once, and what is known of it without running it."""
 
-import math
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +11,13 @@ from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.exporters.attach import check_host
 from onnxce.files import Snapshot
-from onnxce.graph.builder import all_values, fixed, shape_of
+from onnxce.graph.builder import all_values, shape_of
 from onnxce.graph.head import PER_BATCH_QUANTISERS
-from onnxce.graph.host import find_logits
+from onnxce.graph.host import find_logits, widest_tensor
 from onnxce.graph.model_files import ModelLike, read_model, weight_files
 from onnxce.graph.signature import input_specs
 
-# Below this, the cost of a call outweighs the model's own work on a few hundred examples.
+# Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
 
 
@@ -64,10 +64,12 @@ class Model:
         weights = map(ir.convenience.get_const_tensor, all_values(graph))
         self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
 
-    @property
-    def logits_an_example(self) -> int | None:
-        """How many, if the model declares it."""
-        return math.prod(fixed(size) or 0 for size in (self.declared_logits or [None] * 2)[1:]) or None
+    @cached_property
+    def width(self) -> int | None:
+        """The most numbers in one tensor for one example, on the way to the logits."""
+        copy, logits = self.editable()
+        copy.graph.outputs.append(logits)
+        return widest_tensor(copy)
 
     def editable(self) -> tuple[ir.Model, ir.Value]:
         """A copy without outputs, and its logits."""

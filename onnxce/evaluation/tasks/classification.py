@@ -19,7 +19,7 @@ from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
 from onnxce.files import Snapshot
 
 _USUAL_BATCH, _BATCH_BYTES, _BATCH_LABELS = 256, 2**23, 2**12
-# A small model's batch grows until its inputs and logits are this large, and still fit the cache.
+# A small model's batch grows until its inputs and widest tensor are this large, and still fit the cache.
 _GROWN_BYTES, _GROWN_LABELS = 2**22, 2**13
 _BATCHES_A_SHARD = 8
 
@@ -83,9 +83,9 @@ class StreamedClassification(Classification):
 def _suitable_batch_size(setup: Setup, table: Table) -> int:
     example_bytes, labels = max(table.example_bytes, 1), max(table.labels_an_example, 1)
     size = max(min(_USUAL_BATCH, _BATCH_BYTES // example_bytes, _BATCH_LABELS // labels), 1)
-    logits = [model.logits_an_example or 0 for model in setup.models]
-    if setup.can_regroup and all(model.is_small for model in setup.models) and all(logits):
-        return max(size, min(_GROWN_BYTES // (example_bytes + 4 * sum(logits)), _GROWN_LABELS // labels))
+    if setup.can_regroup and all(model.is_small and model.width for model in setup.models):
+        width = sum(model.width or 0 for model in setup.models)
+        return max(size, min(_GROWN_BYTES // (example_bytes + 4 * width), _GROWN_LABELS // labels))
     return size
 
 

@@ -43,6 +43,16 @@ def linear(features, classes, batch="batch"):
     return build([node("MatMul", "x w", "logits")], inputs, outputs, weights)
 
 
+def wide_inside(width, first="Relu"):
+    """Few weights and few logits, with much between them, as in a convolutional network."""
+    weights = {"in": np.ones((6, width), "f4"), "out": np.ones((width, 5), "f4") / width}
+    nodes = [node("MatMul", "x in", "wide"), node("MatMul", "active out", "logits")]
+    nodes.insert(1, node(first, "wide", "active", domain=None if first == "Relu" else "com.microsoft"))
+    model = build(nodes, [tensor("x", "f4", ["batch", 6])], [tensor("logits", "f4", ["batch", 5])], weights)
+    model.graph.value_info.append(tensor("active", "f4", ["batch", width]))
+    return model
+
+
 @pytest.mark.parametrize(
     ("model", "options", "size"),
     [
@@ -51,6 +61,9 @@ def linear(features, classes, batch="batch"):
         (classifier(), {"target": "portable"}, 256),
         (linear(6, 5, batch=32), {}, 32),
         (linear(6, 1016), {}, 1024),
+        (wide_inside(1016), {}, 1024),
+        (wide_inside(8000), {}, 256),
+        (wide_inside(8, "Gelu"), {}, 256),
         (classifier(), {"baseline": linear(6, 5, batch=64)}, 64),
     ],
 )
