@@ -27,6 +27,10 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, so it need not search its libraries' objects for garbage.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
+    if sys.stdout is None:
+        complain("error: standard output is closed")
+        sys.exit(BAD_INPUT)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A file's name may be beyond the terminal's encoding.

@@ -38,9 +38,10 @@ def silenced() -> Iterator[None]:
 def _redirect() -> None:
     _flush()
     with open(os.devnull, "wb") as sink:
-        for descriptor in (1, 2):
-            _saved[descriptor] = os.dup(descriptor)
-            os.dup2(sink.fileno(), descriptor)
+        for descriptor, stream in ((1, sys.__stdout__), (2, sys.__stderr__)):
+            if stream is not None:  # If it was closed from the start, its number may now be some file's.
+                _saved[descriptor] = os.dup(descriptor)
+                os.dup2(sink.fileno(), descriptor)
 
 
 def _restore() -> None:
@@ -52,7 +53,7 @@ def _restore() -> None:
 
 
 def _flush() -> None:
-    sys.stdout.flush()
-    sys.stderr.flush()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
     if os.name == "posix":
         ctypes.CDLL(None).fflush(None)

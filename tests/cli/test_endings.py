@@ -58,6 +58,17 @@ def test_an_error_with_nowhere_to_go():
     os.close(writer)
 
 
+@pytest.mark.parametrize(("closed", "status", "words"), [(1, 2, "standard output is closed"), (2, 0, "97.22%")])
+def test_a_stream_that_is_closed_from_the_start(closed, status, words):
+    done = run_command(*EVAL, preexec_fn=lambda: os.close(closed))
+    assert done.returncode == status and words in done.stdout + done.stderr
+
+
+def test_a_program_without_standard_streams_can_silence_a_provider():
+    program = "from onnxce.runtime.native_output import silenced\nwith silenced(): pass"
+    subprocess.run([sys.executable, "-c", program], check=True, preexec_fn=lambda: os.closerange(1, 3))
+
+
 def test_a_name_that_the_terminal_cannot_encode(tmp_path):
     environment = os.environ | {"PYTHONIOENCODING": "cp1252"}
     done = run_command("export", "--shape", "4,5", "-o", "損失.onnx", cwd=tmp_path, env=environment)

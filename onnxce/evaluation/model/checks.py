@@ -91,7 +91,7 @@ def _has_nan(array: Array) -> bool:
     return bool(np.isnan(array if array.itemsize < 4 else array.max(initial=0)).any())
 
 
-def refuse_nan(batch: Batch, counts: Array, loss: Array, input_kind: str) -> None:
+def refuse_nan(batch: Batch, counts: Array, loss: Array, mass: Array | None, input_kind: str) -> None:
     """A device may lose a NaN, so the data is checked as well as the loss."""
     for name, array in (*batch.arrays.items(), ("the labels", batch.label)):
         if is_float(array.dtype) and _has_nan(array):
@@ -104,3 +104,7 @@ def refuse_nan(batch: Batch, counts: Array, loss: Array, input_kind: str) -> Non
             f"the loss is NaN at {batch.describe(example, index)}: "
             f"the model's output there is NaN, infinite or not {input_kind}"
         )
+    # The loss of probabilities reads the label's class alone, but their sum reads every class.
+    if input_kind != "logits" and mass is not None and (spoilt := np.isnan(mass) & counts).any():
+        example, *index = first_position(spoilt)
+        raise InputError(f"there is a NaN in the model's output at {batch.describe(example, index)}")

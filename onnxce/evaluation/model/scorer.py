@@ -14,6 +14,7 @@ from onnxce.evaluation.model.checks import checked_label, refuse_nan, refuse_oth
 from onnxce.evaluation.model.compiling import Compiled, trial_run
 from onnxce.evaluation.model.feeding import Feeder
 from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes, named_sizes
+from onnxce.evaluation.model.measurements import mass
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scoring_graph import GRID, Scoring
@@ -61,7 +62,7 @@ class Scorer:
         figures, label = {name: values[:examples] for name, values in figures.items()}, label[:examples]
         classes = label.argmax(axis) if loss.soft_label else label
         counts = np.full(classes.shape, True) if loss.soft_label else classes != loss.ignore_index
-        refuse_nan(batch, counts, figures["loss"], loss.input_kind)
+        refuse_nan(batch, counts, figures["loss"], figures.get(mass.__name__), loss.input_kind)
         soft_label = np.moveaxis(label, axis, -1) if loss.soft_label else None
         return Scored(batch, counts, figures | {"label": classes}, shape[axis], soft_label, baseline)
 

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError
+from onnxce.evaluation.model.measurements import log_prob
 from onnxce.exporters.losses.positions import Extras, Measurement
 from onnxce.exporters.lowering import lower
 from onnxce.exporters.ops import Ops, read_back
@@ -64,6 +65,7 @@ class ScoringGraph:
         declare(logits, config.dtype, shape)
         head, self.head = choose_head(config, logits, scoring.fuse)
         self.config, self._is_matrix = config, head is not None or is_matrix(config, has_extras=True)
+        self._classes = actual[axis]
 
         op = (MeasuringOps if MeasuringOps.suits(target) else Ops)(model.graph, config.opset, target, "onnxce/")
         label = op.input(op.unique("label"), *config.inputs()["label"])
@@ -93,23 +95,22 @@ class ScoringGraph:
                 arrays.append(baseline.reshape(-1, baseline.shape[-1]))
             else:
                 positions = config.loss.position_shape(label.shape) if config.loss.soft_label else label.shape
-                arrays.append(np.moveaxis(baseline.reshape(*positions, -1), -1, config.axis))
+                arrays.append(np.moveaxis(baseline.reshape(*positions, self._classes), -1, config.axis))
         return dict(zip(self._inputs, arrays, strict=True))
 
     def figures(self, results: Mapping[str, Array], positions: tuple[int, ...]) -> dict[str, Array]:
-        """Each output in the shape of the positions. One with a value for each class gets those as a last axis."""
+        """Each output in the shape of the positions. `log_prob` gets the classes as a last axis."""
         figures = {}
         for name in self.outputs.keys() - {GRID}:
             values = results[self.outputs[name]]
             if name in self._units:
                 values, unit = read_back(self.config.target, values), self._units[name]
                 values = values if unit == 1 else values * unit
-            if values.size == math.prod(positions):
-                figures[name] = values.reshape(positions)
+            if name == log_prob.__name__:
+                values = np.moveaxis(values, 1 if self._is_matrix else self.config.axis, -1)
+                figures[name] = values.reshape(*positions, self._classes)
             else:
-                figures[name] = np.moveaxis(values, 1 if self._is_matrix else self.config.axis, -1).reshape(
-                    *positions, -1
-                )
+                figures[name] = values.reshape(positions)
         return figures
 
     @property

@@ -79,7 +79,7 @@ class Checkpoint:
             )
         asked = self._setup.options.batch_size
         ours = self._fingerprint | ({"batch_size": asked} if asked else {})
-        if changed := differences(ours, stored["fingerprint"], self._setup.scoring.target):
+        if changed := differences(ours, stored["fingerprint"]):
             raise InputError(
                 f"the checkpoint {self.path} is from another job, with another {', '.join(changed)}; "
                 "delete it or choose another file"

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from onnxce.evaluation.tasks.task import Task
-from onnxce.targets import Target, built_in_names, load_target
+from onnxce.targets import built_in_names, load_target
+
+_BUILT_IN = "target is built in"
 
 
 def fingerprint(task: Task) -> dict[str, Any]:
     """All that decides the figures, but for the sizes of batch and shard. Workers, devices and paths do not."""
-    setup, options = task.setup, task.setup.options
+    setup, options, target = task.setup, task.setup.options, task.setup.scoring.target
     provider, loss = options.providers[0], asdict(setup.scoring.loss)
     loss["weight"] = loss["weight"] and hashlib.sha256(repr(loss["weight"]).encode()).hexdigest()
     entries = {
@@ -27,7 +29,8 @@ def fingerprint(task: Task) -> dict[str, Any]:
             {str(key): str(value) for key, value in provider.options.items()},
             provider.allow_fallback,
         ],
-        "target": setup.scoring.target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
+        "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
+        _BUILT_IN: target.name in built_in_names() and target == load_target(target.name),
         "logits": setup.logits,
         "fuse": options.fuse,
         "top_k": options.top_k,
@@ -38,11 +41,12 @@ def fingerprint(task: Task) -> dict[str, Any]:
     return dict(json.loads(json.dumps(entries)))
 
 
-def differences(ours: Mapping[str, Any], stored: Mapping[str, Any], target: Target) -> list[str]:
+def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:
     """A built-in profile may change between releases, so it is known by its name alone."""
-    changed = [key for key, value in ours.items() if stored.get(key) != value]
-    is_built_in = target.name in built_in_names() and target == load_target(target.name)
-    return [key for key in changed if not (key == "target" and is_built_in and stored[key]["name"] == target.name)]
+    # The first release did not say whether a profile was built in.
+    by_name = ours[_BUILT_IN] and stored.get(_BUILT_IN, True) and stored["target"]["name"] == ours["target"]["name"]
+    settled = (_BUILT_IN, "target") if by_name else (_BUILT_IN,)
+    return [key for key, value in ours.items() if key not in settled and stored.get(key) != value]
 
 
 def _digest(files: Iterable[Path]) -> str:

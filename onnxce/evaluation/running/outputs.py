@@ -1,7 +1,7 @@
 """The files that a run writes. A failure to write them never costs its figures."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -25,14 +25,14 @@ def check_output_files(options: Options, inputs: list[Path]) -> None:
 
 
 class Outputs:
-    """Opening them brings `state` up to the checkpoint. After a failure nothing more is written."""
+    """Opening them brings `state` up to the checkpoint. A file that fails once is not written again."""
 
     def __init__(self, task: Task, state: State, resources: ExitStack) -> None:
         options, self._state = task.setup.options, state
         self._checkpoint: Checkpoint | None = None
         self._losses: SavedLosses | None = None
-        self._failure: str | None = None
-        self._warned = False
+        self._failures: list[str] = []
+        self._warned = 0
         if options.checkpoint is not None:
             self._checkpoint = Checkpoint(Path(options.checkpoint), task, resources)
             self._checkpoint.load_into(state)
@@ -42,30 +42,36 @@ class Outputs:
 
     def record(self, losses: Iterable[Array]) -> None:
         """After each shard."""
-        if self._failure and not self._warned:
-            self._warned = True
-            warnings.warn(f"{self._failure}; the run goes on, and saves nothing more", OnnxceWarning, stacklevel=4)
-        self._attempt(lambda: self._save(losses, last=False))
+        for failure in self._failures[self._warned :]:
+            warnings.warn(f"{failure}; the run goes on without that file", OnnxceWarning, stacklevel=4)
+        self._warned = len(self._failures)
+        self._save(losses, last=False)
 
     def finish(self, result: Result) -> None:
-        self._attempt(lambda: self._save((), last=True))
-        if self._losses is not None:
-            self._attempt(self._losses.finish)
-        if self._failure:
-            raise UnsavedError(self._failure, result)
-
-    def _attempt(self, write: Callable[[], None]) -> None:
-        try:
-            if not self._failure:
-                write()
-        except InputError as error:
-            self._failure = str(error)
+        self._save((), last=True)
+        if self._failures:
+            raise UnsavedError("; ".join(self._failures), result)
 
     def _save(self, losses: Iterable[Array], last: bool) -> None:
-        for of_batch in losses:
-            assert self._losses is not None
-            self._losses.append(of_batch)
-        if self._checkpoint is not None and self._state.totals.count and (last or self._checkpoint.is_due):
+        checkpoint = self._checkpoint
+        is_due = checkpoint is not None and self._state.totals.count and (last or checkpoint.is_due)
+        try:
             if self._losses is not None:
-                self._losses.sync()
-            self._checkpoint.save(self._state)
+                for of_batch in losses:
+                    self._losses.append(of_batch)
+                if is_due:
+                    self._losses.sync()
+            if checkpoint is not None and is_due:
+                self._save_checkpoint(checkpoint)
+            if self._losses is not None and last:
+                self._losses.finish()
+        except InputError as error:
+            self._failures.append(str(error))
+            self._losses = self._checkpoint = None  # A checkpoint must not get ahead of its rows.
+
+    def _save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        try:
+            checkpoint.save(self._state)
+        except InputError as error:
+            self._failures.append(str(error))
+            self._checkpoint = None

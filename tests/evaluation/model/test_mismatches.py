@@ -35,6 +35,19 @@ def test_the_right_kind_of_scores_gives_none(kind):
     assert_close(onnxce.evaluate(MODEL, {"x": SCORES[kind], "label": LABEL}, Loss(kind), baseline=MODEL).loss, WANT)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", SCORES)
+def test_a_nan_that_the_model_gives_for_another_class_than_the_label(kind):
+    ports = [tensor(name, "f4", ["n", 5]) for name in ("x", "divisor", "y")]
+    model = build([node("Div", "x divisor", "y")], ports[:2], ports[2:], {})
+    data = {"x": SCORES[kind].copy(), "divisor": np.ones((40, 5)), "label": LABEL.copy()}
+    data["x"][7, LABEL[7] - 1] = data["divisor"][7, LABEL[7] - 1] = 0
+    with pytest.raises(onnxce.InputError, match=r"NaN.* at row 7"):
+        onnxce.evaluate(model, data, Loss(kind))
+    data["label"][7] = -100
+    assert onnxce.evaluate(model, data, Loss(kind)).count == 39
+
+
 def averaged_probabilities():
     nodes = [node("Softmax", "x", "p"), node("Mean", "p p", "y")]
     return build(nodes, [tensor("x", "f4", ["n", 5])], [tensor("y", "f4", ["n", 5])], {})

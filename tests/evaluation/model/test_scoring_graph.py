@@ -66,3 +66,12 @@ def test_class_weights_come_back_in_their_own_unit(scale, options):
     result = onnxce.evaluate(identity(["n", 3]), {"x": scores, "label": label}, loss, target="portable")
     want = onnxce.reference(loss, scores, label)
     np.testing.assert_allclose([result.loss, result.total_weight], [want["loss"], want["total_weight"]], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2, 21, 4, 3), 1), ((2, 3, 4, 21), 3)])
+def test_a_batch_without_positions_beside_a_baseline(shape, axis):
+    scores = np.random.default_rng(0).normal(size=shape).astype("f4")
+    model = identity([21 if index == axis else f"size_{index}" for index in range(4)])
+    batches = [{"x": x, "label": x.argmax(axis)} for x in (scores, scores[:, :, :0])]
+    result = onnxce.evaluate(model, batches, Loss(axis=axis), baseline=model)
+    assert (result.count, result.accuracy, result.kl) == (24, 1, 0)

@@ -116,3 +116,25 @@ def test_the_error_carries_the_result():
     Path("rows.npy").rmdir()
     assert caught.value.result.loss == evaluate().loss
     assert_right(caught.value.result)
+
+
+def test_the_rows_survive_a_checkpoint_that_cannot_be_written(monkeypatch):
+    def block():
+        Path("state.json").unlink()
+        Path("state.json").mkdir()
+
+    monkeypatch.setattr("onnxce.evaluation.running.checkpoint.Checkpoint.is_due", True)
+    with (
+        pytest.warns(onnxce.OnnxceWarning, match="goes on without"),
+        pytest.raises(onnxce.InputError, match=r"cannot write state\.json") as caught,
+    ):
+        evaluate(block)
+    assert_right(caught.value.result)
+
+
+def test_a_profile_of_ones_own_is_not_the_built_in_one_of_its_name():
+    own = onnxce.load_target("portable").model_copy(update={"hazards": ()})
+    for resumed in (0, 400):
+        assert onnxce.evaluate("m.onnx", "data", checkpoint="state.json", target=own).resumed_rows == resumed
+    with pytest.raises(onnxce.InputError, match="another target"):
+        onnxce.evaluate("m.onnx", "data", checkpoint="state.json", target="portable")
