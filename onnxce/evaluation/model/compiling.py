@@ -42,7 +42,8 @@ class Compiled:
         if not scoring.is_static:  # No other shape will need a graph of its own.
             model.file.release()
         del edited, logits
-        gc.collect()  # A graph refers to itself, and may hold the weights.
+        if not model.is_small:
+            gc.collect()  # A graph refers to itself, and may hold the weights.
         self._engine = Engine(serialized, provider, folder)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

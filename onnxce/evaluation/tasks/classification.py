@@ -19,8 +19,7 @@ from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
 from onnxce.files import Snapshot
 
 _USUAL_BATCH, _BATCH_BYTES, _BATCH_LABELS = 256, 2**23, 2**12
-# A small model's batch grows until its inputs and widest tensor are this large, and still fit the cache.
-_GROWN_BYTES, _GROWN_LABELS = 2**22, 2**13
+_GROWN_LABELS = 2**14  # For a small model, where the cost of each batch in Python would otherwise show.
 _BATCHES_A_SHARD = 8
 
 
@@ -85,7 +84,7 @@ def _suitable_batch_size(setup: Setup, table: Table) -> int:
     size = max(min(_USUAL_BATCH, _BATCH_BYTES // example_bytes, _BATCH_LABELS // labels), 1)
     if setup.can_regroup and all(model.is_small and model.width for model in setup.models):
         width = sum(model.width or 0 for model in setup.models)
-        return max(size, min(_GROWN_BYTES // (example_bytes + 4 * width), _GROWN_LABELS // labels))
+        return max(size, min(_BATCH_BYTES // (example_bytes + 4 * width), _GROWN_LABELS // labels))
     return size
 
 

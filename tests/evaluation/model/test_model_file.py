@@ -56,19 +56,19 @@ def wide_inside(width, first="Relu"):
 @pytest.mark.parametrize(
     ("model", "options", "size"),
     [
-        (classifier(), {}, 8192),
+        (classifier(), {}, 16384),
         (classifier(), {"batch_size": 100}, 100),
         (classifier(), {"target": "portable"}, 256),
         (linear(6, 5, batch=32), {}, 32),
-        (linear(6, 1016), {}, 1024),
-        (wide_inside(1016), {}, 1024),
-        (wide_inside(8000), {}, 256),
+        (linear(6, 1016), {}, 2048),
+        (wide_inside(1016), {}, 2048),
+        (wide_inside(9000), {}, 256),
         (wide_inside(8, "Gelu"), {}, 256),
         (classifier(), {"baseline": linear(6, 5, batch=64)}, 64),
     ],
 )
 def test_the_batch_size_suits_the_model_and_is_stated(model, options, size):
-    data = {"x": np.random.default_rng(0).normal(size=(9000, 6)).astype("f4"), "label": np.arange(9000) % 5}
+    data = {"x": np.random.default_rng(0).normal(size=(17000, 6)).astype("f4"), "label": np.arange(17000) % 5}
     assert onnxce.evaluate(model, data, **options).batch_size == size
 
 
