@@ -12,7 +12,7 @@ from onnxce.dtypes import HALF_TYPES, LABEL_TYPES, input_type_name, largest, typ
 from onnxce.errors import InputError, blaming, brief, choose, whole_number
 from onnxce.files import PathLike, known_keys, read_toml
 from onnxce.loss import OUTPUTS, Dimension, Loss, Shape, require_loss
-from onnxce.targets import LOWERINGS, Target, TargetLike, built_in_names, load_target
+from onnxce.targets import LOWERINGS, Target, TargetLike, is_built_in, load_target
 from onnxce.targets.target import FIRST_OPSET
 
 METADATA_KEY = "onnxce"
@@ -123,11 +123,10 @@ class Configuration:
 
     def to_metadata(self, attached_to: str | None = None) -> str:
         """The JSON that a graph carries. A user's target goes in whole, so that the file stands alone."""
-        built_in = self.target.name in built_in_names() and self.target == load_target(self.target.name)
         record = {key: getattr(self, key) for key in EXPORT_KEYS} | {
             "format_version": FORMAT_VERSION,
             "loss": {key: getattr(self.loss, key) for key in LOSS_KEYS},
-            "target": self.target.name if built_in else self.target.model_dump(),
+            "target": self.target.name if is_built_in(self.target) else self.target.model_dump(),
             "attached_to": attached_to,
         }
         return json.dumps(record, sort_keys=True)

@@ -26,6 +26,11 @@ def load_target(target: TargetLike, folder: PathLike = "") -> Target:
     return _read_built_in(path) if path.parent == _FOLDER else _read(path)
 
 
+def is_built_in(target: Target) -> bool:
+    """Not by its name alone, which a user's edited copy may keep."""
+    return target.name in built_in_names() and target == load_target(target.name)
+
+
 def profile_text(target: PathLike) -> str:
     """A valid profile as it is written, to copy and adapt."""
     load_target(target)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxce.evaluation.tasks.task import Task
-from onnxce.targets import built_in_names, load_target
+from onnxce.targets import is_built_in
 
 _BUILT_IN = "target is built in"
 
@@ -30,7 +30,7 @@ def fingerprint(task: Task) -> dict[str, Any]:
             provider.allow_fallback,
         ],
         "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
-        _BUILT_IN: target.name in built_in_names() and target == load_target(target.name),
+        _BUILT_IN: is_built_in(target),
         "logits": setup.logits,
         "fuse": options.fuse,
         "top_k": options.top_k,
