@@ -28,7 +28,7 @@ main(sys.argv[2:])
 """
 
 
-@pytest.mark.parametrize("library", ["onnxruntime_pybind11_state", "onnx_cpp2py_export"])
+@pytest.mark.parametrize("library", ["onnxruntime_pybind11_state", "onnx_cpp2py_export", "_multiarray_umath"])
 def test_ctrl_c_while_a_library_is_imported(library):
     done = subprocess.run([sys.executable, "-c", INTERRUPTING, library, *EVAL], capture_output=True, text=True)
     assert (done.returncode, done.stderr.strip()) == (130, "")
