@@ -8,10 +8,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Self
 
-from onnxce.dtypes import HALF_TYPES, LABEL_TYPES, input_type_name, largest, type_name, working_type
-from onnxce.errors import InputError, blaming, brief, choose, whole_number
+from onnxce.dtypes import HALF_TYPES, LABEL_TYPES, input_type_name, largest, smallest, type_name, working_type
+from onnxce.errors import InputError, blaming, brief, choose, positive_number, whole_number
 from onnxce.files import PathLike, known_keys, read_toml
-from onnxce.loss import OUTPUTS, Dimension, Loss, Shape, require_loss
+from onnxce.loss import Dimension, Loss, Shape, require_loss
 from onnxce.targets import LOWERINGS, Target, TargetLike, is_built_in, load_target
 from onnxce.targets.target import FIRST_OPSET
 
@@ -21,9 +21,10 @@ FORMAT_VERSION = 1
 MAX_RANK = 16
 MAX_CLASSES = 2**24
 MAX_ELEMENTS = 2**38
+_FLOAT16_GRAD_SCALE = 2**24  # It is applied in parts, so it may be beyond float16 itself.
 
 LOSS_KEYS = tuple(field.name for field in fields(Loss))
-EXPORT_KEYS = ("shape", "dtype", "label_dtype", "target", "lowering", "opset", "outputs", "name")
+EXPORT_KEYS = ("shape", "dtype", "label_dtype", "target", "lowering", "opset", "outputs", "name", "grad_scale")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Configuration:
     opset: int
     outputs: tuple[str, ...]
     name: str | None
+    grad_scale: float = 1.0
 
     @classmethod
     def of(
@@ -52,17 +54,17 @@ class Configuration:
         opset: int | None = None,
         outputs: Sequence[str] | str = ("loss",),
         name: str | None = None,
+        grad_scale: float = 1.0,
     ) -> Self:
         """Check `export`'s arguments, and fill in those left to their defaults."""
         require_loss(loss)
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise InputError(f"name must be text, not {brief(name)}")
         device, input_type = load_target(target), input_type_name(dtype)
-        if isinstance(loss.weight, tuple):
-            heaviest = max(map(abs, loss.weight))
-            held = "float16" if device.precision == "float16" else working_type(input_type)
-            if heaviest > largest(held):
-                raise InputError(f"the weight {heaviest} is too large for {held}")
+        wanted, grad_scale = _outputs(loss, outputs), positive_number("grad_scale", grad_scale)
+        if grad_scale != 1 and "grad" not in wanted:
+            raise InputError(f"grad_scale {grad_scale:g} multiplies the output grad alone; add grad to the outputs")
+        _check_factors(loss, grad_scale, "float16" if device.precision == "float16" else working_type(input_type))
         return cls(
             loss=loss,
             shape=_shape(loss, shape),
@@ -71,8 +73,9 @@ class Configuration:
             target=device,
             lowering=choose("lowering", lowering, ("auto", *LOWERINGS)),
             opset=device.opset if opset is None else whole_number("opset", opset, FIRST_OPSET),
-            outputs=_outputs(outputs),
+            outputs=wanted,
             name=name,
+            grad_scale=grad_scale,
         )
 
     @classmethod
@@ -109,9 +112,7 @@ class Configuration:
             "input": (self.dtype, self.shape),
             "label": (self.label_dtype, self.loss.label_shape(self.shape)),
         }
-        if self.loss.weight == "input":
-            inputs["weight"] = (self.dtype, (self.shape[self.axis],))
-        return inputs
+        return inputs | dict.fromkeys(self.loss.weight_inputs, (self.dtype, (self.shape[self.axis],)))
 
     def output(self, name: str) -> tuple[str, Shape]:
         """The type and shape of an output."""
@@ -125,10 +126,12 @@ class Configuration:
         """The JSON that a graph carries. A user's target goes in whole, so that the file stands alone."""
         record = {key: getattr(self, key) for key in EXPORT_KEYS} | {
             "format_version": FORMAT_VERSION,
-            "loss": {key: getattr(self.loss, key) for key in LOSS_KEYS},
+            "loss": self.loss.record(),
             "target": self.target.name if is_built_in(self.target) else self.target.model_dump(),
             "attached_to": attached_to,
         }
+        if self.grad_scale == 1:
+            del record["grad_scale"]
         return json.dumps(record, sort_keys=True)
 
     @classmethod
@@ -144,7 +147,7 @@ class Configuration:
                 )
             if isinstance(record["target"], dict):
                 record["target"] = Target.from_table(record["target"])
-            arguments = {key: record[key] for key in EXPORT_KEYS}
+            arguments = {key: ({"grad_scale": 1} | record)[key] for key in EXPORT_KEYS}
             return cls.of(Loss(**record["loss"]), **arguments), record["attached_to"]
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(f"the graph's onnxce metadata cannot be read: {error}") from None
@@ -188,13 +191,14 @@ def _shape(loss: Loss, given: object) -> Shape:
     if len(dimensions) > MAX_RANK:
         raise InputError(f"the shape has rank {len(dimensions)}, above the limit of {MAX_RANK}")
     axis = loss.class_axis(dimensions)
-    if isinstance(loss.weight, tuple):
-        dimensions[axis] = len(loss.weight)  # Built-in weights settle a symbolic class count.
+    for length in loss.weight_lengths.values():
+        dimensions[axis] = length  # Built-in weights settle a symbolic class count.
+        loss.class_axis(dimensions)
     shape = tuple(f"dim_{index}" if size is None else size for index, size in enumerate(dimensions))
     elements = math.prod(size or 1 for size in shape if isinstance(size, int))
     if elements > MAX_ELEMENTS:
         raise InputError(f"the shape {shape} has {elements:,} elements, above the limit of {MAX_ELEMENTS:,}")
-    if isinstance(shape[axis], int):
+    if isinstance(shape[axis], int) and not loss.binary:
         whole_number("the number of classes", shape[axis], most=MAX_CLASSES)
     return shape
 
@@ -227,8 +231,20 @@ def _label_type(loss: Loss, dtype: str, given: object, target: Target) -> str:
     return next((name for name in preferred if name in target.types), preferred[0])
 
 
-def _outputs(given: object) -> tuple[str, ...]:
-    outputs = tuple(choose("output", name, OUTPUTS) for name in split_list("outputs", given))
+def _check_factors(loss: Loss, grad_scale: float, held: str) -> None:
+    """Refuse a number that the graph could not hold as a constant."""
+    for name, values in loss.weight_lists.items():
+        if (heaviest := max(map(abs, values))) > largest(held):
+            raise InputError(f"the {name} {heaviest} is too large for {held}")
+    if not smallest(held) <= 1 / loss.temperature <= largest(held):
+        raise InputError(f"the temperature {loss.temperature:g} is too far from 1 for {held}")
+    if not smallest(held) <= grad_scale / loss.temperature <= max(largest(held), _FLOAT16_GRAD_SCALE):
+        raise InputError(f"the grad_scale {grad_scale:g} is too far from 1 for {held}")
+
+
+def _outputs(loss: Loss, given: object) -> tuple[str, ...]:
+    what = "output of a binary loss" if loss.binary else "output"
+    outputs = tuple(choose(what, name, loss.outputs) for name in split_list("outputs", given))
     if not outputs or len(set(outputs)) != len(outputs):
         raise InputError(f"outputs must name one or more outputs, each once, not {brief(given)}")
     return outputs

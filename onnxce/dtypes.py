@@ -25,7 +25,7 @@ _ALIASES = {
 
 
 class Tolerance(NamedTuple):
-    """A result holds when `|got - want| <= atol + rtol * |want|`."""
+    """An element holds when `|got - want| <= atol + rtol * |want|`."""
 
     rtol: float
     atol: float
@@ -38,13 +38,27 @@ TOLERANCES = {
     "float16": Tolerance(1e-2, 2e-3),
     "bfloat16": Tolerance(2e-2, 2e-2),
 }
+# The most that `Σ|got - want|` may be over a row of `grad` or `softmax`, as a part of that row's scale.
+ROW_TOLERANCES = {"float64": 1e-8, "float32": 1e-4, "float16": 2e-2, "bfloat16": 4e-2}
 
 
 def type_name(what: str, value: Any, choices: tuple[str, ...]) -> str:
-    """The standard name of a type given by any usual spelling, or as a NumPy type."""
+    """The standard name of a type given by any usual spelling, or as NumPy's, PyTorch's or Paddle's type."""
     if isinstance(value, type | np.dtype):
         value = np.dtype(value).name
+    elif str(value).startswith(("torch.", "paddle.")):
+        value = str(value).rpartition(".")[2]
     return choose(what, value, choices, _ALIASES)
+
+
+def as_array(values: Any) -> Array:
+    """`np.asarray` that also takes a framework's tensor: on a GPU, in bfloat16, or with a gradient."""
+    if not hasattr(values, "detach"):
+        return np.asarray(values)
+    tensor = values.detach().cpu()
+    if str(tensor.dtype).endswith("bfloat16"):
+        return np.asarray(tensor.float().numpy()).astype(ml_dtypes.bfloat16)
+    return np.asarray(tensor.numpy())
 
 
 def input_type_name(value: Any) -> str:
@@ -63,6 +77,11 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 def largest(name: str) -> float:
     """The largest finite value of a floating-point type."""
     return float(ml_dtypes.finfo(np.dtype(name)).max)
+
+
+def smallest(name: str) -> float:
+    """The least positive value that a floating-point type holds with all its digits."""
+    return float(ml_dtypes.finfo(np.dtype(name)).tiny)
 
 
 def working_type(name: str) -> str:

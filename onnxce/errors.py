@@ -2,9 +2,10 @@
 
 import importlib
 import inspect
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from numbers import Integral
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -37,6 +38,10 @@ class MissingProviderError(ProviderError, InputError):
 
 class OnnxceWarning(UserWarning):
     """The work goes ahead, but its result may not be what was meant."""
+
+
+class OnnxceNote(OnnxceWarning):
+    """Says what was taken, where the model settled a question. The command line calls it a note."""
 
 
 def brief(value: object) -> str:
@@ -82,6 +87,18 @@ def whole_number(what: str, value: object, least: int | None = None, most: int |
         raise InputError(f"{what} must be at least {least:,}, not {number}")
     if most is not None and number > most:
         raise InputError(f"{what} must be at most {most:,}, not {number}")
+    return number
+
+
+def real_number(what: str, value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise InputTypeError(f"{what} must be a number, not {brief(value)}")
+    return float(value)
+
+
+def positive_number(what: str, value: object) -> float:
+    if not 0 < (number := real_number(what, value)) < math.inf:
+        raise InputError(f"{what} must be positive and finite, not {value}")
     return number
 
 

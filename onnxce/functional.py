@@ -1,4 +1,7 @@
-"""Losses computed at once on NumPy arrays, with Paddle's signatures, through cached graphs.
+"""Losses computed at once on arrays or tensors, with Paddle's signatures, through cached graphs.
+
+Paddle's classes are on the last axis, and PyTorch's on axis 1. Where the labels fit both, as for NCHW with
+C = H = W, the two give different numbers without an error. docs/pytorch.md lists the other differences.
 
 >>> import numpy as np
 >>> logits = np.array([[1, 2, 3], [1, 0, -1]], np.float32)
@@ -6,6 +9,7 @@
 0.4076
 """
 
+import warnings
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,17 +18,32 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxce.configuration import Configuration
-from onnxce.dtypes import Array, convert
-from onnxce.errors import InputError
+from onnxce.dtypes import Array, as_array, convert
+from onnxce.errors import InputError, OnnxceWarning
 from onnxce.exporters.export import export_configuration
 from onnxce.loss import Loss, Shape, flag
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 from onnxce.runtime.session import Session
 
-__all__ = ["CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss", "softmax_with_cross_entropy"]
+__all__ = [
+    "CrossEntropyLoss",
+    "NLLLoss",
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "cross_entropy",
+    "nll_loss",
+    "softmax_with_cross_entropy",
+]
 
 CACHED_GRAPHS = 32
 _SMALL_INPUT = 2**21  # Up to this many elements, a graph without tiles is quicker to build and to run.
+
+
+class _DefaultAxis(int):
+    """Equal to -1, but known not to be the caller's choice."""
+
+
+_LAST = _DefaultAxis(-1)
 
 
 def cross_entropy(
@@ -34,17 +53,19 @@ def cross_entropy(
     ignore_index: int = -100,
     reduction: str = "mean",
     soft_label: bool = False,
-    axis: int = -1,
+    axis: int = _LAST,
     use_softmax: bool = True,
     label_smoothing: float = 0.0,
     name: str | None = None,
     *,
+    convention: str = "paddle",
     provider: ProviderLike = "cpu",
 ) -> Array:
     """`-Σ q'·log p` for logits, or for probabilities when `use_softmax` is false.
 
     Hard labels have the input's shape without `axis`, or with size 1 there; the unreduced loss follows them.
     Soft labels have the input's shape, and the unreduced loss keeps `axis`.
+    `convention` says whose rule applies weights to soft or smoothed labels; it does not move `axis`.
     """
     if soft_label and ignore_index != -100:
         raise InputError(f"with soft_label, ignore_index must stay -100, not {ignore_index}")
@@ -55,8 +76,20 @@ def cross_entropy(
         "ignore_index": ignore_index,
         "label_smoothing": label_smoothing,
         "reduction": reduction,
+        "convention": convention,
     }
-    return _compute(options, (input, label, weight), ("loss",), name, provider)["loss"]
+    scores, labels = as_array(input), as_array(label)
+    result = _compute(options, (scores, labels, weight), ("loss",), name, provider)["loss"]
+    is_torch = type(input).__module__.startswith("torch") or convention.strip().lower() == "torch"
+    fits_torch = soft_label or labels.shape == scores.shape[:1] + scores.shape[2:]
+    if axis is _LAST and scores.ndim > 2 and is_torch and fits_torch:
+        warnings.warn(
+            f"the classes of the input of shape {scores.shape} are taken from the last axis, as in Paddle, but the "
+            "labels also fit PyTorch's axis 1; pass axis=1 or axis=-1",
+            OnnxceWarning,
+            stacklevel=2,
+        )
+    return result
 
 
 def nll_loss(
@@ -92,6 +125,35 @@ def softmax_with_cross_entropy(
     return (result["loss"], result["softmax"]) if return_softmax else result["loss"]
 
 
+def binary_cross_entropy(
+    input: ArrayLike,
+    label: ArrayLike,
+    weight: ArrayLike | None = None,
+    reduction: str = "mean",
+    name: str | None = None,
+    *,
+    provider: ProviderLike = "cpu",
+) -> Array:
+    """`-weight·(label·log input + (1 - label)·log(1 - input))`, for probabilities and labels from 0 to 1."""
+    options = {"input_kind": "probs", "reduction": reduction}
+    return _compute_binary(options, (input, label), {"weight": weight}, name, provider)
+
+
+def binary_cross_entropy_with_logits(
+    logit: ArrayLike,
+    label: ArrayLike,
+    weight: ArrayLike | None = None,
+    reduction: str = "mean",
+    pos_weight: ArrayLike | None = None,
+    name: str | None = None,
+    *,
+    provider: ProviderLike = "cpu",
+) -> Array:
+    """`binary_cross_entropy` of the sigmoid, with the term of label 1 times `pos_weight`. Both weights broadcast."""
+    weights = {"weight": weight, "pos_weight": pos_weight}
+    return _compute_binary({"reduction": reduction}, (logit, label), weights, name, provider)
+
+
 @dataclass
 class CrossEntropyLoss:
     """`cross_entropy` with its options fixed."""
@@ -100,11 +162,12 @@ class CrossEntropyLoss:
     ignore_index: int = -100
     reduction: str = "mean"
     soft_label: bool = False
-    axis: int = -1
+    axis: int = _LAST
     use_softmax: bool = True
     label_smoothing: float = 0.0
     name: str | None = None
     _: KW_ONLY
+    convention: str = "paddle"
     provider: ProviderLike = "cpu"
 
     def __call__(self, input: ArrayLike, label: ArrayLike) -> Array:
@@ -148,21 +211,60 @@ def _compute(
     name: str | None,
     provider: ProviderLike,
 ) -> dict[str, Array]:
-    input, label = np.asarray(arrays[0]), np.asarray(arrays[1])
-    weight = None if arrays[2] is None else np.asarray(arrays[2])
-    loss = _loss(keepdims=label.ndim == input.ndim, weight=None if weight is None else "input", **options)
-    loss.check_arrays(input, label, weight)
+    input, label = as_array(arrays[0]), as_array(arrays[1])
+    weights = {} if arrays[2] is None else {"weight": as_array(arrays[2])}
+    loss = _loss(keepdims=label.ndim == input.ndim, **dict.fromkeys(weights, "input"), **options)
+    loss.check_arrays(input, label, **weights)
+    return _run(loss, (input, label), weights, outputs, name, provider)
+
+
+def _compute_binary(
+    options: dict[str, Any],
+    arrays: tuple[ArrayLike, ArrayLike],
+    given: dict[str, ArrayLike | None],
+    name: str | None,
+    provider: ProviderLike,
+) -> Array:
+    """As one line of elements, along which weights of any shape lie."""
+    input, label = map(as_array, arrays)
+    label = label.astype(np.float32) if label.dtype.kind in "iub" else label
+    _loss(binary=True, soft_label=True).check_arrays(np.atleast_1d(input), np.atleast_1d(label))
+    if options.get("input_kind") == "probs" and (outside := (input < 0) | (input > 1)).any():
+        raise InputError(f"the input has {input[outside][0]}, which is no probability; use the form with_logits")
+    weights = {key: _spread(key, as_array(each), input.shape) for key, each in given.items() if each is not None}
+    loss = _loss(binary=True, soft_label=True, **dict.fromkeys(weights, "input"), **options)
+    result = _run(loss, (input.ravel(), label.ravel()), weights, ("loss",), name, provider)["loss"]
+    return result.reshape(input.shape) if loss.reduction == "none" else result
+
+
+def _spread(name: str, weight: Array, shape: tuple[int, ...]) -> Array:
+    try:
+        return np.broadcast_to(weight, shape).ravel()
+    except ValueError:
+        raise InputError(f"{name} has shape {weight.shape}, which does not broadcast to the input's, {shape}") from None
+
+
+def _run(
+    loss: Loss,
+    arrays: tuple[Array, Array],
+    weights: dict[str, Array],
+    outputs: tuple[str, ...],
+    name: str | None,
+    provider: ProviderLike,
+) -> dict[str, Array]:
+    input, label = arrays
     shape: Shape = input.shape
     if not _needs_static_shapes(provider):
-        shape = (None,) * (loss.axis % input.ndim) + (shape[loss.axis],) + (None,) * (~loss.axis % input.ndim)
+        classes = None if loss.binary else shape[loss.axis]
+        shape = (None,) * (loss.axis % input.ndim) + (classes,) + (None,) * (~loss.axis % input.ndim)
     call = _Call(loss, shape, input.dtype, outputs, name, provider, input.size <= _SMALL_INPUT)
     session, dtype, label_dtype = _session(call)
     inputs = {"input": convert("input", input, dtype), "label": convert("label", label, label_dtype)}
-    if weight is not None:
-        if dtype.itemsize == 2 and loss.reduction == "mean":
-            # A mean does not depend on the weights' scale, and 16 bits cannot hold very small or large ones.
+    for key, weight in weights.items():
+        if dtype.itemsize == 2 and loss.ignores_weight_scale:
+            # This mean does not depend on the weights' scale, and 16 bits cannot hold very small or large ones.
             weight = np.ldexp(weight.astype(np.float64), -np.frexp(float(np.abs(weight).max()))[1])
-        inputs["weight"] = convert("weight", weight, dtype)
+        inputs[key] = convert(key, weight, dtype)
     return session.run_unchecked(inputs)
 
 

@@ -2,19 +2,33 @@
 
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from numbers import Real
-from typing import TypeVar
+from dataclasses import dataclass, fields
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from onnxce.dtypes import Array, first_position, is_float
-from onnxce.errors import InputError, InputTypeError, OnnxceWarning, brief, choose, whole_number
+from onnxce.criteria import loss_arguments
+from onnxce.dtypes import Array, as_array, first_position, is_float
+from onnxce.errors import (
+    InputError,
+    InputTypeError,
+    OnnxceWarning,
+    brief,
+    choose,
+    from_keywords,
+    positive_number,
+    real_number,
+    whole_number,
+)
 
 INPUT_KINDS = ("logits", "probs", "log_probs")
 REDUCTIONS = ("mean", "sum", "none")
 CONVENTIONS = ("paddle", "torch")
 OUTPUTS = ("loss", "total_weight", "softmax", "log_prob", "grad")
+BINARY_OUTPUTS = ("loss", "total_weight", "grad")
+WEIGHTS = ("weight", "pos_weight")
+# Stored only where they are set, so that a record of any other loss stays as the first release wrote it.
+_ADDED_OPTIONS = ("binary", "pos_weight", "temperature")
 
 Dimension = int | str | None
 Shape = tuple[Dimension, ...]
@@ -35,6 +49,9 @@ class Loss:
         label_smoothing: `ε`, from 0 to 1.
         reduction: `"mean"`, `"sum"` or `"none"`.
         convention: Whose rule applies class weights to soft or smoothed labels: `"paddle"` or `"torch"`.
+        binary: Every element is a two-class problem of its own, with a label of 0 or 1, or a soft one between them.
+        pos_weight: For a binary loss, what multiplies the term of label 1. Given like `weight`.
+        temperature: What the logits are divided by first.
 
     >>> Loss(reduction="Sum", weight=[1, 2]).weight
     (1.0, 2.0)
@@ -49,6 +66,9 @@ class Loss:
     label_smoothing: float = 0.0
     reduction: str = "mean"
     convention: str = "paddle"
+    binary: bool = False
+    pos_weight: Sequence[float] | str | None = None
+    temperature: float = 1.0
 
     def __post_init__(self) -> None:
         checked = {
@@ -56,20 +76,72 @@ class Loss:
             "axis": whole_number("axis", self.axis),
             "soft_label": flag("soft_label", self.soft_label),
             "keepdims": flag("keepdims", self.keepdims),
-            "weight": _weight(self.weight),
+            "weight": _weight("weight", self.weight),
             "ignore_index": whole_number("ignore_index", self.ignore_index),
             "label_smoothing": _smoothing(self.label_smoothing),
             "reduction": choose("reduction", self.reduction, REDUCTIONS),
             "convention": choose("convention", self.convention, CONVENTIONS),
+            "binary": flag("binary", self.binary),
+            "pos_weight": _weight("pos_weight", self.pos_weight),
+            "temperature": positive_number("temperature", self.temperature),
         }
         for field, value in checked.items():
             object.__setattr__(self, field, value)
+        self._refuse_idle_options()
         if self.soft_label and self.ignore_index != Loss.ignore_index:
             warnings.warn(
                 f"ignore_index {self.ignore_index} has no effect: soft labels have no ignored positions",
                 OnnxceWarning,
                 stacklevel=3,
             )
+
+    def _refuse_idle_options(self) -> None:
+        if self.temperature != 1 and self.input_kind != "logits":
+            raise InputError(f"temperature {self.temperature} divides logits, but input_kind is {self.input_kind!r}")
+        if self.pos_weight is not None and not self.binary:
+            raise InputError("pos_weight is for a binary loss; set binary, or use weight for classes")
+        idle = {"keepdims": self.keepdims, "convention": self.convention != Loss.convention}
+        idle["input_kind"] = self.input_kind == "log_probs"
+        for option in filter(idle.get, idle if self.binary else ()):
+            raise InputError(f"{option}={getattr(self, option)!r} means nothing for a binary loss; leave it out")
+
+    @classmethod
+    def from_module(cls, criterion: object, **changes: Any) -> Self:
+        """The loss of a criterion from PyTorch, Paddle or `onnxce.functional`, with its axis and convention.
+
+        `changes` add what the object does not hold, such as `soft_label=True` for PyTorch's `CrossEntropyLoss`.
+        """
+        return from_keywords(cls, loss_arguments(criterion) | changes)
+
+    def record(self) -> dict[str, Any]:
+        """The options as files store them."""
+        options = {field.name: getattr(self, field.name) for field in fields(self)}
+        return {key: each for key, each in options.items() if key not in _ADDED_OPTIONS or each != getattr(Loss, key)}
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        """The outputs that this loss has."""
+        return BINARY_OUTPUTS if self.binary else OUTPUTS
+
+    @property
+    def weight_inputs(self) -> list[str]:
+        """The weights that are passed at run time."""
+        return [name for name in WEIGHTS if getattr(self, name) == "input"]
+
+    @property
+    def weight_lists(self) -> dict[str, tuple[float, ...]]:
+        """The weights that are built in."""
+        return {name: values for name in WEIGHTS if isinstance(values := getattr(self, name), tuple)}
+
+    @property
+    def weight_lengths(self) -> dict[str, int]:
+        """Of those that settle the size of the axis. A binary loss applies a single weight to all of it."""
+        return {name: len(each) for name, each in self.weight_lists.items() if len(each) > 1 or not self.binary}
+
+    @property
+    def ignores_weight_scale(self) -> bool:
+        """Whether `total_weight` is made of the weights, so that a factor on them all cancels in the mean."""
+        return self.reduction == "mean" and not (self.binary or (self.soft_label and self.convention == "torch"))
 
     @property
     def spreads_label(self) -> bool:
@@ -78,22 +150,23 @@ class Loss:
 
     def class_axis(self, shape: Sequence[Dimension]) -> int:
         """The class axis counted from the front, once the shape is known to fit this loss."""
-        rank = len(shape)
-        if rank < 2:
-            raise InputError(f"the input needs rank 2 or more, but has shape {tuple(shape)}")
+        rank, least = len(shape), 1 if self.binary else 2
+        if rank < least:
+            raise InputError(f"the input needs rank {least} or more, but has shape {tuple(shape)}")
         if not -rank <= self.axis < rank:
             raise InputError(f"axis {self.axis} is out of range for an input of shape {tuple(shape)}")
         classes = shape[self.axis]
-        if classes == 0:
+        if classes == 0 and not self.binary:
             raise InputError(f"the input of shape {tuple(shape)} has no classes on axis {self.axis}")
-        if isinstance(self.weight, tuple) and isinstance(classes, int) and len(self.weight) != classes:
-            raise InputError(f"weight has {len(self.weight)} values, but there are {classes} classes")
+        for name, length in self.weight_lengths.items():
+            if isinstance(classes, int) and length != classes:
+                raise InputError(f"{name} has {length} values, but there are {classes} classes")
         return self.axis % rank
 
     def position_shape(self, shape: Sequence[_D]) -> tuple[_D | int, ...]:
         """The shape of a hard label and of the unreduced loss."""
         axis = self.class_axis(shape)
-        return (*shape[:axis], *[1] * self.keepdims, *shape[axis + 1 :])
+        return tuple(shape) if self.binary else (*shape[:axis], *[1] * self.keepdims, *shape[axis + 1 :])
 
     def label_shape(self, shape: Sequence[_D]) -> tuple[_D | int, ...]:
         positions = self.position_shape(shape)
@@ -101,7 +174,9 @@ class Loss:
 
     spreads_target, row_shape = spreads_label, position_shape  # Released names.
 
-    def check_arrays(self, input: Array, label: Array, weight: Array | None = None) -> None:
+    def check_arrays(
+        self, input: Array, label: Array, weight: Array | None = None, pos_weight: Array | None = None
+    ) -> None:
         """Refuse arrays whose types, shapes or labels do not fit this loss."""
         if not is_float(input.dtype):
             raise InputTypeError(f"the input must be floating point, not {input.dtype}")
@@ -113,13 +188,13 @@ class Loss:
                 f"with class axis {self.axis} needs {expected}"
             )
         classes = input.shape[self.axis]
-        if self.weight == "input" and weight is None:
-            raise InputError('this loss has weight="input", but no weight array was given')
-        if weight is not None:
-            if self.weight != "input":
-                raise InputError('a weight array was given, but this loss does not have weight="input"')
-            if weight.shape != (classes,):
-                raise InputError(f"weight has shape {weight.shape}, but there are {classes} classes")
+        for name, given in zip(WEIGHTS, (weight, pos_weight), strict=True):
+            if given is None and name in self.weight_inputs:
+                raise InputError(f'this loss has {name}="input", but no {name} array was given')
+            if given is not None and name not in self.weight_inputs:
+                raise InputError(f'a {name} array was given, but this loss does not have {name}="input"')
+            if given is not None and given.shape != (classes,):
+                raise InputError(f"{name} has shape {given.shape}, but there are {classes} classes")
         self.check_label_range(label, classes)
 
     def check_label_type(self, label: Array) -> None:
@@ -129,17 +204,22 @@ class Loss:
             raise InputTypeError(f"hard labels must be integers, not {label.dtype}; or set soft_label")
 
     def check_label_range(self, label: Array, classes: int, first_row: int = 0) -> None:
-        """Refuse a hard label that is neither a class nor `ignore_index`; rows count from `first_row`."""
-        if self.soft_label:
+        """Refuse a hard label that is neither a class nor `ignore_index`, and a soft binary one beyond 0 and 1.
+
+        Rows count from `first_row`.
+        """
+        if self.soft_label and not self.binary:
             return
-        bad = ((label < 0) | (label >= classes)) & (label != self.ignore_index)
+        if self.soft_label:
+            bad, allowed = (label < 0) | (label > 1), "[0, 1]"
+        else:
+            classes = 2 if self.binary else classes
+            bad = ((label < 0) | (label >= classes)) & (label != self.ignore_index)
+            allowed = f"[0, {classes}) and is not ignore_index ({self.ignore_index})"
         if bad.any():
             row, *within = position = first_position(bad)
             where = f"row {first_row + row}" + (f", position {(first_row + row, *within)}" if within else "")
-            raise InputError(
-                f"label {label[position]} at {where} is outside [0, {classes}) "
-                f"and is not ignore_index ({self.ignore_index})"
-            )
+            raise InputError(f"label {label[position]} at {where} is outside {allowed}")
 
 
 def require_loss(value: object) -> None:
@@ -154,21 +234,19 @@ def flag(what: str, value: object) -> bool:
 
 
 def _smoothing(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real):
-        raise InputTypeError(f"label_smoothing must be a number, not {brief(value)}")
-    if not 0 <= float(value) <= 1:
+    if not 0 <= (smoothing := real_number("label_smoothing", value)) <= 1:
         raise InputError(f"label_smoothing must be in [0, 1], not {value}")
-    return float(value)
+    return smoothing
 
 
-def _weight(value: object) -> tuple[float, ...] | str | None:
+def _weight(what: str, value: object) -> tuple[float, ...] | str | None:
     if value is None:
         return None
     if isinstance(value, str) and value.strip().lower() == "input":
         return "input"
-    complaint = InputError(f'weight must be "input" or one finite number for each class, not {brief(value)}')
+    complaint = InputError(f'{what} must be "input" or one finite number for each class, not {brief(value)}')
     try:
-        numbers = np.asarray(value)
+        numbers = np.atleast_1d(as_array(value)) if what == "pos_weight" else as_array(value)
     except ValueError:
         raise complaint from None
     if numbers.ndim != 1 or numbers.size == 0 or not (is_float(numbers.dtype) or numbers.dtype.kind in "iu"):

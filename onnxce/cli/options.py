@@ -44,14 +44,18 @@ class RowLossFlags(Flags):
     ignore_index: Annotated[int | None, text("The label that does not count (default -100).", "N")] = None
     label_smoothing: Annotated[float | None, text("From 0 (default) to 1.", "X")] = None
     convention: Annotated[str | None, text("How weights meet soft labels: paddle (default) or torch.")] = None
+    binary: Annotated[bool | None, text("Every element is a yes or no of its own, as after a sigmoid.")] = None
+    pos_weight: Annotated[str | None, text("With --binary, weights of label 1; given like --weight.", "LIST")] = None
+    temperature: Annotated[float | None, text("What the logits are divided by first (default 1).", "X")] = None
 
     def given(self) -> dict[str, Any]:
         flags = super().given()
-        if self.weight is not None and self.weight.strip().lower() != "input":
-            try:
-                flags["weight"] = [float(item) for item in self.weight.strip("[]() ").split(",")]
-            except ValueError:
-                raise InputError(f"--weight takes numbers with commas, or 'input', not {brief(self.weight)}") from None
+        for key, flag in ("weight", "--weight"), ("pos_weight", "--pos-weight"):
+            if key in flags and flags[key].strip().lower() != "input":
+                try:
+                    flags[key] = [float(item) for item in flags[key].strip("[]() ").split(",")]
+                except ValueError:
+                    raise InputError(f"{flag} takes numbers with commas, or 'input', not {brief(flags[key])}") from None
         return flags
 
 
@@ -68,6 +72,7 @@ class GraphFlags(Flags):
     lowering: Annotated[str | None, text("auto (default), sce, nll or primitive.")] = None
     outputs: Annotated[str | None, text("Of loss (default), total_weight, softmax, log_prob, grad.", "LIST")] = None
     name: Annotated[str | None, text("A prefix for the names of nodes and inner values.")] = None
+    grad_scale: Annotated[float | None, text("Multiplies grad, so that its small values survive float16.", "X")] = None
 
 
 @dataclass

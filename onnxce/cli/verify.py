@@ -107,6 +107,8 @@ def _show_report(report: "Report") -> None:
         say(f"graph: {report.dtype}, target {report.target}, lowering {report.lowering}")
     say(f"nodes: {describe_placement(report.placement, report.simulated)}")
     say(f"held to the {report.tolerance_note}")
+    if report.advice:
+        say(report.advice)
     say(report.verdict)
 
 

@@ -53,6 +53,7 @@ class Attachment:
     lowering: str = "auto"
     outputs: Sequence[str] = ("loss",)
     name: str | None = None
+    grad_scale: float = 1.0
 
 
 def attach(
@@ -65,7 +66,7 @@ def attach(
         loss: By default, the mean cross-entropy of logits.
         output: Where to save the result. External weights are then copied to `OUTPUT.data` and never loaded.
         options: `logits`, `shift`, `loss_only`, `fuse`, `dims`, and `export`'s `label_dtype`, `target`,
-            `lowering`, `outputs` and `name`.
+            `lowering`, `outputs`, `name` and `grad_scale`.
     """
     opened = read_model(model)
     sources = files_of_model(model, opened)
@@ -92,9 +93,8 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> Configuration
     fix_dimensions(model, options.dims)
     logits = find_logits(model, options.logits, loss.input_kind)
     tensor = (shape_of(logits), dtype_of(logits), options.label_dtype)
-    config = Configuration.of(
-        loss, *tensor, options.target, options.lowering, opset_of(model), options.outputs, options.name
-    )
+    making = (options.target, options.lowering, opset_of(model), options.outputs, options.name, options.grad_scale)
+    config = Configuration.of(loss, *tensor, *making)
     head, path = None, "plain: the model's own outputs are kept"
     if options.loss_only:
         head, path = choose_head(config, logits, options.fuse)
@@ -107,10 +107,10 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> Configuration
     op = Ops(model.graph, config.opset, config.target, f"{config.name or 'loss'}/", reserved=ours)
     attached_to = str(logits.name)
     source = scores_of(op, config, model, logits, head)
-    label, weight = add_label_inputs(op, config)
+    given = add_label_inputs(op, config)
     if options.shift:
-        config, source, label = _shifted(op.section("shift"), config, source, label)
-    add_outputs(op, lower(op, config, source, label, weight, head=head))
+        config, source, given["label"] = _shifted(op.section("shift"), config, source, given["label"])
+    add_outputs(op, lower(op, config, source, **given, head=head))
     if options.loss_only:
         drop_unused(model)
     model.metadata_props.update({METADATA_KEY: config.to_metadata(attached_to), HEAD_KEY: path})
@@ -128,9 +128,9 @@ def _shifted(
     op: Ops, config: Configuration, source: ir.Value, label: ir.Value
 ) -> tuple[Configuration, ir.Value, ir.Value]:
     """Drop the last position's scores and the first position's label. Positions are the last axis but classes."""
-    axis = max(other for other in range(len(config.shape)) if other != config.axis)
     if len(config.shape) < 3:
         raise InputError(f"--shift needs logits with batch, position and class axes, not the shape {config.shape}")
+    axis = max(other for other in range(len(config.shape)) if other != config.axis)
     length = config.shape[axis]
     if isinstance(length, int) and length < 2:
         raise InputError(f"--shift needs two positions or more, but the logits have shape {config.shape}")

@@ -24,6 +24,7 @@ def export(
     opset: int | None = None,
     outputs: Sequence[str] = ("loss",),
     name: str | None = None,
+    grad_scale: float = 1.0,
 ) -> onnx.ModelProto:
     """Lower `loss` to a graph of standard operators with the inputs `input`, `label` and, if asked, `weight`.
 
@@ -37,13 +38,14 @@ def export(
         opset: 11 or later; the target's by default.
         outputs: Any of `loss`, `total_weight`, `softmax`, `log_prob` and `grad`, in order.
         name: A prefix for the names of the graph's nodes and inner values.
+        grad_scale: Multiplies `grad`, so that its small values survive float16.
 
     >>> model = export(Loss(), shape=("batch", 10), dtype="float16")
     >>> [value.name for value in model.graph.input]
     ['input', 'label']
     """
     return export_configuration(
-        Configuration.of(loss, shape, dtype, label_dtype, target, lowering, opset, outputs, name)
+        Configuration.of(loss, shape, dtype, label_dtype, target, lowering, opset, outputs, name, grad_scale)
     )
 
 
@@ -52,7 +54,7 @@ def export_configuration(config: Configuration) -> onnx.ModelProto:
     graph = ir.Graph([], [], nodes=[], name=config.name or "loss", opset_imports={"": config.opset})
     op = Ops(graph, config.opset, config.target, f"{config.name}/" if config.name else "", reserved=config.outputs)
     source = op.input("input", config.dtype, config.shape)
-    add_outputs(op, lower(op, config, source, *add_label_inputs(op, config)))
+    add_outputs(op, lower(op, config, source, **add_label_inputs(op, config)))
 
     # The oldest IR version that holds the opset, so that the oldest runtimes load the graph.
     ir_version = onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", config.opset)])

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.errors import OnnxceWarning, UnsupportedError
+from onnxce.exporters.losses.binary import Elements
 from onnxce.exporters.losses.gradient import gradient
 from onnxce.exporters.losses.positions import Extras, Positions
 from onnxce.exporters.losses.reduction import mean
@@ -19,6 +20,7 @@ from onnxce.exporters.softmax import distribution_of, lowering_of
 from onnxce.exporters.softmax.distribution import Distribution
 from onnxce.graph.builder import declare
 from onnxce.graph.head import Head
+from onnxce.underflow import underflow_warning
 
 _WITHOUT_LABEL = ("softmax", "log_prob")
 
@@ -31,7 +33,7 @@ class Lowered(NamedTuple):
 
 
 def settled(config: Configuration, head: Head | None = None, sizes_hint: str | None = None) -> Configuration:
-    """The checked configuration with its lowering chosen, and a warning if that one is known to be wrong."""
+    """The checked configuration with its lowering chosen, and a warning for each fault that is known to follow."""
     check_configuration(config, sizes_hint)
     target, chosen = config.target, "primitive" if head and config.lowering == "auto" else lowering_of(config)
     if chosen in target.wrong_lowerings:
@@ -40,6 +42,8 @@ def settled(config: Configuration, head: Head | None = None, sizes_hint: str | N
             OnnxceWarning,
             stacklevel=4,
         )
+    if underflow := underflow_warning(config):
+        warnings.warn(underflow, OnnxceWarning, stacklevel=4)
     return replace(config, lowering=chosen)
 
 
@@ -49,6 +53,7 @@ def lower(
     scores: ir.Value,
     label: ir.Value | None = None,
     weight: ir.Value | None = None,
+    pos_weight: ir.Value | None = None,
     *,
     head: Head | None = None,
     extras: Extras | None = None,
@@ -67,7 +72,11 @@ def lower(
         predicted = distribution_of(op, config, layout.enter(scores), layout.axis)
         values = {name: layout.leave(_of_distribution(name, predicted)) for name in config.outputs}
     else:
-        positions = Positions(op, config, scores, label, weight, head, extras)
+        positions: Positions | Elements
+        if config.loss.binary:
+            positions = Elements(op, config, scores, label, {"weight": weight, "pos_weight": pos_weight}, extras)
+        else:
+            positions = Positions(op, config, scores, label, weight, head, extras)
         if extras is None:
             totals = totals_of(op, positions)
             values = {name: _output(op, name, positions, totals) for name in config.outputs}
@@ -86,15 +95,19 @@ def lower(
     return Lowered(finished, units)
 
 
-def _output(op: Ops, name: str, positions: Positions, totals: Totals) -> ir.Value:
+def _output(op: Ops, name: str, positions: Positions | Elements, totals: Totals) -> ir.Value:
     reduction, layout = positions.config.loss.reduction, positions.layout
     if name in _WITHOUT_LABEL:
+        assert isinstance(positions, Positions)
         return layout.leave(_of_distribution(name, positions.distribution))
     if name == "grad":
-        return layout.leave(gradient(op, positions, totals))
+        slope = positions.gradient(totals) if isinstance(positions, Elements) else gradient(op, positions, totals)
+        return layout.leave(slope)
     if name == "loss" and reduction == "none":
         return layout.leave_positions(positions.loss)
     total = totals.weight if name == "total_weight" else mean(totals) if reduction == "mean" else totals.loss()
+    if name == "loss" and isinstance(positions, Elements):  # Other weights' unit cancels.
+        total = op.times(total, positions.loss_unit, "full_size")
     return totals.op.Squeeze(total, axes=[0, 1], name="scalar")
 
 

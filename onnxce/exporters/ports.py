@@ -1,5 +1,7 @@
 """Joining the lowering's values to a graph: its inputs, its outputs, and a host model's logits."""
 
+from typing import Any
+
 import onnx_ir as ir
 
 from onnxce.configuration import Configuration
@@ -11,11 +13,9 @@ from onnxce.graph.head import Head
 from onnxce.graph.host import shielded
 
 
-def add_label_inputs(op: Ops, config: Configuration) -> tuple[ir.Value, ir.Value | None]:
-    """Add `label`, and `weight` if the loss takes it at run time."""
-    inputs = config.inputs()
-    label = op.input("label", *inputs["label"])
-    return label, op.input("weight", *inputs["weight"]) if "weight" in inputs else None
+def add_label_inputs(op: Ops, config: Configuration) -> dict[str, Any]:
+    """Add `label`, and the weights that the loss takes at run time."""
+    return {name: op.input(name, *spec) for name, spec in config.inputs().items() if name != "input"}
 
 
 def add_outputs(op: Ops, lowered: Lowered) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxce.configuration import Configuration
-from onnxce.dtypes import Array
+from onnxce.dtypes import Array, as_array
 from onnxce.errors import InputError, InputTypeError
 from onnxce.graph.model_files import ModelLike, read_model, serialize_in_place
 from onnxce.graph.signature import TensorSpec, input_specs
@@ -64,7 +64,7 @@ class Session:
         """Run on arrays given by input name, and return the outputs by name."""
         if inputs.keys() != self.inputs.keys():
             raise InputError(f"the graph's inputs are {list(self.inputs)}, but {list(inputs)} were given")
-        arrays = {name: np.asarray(array) for name, array in inputs.items()}
+        arrays = {name: as_array(array) for name, array in inputs.items()}
         sizes: dict[str, tuple[int, str]] = {}
         for name, spec in self.inputs.items():
             _check_array(name, spec, arrays[name], sizes)
@@ -84,9 +84,9 @@ class Session:
 
     def _check_labels(self, config: Configuration, arrays: dict[str, Array]) -> None:
         if self.attached_to is None:
-            config.loss.check_arrays(arrays["input"], arrays["label"], arrays.get("weight"))
-        elif config.classes is not None:
-            config.loss.check_label_range(arrays["label"], config.classes)
+            config.loss.check_arrays(**arrays)
+        elif config.classes is not None or config.loss.binary:
+            config.loss.check_label_range(arrays["label"], config.classes or 2)
 
 
 def _check_array(name: str, spec: TensorSpec, array: Array, sizes: dict[str, tuple[int, str]]) -> None:

@@ -14,7 +14,7 @@ from onnxce.errors import InputError
 from onnxce.files import PathLike, writing
 from onnxce.numpy_reference import reference
 from onnxce.verification.cases import hard_cases
-from onnxce.verification.comparison import Comparator
+from onnxce.verification.comparison import Comparator, unit_of
 
 INDEX = "cases.json"
 _SETS = "test_data_set_*"
@@ -52,7 +52,7 @@ def _write(model: onnx.ModelProto, config: Configuration, folder: Path) -> int:
     precision = Comparator(config.dtype, config.target).precision
     families: dict[str, str] = {}
     for case in hard_cases(config, precision, guards=False):
-        want = reference(config.loss, **case.inputs, outputs=config.outputs)
+        want = reference(config.loss, **case.inputs, outputs=config.outputs, grad_scale=config.grad_scale)
         # A plain comparison on a board cannot judge a NaN, nor a large number that stands for infinity.
         judgeable = np.isfinite if config.target.has("no_infinity") else lambda values: ~np.isnan(values)
         if not all(judgeable(values).all() for values in want.values()):
@@ -66,5 +66,8 @@ def _write(model: onnx.ModelProto, config: Configuration, folder: Path) -> int:
             for index, (name, array) in enumerate(arrays.items()):
                 onnx.save_tensor(onnx.numpy_helper.from_array(array, name), set_folder / f"{kind}_{index}.pb")
     (folder / "model.onnx").write_bytes(model.SerializeToString())
-    (folder / INDEX).write_text(json.dumps({**TOLERANCES[precision]._asdict(), "families": families}, indent=2))
+    tolerance = TOLERANCES[precision]._asdict()
+    if "grad" in config.outputs:
+        tolerance["grad_atol"] = tolerance["atol"] * unit_of(config, "grad")
+    (folder / INDEX).write_text(json.dumps({**tolerance, "families": families}, indent=2))
     return len(families)

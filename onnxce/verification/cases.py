@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from onnxce.configuration import Configuration
-from onnxce.dtypes import Array, can_hold
+from onnxce.dtypes import Array, can_hold, smallest
 from onnxce.errors import InputError
 from onnxce.loss import Loss
 from onnxce.numpy_reference import reference
@@ -42,6 +42,7 @@ class _Draft:
     ignored: Array
     with_nan: Array
     normalised: bool = True
+    yes: Array | None = None  # A binary loss's labels, where a family chooses them.
 
     @property
     def at_label(self) -> tuple[Array, Array]:
@@ -109,6 +110,11 @@ def _not_normalised(draft: _Draft) -> None:
     draft.normalised = False
 
 
+def _confident(draft: _Draft) -> None:
+    draft.yes = draft.logits > 0
+    draft.logits = np.copysign(draft.random.uniform(3, 20, draft.logits.shape), draft.logits)
+
+
 def _at_classes(classes: list[int]) -> Callable[[_Draft], None]:
     def shape(draft: _Draft) -> None:
         draft.label[::2] = np.resize(classes, len(draft.label[::2]))
@@ -156,7 +162,9 @@ def hard_cases(config: Configuration, precision: str, seed: int = 0, guards: boo
     ignores = not loss.soft_label and can_hold(config.label_dtype, loss.ignore_index)
     for family, shape in (_FOR_EVERY_LOSS | (_WITH_IGNORED_ROWS if ignores else {})).items():
         yield case(family, shape)
-    if loss.soft_label or loss.input_kind != "logits":
+    if loss.binary:
+        yield case("confident and right", _confident)
+    elif loss.soft_label or loss.input_kind != "logits":
         yield case("not normalised", _not_normalised)
     if isinstance(loss.weight, tuple):
         yield case(
@@ -170,8 +178,8 @@ def hard_cases(config: Configuration, precision: str, seed: int = 0, guards: boo
         yield case("large flat batch", _constant(0), large)
         if guards:
             yield case("empty batch", sizes=_sizes(config, 0, 1))
-    if guards and not loss.soft_label and "loss" in config.outputs and 0 not in usual:
-        classes = usual[config.axis]
+    if guards and (loss.binary or not loss.soft_label) and "loss" in config.outputs and 0 not in usual:
+        classes = 2 if loss.binary else usual[config.axis]
         for family, invalid in (("negative label", (-1, -2)), ("label too large", (classes, classes + 1))):
             inputs = case(family).inputs
             inputs["label"].flat[-1] = next(label for label in invalid if label != loss.ignore_index)
@@ -196,7 +204,7 @@ def _sizes(config: Configuration, rows: int, elements: int) -> tuple[int, ...]:
     """Give symbolic dimensions sizes. The first gets about `rows`, within a budget of `elements`."""
     names = [size for size in config.shape if isinstance(size, str)]
     sizes = dict.fromkeys(names, 3 if rows > 1 else 1)
-    class_name = config.shape[config.axis]
+    class_name = config.shape[config.axis] if len(config.shape) > 1 else None
     if isinstance(class_name, str):
         sizes[class_name] = _SYMBOLIC_CLASSES
     batch = next((name for name in names if name != class_name), None)
@@ -207,7 +215,7 @@ def _sizes(config: Configuration, rows: int, elements: int) -> tuple[int, ...]:
     if batch is not None:
         sizes[batch] = 1
         each = max(math.prod(shape()), 1)
-        rows_each = max(each // shape()[config.axis], 1)
+        rows_each = max(each // (1 if config.loss.binary else shape()[config.axis]), 1)
         most = min(elements // each, math.ceil(_LARGE_ROWS / rows_each)) ** (1 / names.count(batch))
         sizes[batch] = min(rows, max(int(most), 2 if elements < _LARGE_ELEMENTS else 3))
     return shape()
@@ -223,28 +231,30 @@ def _draw(
     loss, classes = config.loss, sizes[config.axis]
     others = tuple(size for axis, size in enumerate(sizes) if axis != config.axis)
     positions = math.prod(others)
-    logits, label = random.standard_normal((positions, classes)), random.integers(0, classes, positions)
+    logits, label = random.standard_normal((positions, classes)), random.integers(0, classes or 1, positions)
     draft = _Draft(random, logits, label, np.zeros(positions, bool), np.zeros(positions, bool))
-    if positions:
+    if logits.size:
         shape(draft)
 
     def arrange(values: Array) -> Array:
         return rounded(np.moveaxis(values.reshape(*others, classes), -1, config.axis), precision, config.dtype)
 
-    scores = _as_kind(loss.input_kind, draft, precision)
+    scores = (_as_binary_kind if loss.binary else _as_kind)(loss.input_kind, draft, precision)
     # A NaN spoils a row of logits wherever it is, and is easiest to lose away from the label.
-    spoilt = (draft.label + (loss.input_kind == "logits")) % classes
+    spoilt = (draft.label + (loss.input_kind == "logits" and not loss.binary)) % (classes or 1)
     scores[draft.with_nan, spoilt[draft.with_nan]] = np.nan
     inputs = {"input": arrange(scores)}
     if loss.soft_label:
-        inputs["label"] = arrange(_soft_labels(draft, loss))
+        inputs["label"] = arrange(_binary_labels(draft, loss) if loss.binary else _soft_labels(draft))
     else:
-        label = draft.label.astype(config.label_dtype)
+        label = (_binary_labels(draft, loss) if loss.binary else draft.label).astype(config.label_dtype)
         if draft.ignored.any():
             label[draft.ignored] = loss.ignore_index
+        if loss.binary:
+            label = np.ascontiguousarray(np.moveaxis(label.reshape(*others, classes), -1, config.axis))
         inputs["label"] = label.reshape(loss.position_shape(sizes))
-    if loss.weight == "input":
-        inputs["weight"] = rounded(random.uniform(0.25, 2, classes), precision, config.dtype)
+    for name in loss.weight_inputs:
+        inputs[name] = rounded(random.uniform(0.25, 2, classes), precision, config.dtype)
     return inputs
 
 
@@ -257,11 +267,35 @@ def _as_kind(kind: str, draft: _Draft, precision: str) -> Array:
     if kind == "log_probs":
         return log_prob
     # Only masked classes get probability 0; else most hard families would just give an infinite loss.
-    least = float(ml_dtypes.finfo(np.dtype(precision)).tiny) ** (1 if precision == "float16" else 0.5)
-    return np.where(np.isfinite(log_prob), np.maximum(np.exp(log_prob), least), 0.0)
+    return np.where(np.isfinite(log_prob), np.maximum(np.exp(log_prob), _least_probability(precision)), 0.0)
 
 
-def _soft_labels(draft: _Draft, loss: Loss) -> Array:
+def _least_probability(precision: str) -> float:
+    return float(smallest(precision) ** (1 if precision == "float16" else 0.5))
+
+
+def _as_binary_kind(kind: str, draft: _Draft, precision: str) -> Array:
+    if kind == "logits":
+        return draft.logits
+    most = 1 - float(ml_dtypes.finfo(np.dtype(precision)).eps)
+    prob = np.clip(np.exp(-np.logaddexp(0, -draft.logits)), _least_probability(precision), most)
+    return np.where(np.isfinite(draft.logits), prob, 0.0)
+
+
+def _binary_labels(draft: _Draft, loss: Loss) -> Array:
+    """Yes at each row's target and at some others that are not masked. Every other soft label is a fraction."""
+    if draft.yes is not None:
+        return draft.yes.astype(np.float64)
+    labels = (draft.random.random(draft.logits.shape) < 0.3).astype(np.float64)
+    if loss.soft_label:
+        labels.flat[::2] = draft.random.random(labels.size)[::2]
+    labels[np.isinf(draft.logits)] = 0
+    if labels.size:
+        labels[draft.at_label] = 1
+    return labels
+
+
+def _soft_labels(draft: _Draft) -> Array:
     """Rows that are dense, sparse and one-hot by turns, with no mass on masked classes but the target."""
     soft = draft.random.random(draft.logits.shape) * np.isfinite(draft.logits)
     soft[1::3] *= draft.random.random(soft[1::3].shape) < 0.3
@@ -270,6 +304,4 @@ def _soft_labels(draft: _Draft, loss: Loss) -> Array:
     soft /= soft.sum(axis=1, keepdims=True)
     if not draft.normalised:
         soft *= draft.random.uniform(0.5, 1, (len(soft), 1))
-        if loss.reduction == "mean" and loss.input_kind == "logits" and loss.weight is None:
-            soft[0] *= np.clip(len(soft) / 32, 1, 16)  # Else a long mean's whole gradient is below the tolerance.
     return np.asarray(soft)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxce.configuration import Configuration
 from onnxce.dtypes import TOLERANCES, Array, largest
 from onnxce.targets import Target
 
@@ -16,7 +17,8 @@ _AS_GOOD_AS_INFINITE = 10_000
 class Check:
     """The worst element of one output on one family of inputs.
 
-    `ratio` is `|got - want| / (atol + rtol·|want|)`, so the check holds at 1 or below.
+    `ratio` is `|got - want| / (atol + rtol·|want|)`, so the check holds at 1 or below. Where a whole row is
+    worse than any element, `row_error` is its `Σ|got - want|`, and `got` and `want` are its sums of sizes.
     """
 
     family: str
@@ -25,6 +27,7 @@ class Check:
     got: float | None = None
     want: float | None = None
     note: str = ""
+    row_error: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -34,7 +37,12 @@ class Check:
     def error(self) -> float | None:
         if self.got is None or self.want is None:
             return None
-        return abs(self.got - self.want) if self.ratio else 0.0
+        return self.row_error or (abs(self.got - self.want) if self.ratio else 0.0)
+
+
+def unit_of(config: Configuration, output: str) -> float:
+    """What multiplies a gradient multiplies its error."""
+    return max(config.grad_scale / config.loss.temperature, 1.0) if output == "grad" else 1.0
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,10 @@ class Comparator:
         """The looser of the graph's type and the type that the device really computes in."""
         return max(self.dtype, self.device.precision, key=list(TOLERANCES).index)
 
-    def compare(self, family: str, output: str, got: Array, want: Array, due_as: str = "float64") -> Check:
-        """`due_as` is the type that this output should have; overflowing that is no fault."""
+    def compare(
+        self, family: str, output: str, got: Array, want: Array, due_as: str = "float64", unit: float = 1.0
+    ) -> Check:
+        """`due_as` is the type that this output should have; overflowing that is no fault. `unit` is atol's."""
         if got.shape != want.shape:
             return Check(family, output, math.inf, note=f"has shape {got.shape}, not {want.shape}")
         if got.size == 0:
@@ -59,7 +69,7 @@ class Comparator:
         got, want = got.astype(np.float64).ravel(), want.ravel()
         rtol, atol = TOLERANCES[self.precision]
         with np.errstate(all="ignore"):
-            ratio = np.abs(got - want) / (atol + rtol * np.abs(want))
+            ratio = np.abs(got - want) / (atol * unit + rtol * np.abs(want))
         odd = ~np.isfinite(ratio)
         ratio[odd] = np.where(self._agrees_beyond_range(got[odd], want[odd], due_as), 0.0, math.inf)
         worst = int(np.argmax(ratio))

@@ -13,6 +13,7 @@ from onnxce.dtypes import convert, first_position, largest
 from onnxce.errors import InputError, OnnxceWarning, blaming, match_name
 from onnxce.files import PathLike
 from onnxce.graph.signature import TensorSpec
+from onnxce.loss import WEIGHTS
 from onnxce.npy_files import Openers, open_mapping, open_npz
 from onnxce.numpy_reference import reference
 from onnxce.verification.cases import Case, check_size, rounded
@@ -36,10 +37,10 @@ def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case
             raise InputError(f"{name} is a single number, not an array")
         check_size(stored.shape)
         arrays[name] = stored.rows(0, stored.shape[0])
-    config.loss.check_arrays(arrays["input"], arrays["label"], arrays.get("weight"))
-    if "weight" in openers and "weight" not in needed:
+    config.loss.check_arrays(**arrays)
+    for name in sorted(openers.keys() & set(WEIGHTS) - needed.keys()):
         warnings.warn(
-            "the data's array 'weight' is not used, since the loss has no weight input", OnnxceWarning, stacklevel=5
+            f"the data's array {name!r} is not used, since the loss has no {name} input", OnnxceWarning, stacklevel=5
         )
     losses = reference(replace(config.loss, reduction="none"), **arrays, outputs=["loss"])["loss"]
     if np.isnan(losses).any():
@@ -54,7 +55,9 @@ def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case
             arrays[name] = rounded(convert(name, arrays[name], precision), precision, dtype)
 
     shape, batch = arrays["input"].shape, config.shape[0]
-    in_pieces = isinstance(batch, int) and batch > 0 and config.axis != 0 and shape[0] > 0
+    in_pieces = isinstance(batch, int) and batch > 0 and shape[0] > 0
+    is_unweighted = config.loss.binary and not (config.loss.weight_inputs or config.loss.weight_lengths)
+    in_pieces = in_pieces and (config.axis != 0 or is_unweighted)
     if not TensorSpec(arrays["input"].dtype, config.shape).fits((int(batch or 0), *shape[1:]) if in_pieces else shape):
         raise InputError(f"input has shape {shape}, but the graph takes {config.shape}")
     if not in_pieces:
@@ -62,6 +65,6 @@ def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case
     assert isinstance(batch, int)
     pieces = (np.arange(start, start + batch) % shape[0] for start in range(0, shape[0], batch))
     return [
-        Case(FAMILY, {name: arrays[name] if name == "weight" else arrays[name][rows] for name in needed})
+        Case(FAMILY, {name: arrays[name] if name in WEIGHTS else arrays[name][rows] for name in needed})
         for rows in pieces
     ]

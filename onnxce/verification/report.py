@@ -52,11 +52,17 @@ class Report:
             return f"PASS: all {len(self.checks)} checks hold"
         return f"FAIL: {len(self.failures)} of {len(self.checks)} checks do not hold"
 
+    @property
+    def advice(self) -> str | None:
+        """Why a gradient loses its small values, and the remedy. It may apply although every check holds."""
+        advised = [check for check in self.checks if "grad_scale" in check.note]
+        return f"grad: {max(advised, key=lambda check: check.ratio).note}" if advised else None
+
     def __str__(self) -> str:
         lines = [f"{self.verdict} on {self.provider}, at the {self.tolerance_note}"]
         for check in self.failures:
             lines.append(f"  {check.family}, {check.output}: got {check.got}, want {check.want} {check.note}")
-        return "\n".join(lines)
+        return "\n".join([*lines, self.advice] if self and self.advice else lines)
 
     def to_dict(self) -> dict[str, Any]:
         checks = [asdict(check) | {"error": check.error, "passed": check.passed} for check in self.checks]

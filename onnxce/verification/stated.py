@@ -28,13 +28,15 @@ def stated_configuration(session: Session, stated: Stated | None) -> Configurati
 
     loss, settings = split_settings(_settings(stated))
     specs = list(session.inputs.values())
-    expected = 3 if loss.weight == "input" else 2
+    expected = 2 + len(loss.weight_inputs)
     if len(specs) != expected:
         raise InputError(f"this loss takes {expected} inputs, but the graph has {list(session.inputs)}")
-    scores, label = (session.inputs[name] for name in input_names(session)[:2])
+    scores, label = (session.inputs[name] for name in input_names(session, loss)[:2])
     named = [name for name in session.outputs if name in OUTPUTS]
     outputs = named if len(named) == len(session.outputs) else settings.get("outputs", ["loss"])
     declared = {"dtype": scores.dtype, "label_dtype": label.dtype, "outputs": outputs}
+    if session.configuration is not None and "grad" in outputs:
+        settings.setdefault("grad_scale", session.configuration.grad_scale)
     if scores.shape is not None:
         declared["shape"] = scores.shape
 
@@ -67,9 +69,9 @@ def _warn_of_making(own: Configuration | None, claimed: Configuration, keys: lis
         )
 
 
-def input_names(session: Session) -> list[str]:
-    """The graph's names for `input`, `label` and `weight`: those if it uses them, else its own in order."""
-    ours = ["input", "label", "weight"][: len(session.inputs)]
+def input_names(session: Session, loss: Loss) -> list[str]:
+    """The graph's names for `input`, `label` and the weights: those if it uses them, else its own in order."""
+    ours = ["input", "label", *loss.weight_inputs]
     return ours if set(ours) == set(session.inputs) else list(session.inputs)
 
 

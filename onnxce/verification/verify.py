@@ -14,9 +14,10 @@ from onnxce.numpy_reference import reference
 from onnxce.runtime.providers import ProviderLike, as_provider
 from onnxce.runtime.session import Session
 from onnxce.verification.cases import Case, hard_cases
-from onnxce.verification.comparison import Check, Comparator
+from onnxce.verification.comparison import Check, Comparator, unit_of
 from onnxce.verification.own_data import Data, own_cases
 from onnxce.verification.report import Report
+from onnxce.verification.rows import with_whole_rows
 from onnxce.verification.stated import Stated, input_names, stated_configuration
 
 
@@ -78,7 +79,7 @@ def _run(session: Session, config: Configuration, comparator: Comparator, case: 
     by_name = set(config.outputs) <= set(session.outputs)
     graph_outputs = dict(zip(config.outputs, config.outputs if by_name else session.outputs, strict=False))
     outputs = [name for name in config.outputs if name == "loss" or not case.loss_only]
-    inputs = dict(zip(input_names(session), case.inputs.values(), strict=True))
+    inputs = dict(zip(input_names(session, config.loss), case.inputs.values(), strict=True))
     try:
         got = session.run_unchecked(inputs)
     except ProviderError as error:
@@ -89,9 +90,11 @@ def _run(session: Session, config: Configuration, comparator: Comparator, case: 
         loss = got[graph_outputs["loss"]].astype(np.float64).ravel()[-1:]
         yield comparator.compare(case.family, "loss", loss, np.array([math.nan]))
         return
-    want = reference(config.loss, **case.inputs, outputs=outputs)
+    want = reference(config.loss, **case.inputs, outputs=outputs, grad_scale=config.grad_scale)
     for name in outputs:
-        check = comparator.compare(case.family, name, got[graph_outputs[name]], want[name], config.output(name)[0])
+        pair = got[graph_outputs[name]], want[name]
+        check = comparator.compare(case.family, name, *pair, config.output(name)[0], unit_of(config, name))
+        check = with_whole_rows(check, config, comparator, case.inputs, *pair)
         if case.inputs["input"].size == 0 and comparator.device.has("empty_tensors"):
             check = replace(check, note="answered by Session; the graph alone fails on this provider")
         yield check

@@ -16,6 +16,7 @@ from onnxce.runtime.providers import installed_names
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Comparator
 from onnxce.verification.verify import run_cases
+from tests.exporters import test_binary_and_scales
 from tests.support import (
     DIGITS,
     ROOT,
@@ -96,6 +97,29 @@ LOSSES = {
 def test_every_kind_of_loss_and_output(provider, target, name, dtype):
     loss, shape = LOSSES[name]
     assert_verifies(loss, shape, provider, dtype=dtype, target=target, outputs=OUTPUTS)
+
+
+@slow
+@pytest.mark.parametrize("name", test_binary_and_scales.LOSSES)
+def test_binary_losses_and_temperatures(provider, target, name):
+    loss, shape = test_binary_and_scales.LOSSES[name]
+    dtype, scale = ("float32", 64) if target == "portable" else ("float16", 1)
+    assert_verifies(loss, shape, provider, dtype=dtype, target=target, outputs=loss.outputs, grad_scale=scale)
+
+
+@slow
+def test_qnn_keeps_a_long_means_gradient_only_with_a_scale(qnn):
+    def check(scale):
+        model = onnxce.export(Loss(), (512, 8192), "float16", target="qnn", outputs=["grad"], grad_scale=scale)
+        session = onnxce.Session(model, "qnn")
+        case = next(hard_cases(session.configuration, "float16"))
+        comparator = Comparator("float16", session.configuration.target)
+        return run_cases(session, session.configuration, comparator, [case])[0]
+
+    with pytest.warns(onnxce.OnnxceWarning, match="grad_scale to 4096"):
+        plain = check(1)
+    assert not plain.passed and "too small for float16; grad_scale 4096" in plain.note
+    assert check(4096).ratio < 0.5  # Every row is within 1% of its scale.
 
 
 # Lengths with no divisor near the block size, which end just short of a whole block.

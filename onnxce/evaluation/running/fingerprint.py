@@ -3,10 +3,10 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from onnxce.configuration import LOSS_KEYS
 from onnxce.evaluation.tasks.task import Task
 from onnxce.targets import is_built_in
 
@@ -16,8 +16,9 @@ _BUILT_IN = "target is built in"
 def fingerprint(task: Task) -> dict[str, Any]:
     """All that decides the figures, but for the sizes of batch and shard. Workers, devices and paths do not."""
     setup, options, target = task.setup, task.setup.options, task.setup.scoring.target
-    provider, loss = options.providers[0], asdict(setup.scoring.loss)
-    loss["weight"] = loss["weight"] and hashlib.sha256(repr(loss["weight"]).encode()).hexdigest()
+    provider, loss = options.providers[0], setup.scoring.loss.record()
+    for name, values in setup.scoring.loss.weight_lists.items():
+        loss[name] = hashlib.sha256(repr(values).encode()).hexdigest()
     entries = {
         "model": _digest(setup.model.file.snapshot.files),
         "baseline": _digest(setup.baseline.file.snapshot.files if setup.baseline else []),
@@ -46,7 +47,8 @@ def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]
     # The first release did not say whether a profile was built in.
     by_name = ours[_BUILT_IN] and stored.get(_BUILT_IN, True) and stored["target"]["name"] == ours["target"]["name"]
     settled = (_BUILT_IN, "target") if by_name else (_BUILT_IN,)
-    return [key for key, value in ours.items() if key not in settled and stored.get(key) != value]
+    keys = dict.fromkeys([*ours, *LOSS_KEYS])
+    return [key for key in keys if key not in settled and stored.get(key) != ours.get(key)]
 
 
 def _digest(files: Iterable[Path]) -> str:

@@ -1,9 +1,9 @@
-"""The gradient of `loss.sum()` with respect to the input."""
+"""The gradient of `grad_scale·loss.sum()` with respect to the input."""
 
 import onnx_ir as ir
 
 from onnxce.exporters.losses.positions import Positions
-from onnxce.exporters.losses.reduction import per_unit_weight
+from onnxce.exporters.losses.reduction import reduced_slope
 from onnxce.exporters.ops import Ops, weighted
 from onnxce.exporters.ops.totals import Totals
 
@@ -11,7 +11,8 @@ from onnxce.exporters.ops.totals import Totals
 def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
     """With `a` the coefficient of each `-log p`: `p·Σa - a` for logits, `-a/p` for probs, `-a` for log_probs."""
     op, loss, labels, weight = op.section("gradient"), positions.config.loss, positions.labels, positions.class_weight
-    lift = op.lift if loss.input_kind == "probs" else 1.0
+    lift, scale = op.lift if loss.input_kind == "probs" else 1.0, positions.config.grad_scale / loss.temperature
+    early, rest = op.in_two_parts(scale) if lift == 1 else (1.0, scale)
 
     coefficient = labels.dense(lift)
     if weight is not None:
@@ -23,13 +24,13 @@ def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
     else:
         slope = op.Neg(coefficient, name="slope")
 
+    slope = op.times(slope, early)
     if positions.position_weight is not None:
         slope = weighted(op, positions.position_weight, slope)
-    if loss.reduction == "mean":
-        slope = per_unit_weight(totals, slope)
+    slope = reduced_slope(totals, loss.reduction, slope, rest)
     if loss.input_kind == "probs":
         prob = positions.distribution.scores
-        quotient = op.Div(slope, prob if lift == 1 else op.Mul(prob, lift, name="lifted"), name="over_prob")
+        quotient = op.Div(slope, op.times(prob, lift, "lifted"), name="over_prob")
         quotient = positions.distribution.minus_infinity_if_unbounded(quotient)
         slope = op.Where(op.Equal(slope, 0.0, name="absent"), 0.0, quotient, name="slope")
     return positions.guard.settle(slope)

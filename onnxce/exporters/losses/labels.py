@@ -1,6 +1,7 @@
 """Labels: making hard ones safe to index with, and weighing values by their distribution."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import onnx_ir as ir
@@ -14,7 +15,8 @@ from onnxce.graph.builder import dtype_of
 class LabelGuard:
     """Keeps ignored and invalid labels away from every gather, and settles their positions afterwards."""
 
-    def __init__(self, op: Ops, config: Configuration, classes: ClassAxis, label: ir.Value) -> None:
+    def __init__(self, op: Ops, config: Configuration, classes: ClassAxis | None, label: ir.Value) -> None:
+        """A binary loss has no `classes`."""
         self.op = op.section("labels")
         self._config = config
         self._classes = classes
@@ -24,9 +26,11 @@ class LabelGuard:
     def safe(self) -> ir.Value:
         """The labels, with a real class in place of any that is not one."""
         op, label, config = self.op, self._label, self._config
+        dtype = dtype_of(label)
+        if self._classes is None:
+            return op.Where(op.Greater(label, 1, name="above"), 1, op.Where(op.Less(label, 0), 0, label), name="safe")
         if config.loss.soft_label:
             return label
-        dtype = dtype_of(label)
         if config.classes is not None and op.opset >= 12 and config.target.supports("Clip", dtype):
             return op.Clip(label, 0, config.classes - 1, name="safe")
         not_negative = op.Where(op.Less(label, 0, name="negative"), 0, label, name="not_negative")
@@ -46,11 +50,17 @@ class LabelGuard:
 
     def settle(self, values: ir.Value) -> ir.Value:
         """Zero at ignored positions, whatever they held, and NaN at those with an invalid label."""
-        if not self._config.loss.soft_label:
+        if self.safe is not self._label:
             values = self.op.Where(self._valid, values, math.nan, name="nan_if_invalid")
         if self.ignored is not None:
             values = self.op.Where(self.ignored, 0.0, values, name="zero_if_ignored")
         return values
+
+    def counts(self, like: Callable[[], ir.Value]) -> ir.Value:
+        """1 at the positions that count, and 0 at the others."""
+        if self.ignored is None:
+            return filled_like(self.op, like(), 1.0)
+        return self.op.Sub(1.0, self.op.cast(self.ignored, self._config.working_dtype), name="share")
 
 
 class LabelDistribution:

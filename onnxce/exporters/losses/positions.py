@@ -11,7 +11,7 @@ from onnxce.configuration import Configuration
 from onnxce.exporters.losses.categorical import cross_entropy
 from onnxce.exporters.losses.labels import LabelDistribution, LabelGuard
 from onnxce.exporters.losses.weights import class_weights
-from onnxce.exporters.ops import ClassAxis, Ops, filled_like, is_finite
+from onnxce.exporters.ops import ClassAxis, Ops, is_finite
 from onnxce.exporters.schedule.layout import Layout
 from onnxce.exporters.schedule.plan import Schedule, is_matrix, tile_elements
 from onnxce.exporters.softmax import distribution_of
@@ -92,9 +92,7 @@ class Positions:
             return self.guard.settle(self.position_weight)
         if self.class_weight is not None and not self.config.loss.soft_label:
             return self.guard.settle(op.look_up(self.class_weight, self.guard.safe, "label_weight"))
-        if self.guard.ignored is not None:
-            return op.Sub(1.0, op.cast(self.guard.ignored, self.config.working_dtype), name="share")
-        return filled_like(op, self.loss, 1.0)
+        return self.guard.counts(lambda: self.loss)
 
     @property
     def share_unit(self) -> float:

@@ -22,8 +22,7 @@ def class_weights(op: Ops, config: Configuration, given: ir.Value | None, caller
     loss, dtype = config.loss, config.working_dtype
     if loss.weight is None:
         return Weights()
-    unit_cancels = loss.reduction == "mean" and not (loss.soft_label and loss.convention == "torch")
-    any_unit = unit_cancels or caller_restores_unit
+    any_unit = loss.ignores_weight_scale or caller_restores_unit
     if given is not None:
         return Weights(*op.in_own_unit(op.cast(given, dtype))) if any_unit else Weights(op.cast(given, dtype))
     assert isinstance(loss.weight, tuple)

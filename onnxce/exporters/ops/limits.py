@@ -38,7 +38,11 @@ def check_configuration(config: Configuration, sizes_hint: str | None = None) ->
     if needs_static_shapes(target) and not all(map(fixed, config.shape)):
         hint = sizes_hint or "--shape 32,1000"
         raise _refusal(target, f"needs static shapes, not {config.shape}; give each dimension a size, as in {hint}")
-    if config.classes is None and not (target.supports("Shape") and "float64" in target.types):
+    if (
+        config.classes is None
+        and not config.loss.binary
+        and not (target.supports("Shape") and "float64" in target.types)
+    ):
         raise _refusal(target, f"needs a static number of classes, not {config.shape[config.axis]!r}")
 
 

@@ -21,6 +21,8 @@ _EXP_FLOOR = -40.0
 # Float16 has no reciprocal for its smallest probabilities, so both sides of `q / p` are lifted by this.
 _LIFT = 512.0
 _LARGE = 256.0
+# In float16, a gradient takes at most this much of its scale before the mean has made it smaller.
+_EARLY_SCALE = 1024.0
 
 
 class Ops(Builder):
@@ -71,15 +73,41 @@ class Ops(Builder):
             shifted = self.Add(self.Log(total), peak, name="block_log_sum")
         return shifted
 
+    def log1p(self, values: ir.Value) -> ir.Value:
+        """`log(1 + x)`. Near 0 that sum loses `x`, so there it is `2·atanh(x / (2 + x))`, by its series."""
+        ratio = self.Div(values, self.Add(values, 2.0), name="ratio")
+        square = self.Mul(ratio, ratio, name="square")
+        series = self.Mul(ratio, self.Add(self.Mul(square, self.Add(self.Mul(square, 2 / 5), 2 / 3)), 2.0))
+        is_near = self.Less(self.Abs(values), 0.01 if dtype_of(values) == "float64" else 0.2, name="near_zero")
+        return self.Where(is_near, series, self.Log(self.Add(values, 1.0)), name="log1p")
+
+    def times(self, values: ir.Value, factor: float, name: str = "scaled") -> ir.Value:
+        return values if factor == 1 else self.Mul(values, factor, name=name)
+
+    def in_two_parts(self, scale: float) -> tuple[float, float]:
+        """A scale's part that values of up to about 1 take at once, so that they do not underflow, and the rest."""
+        early = min(max(scale, 1.0), _EARLY_SCALE) if self.target.has("float16_range") else scale
+        return early, scale / early
+
+    def with_nan_of(self, source: ir.Value, result: ir.Value) -> ir.Value:
+        """NaN where `source` is, on a device that takes NaN for a number a little above its infinity."""
+
+        def is_nan() -> ir.Value:
+            shrunk = self.Mul(source, 0.25, name="shrunk")  # A real infinity stays infinite.
+            beyond = self.Where(is_finite(self, source), 0.0, self.Where(is_finite(self, shrunk), shrunk, 0.0))
+            return self.Greater(beyond, 2.0**14, name="is_nan")
+
+        return self.restore(result, math.nan, where=is_nan)
+
     def _exp(self, values: ir.Value, name: str) -> ir.Value:
-        return self._with_nan_of(values, self.Exp(values, name=name))
+        return self._nan_kept(values, self.Exp(values, name=name))
 
     def _floored(self, values: ir.Value) -> ir.Value:
         if not self.target.has("exp_underflow"):
             return values
-        return self._with_nan_of(values, self.Max(values, _EXP_FLOOR, name="floored"))
+        return self._nan_kept(values, self.Max(values, _EXP_FLOOR, name="floored"))
 
-    def _with_nan_of(self, source: ir.Value, result: ir.Value) -> ir.Value:
+    def _nan_kept(self, source: ir.Value, result: ir.Value) -> ir.Value:
         if not self.target.has("drops_nan"):
             return result
         # Times zero, because a device without NaN finds -inf unequal to itself too, and must keep `result`.

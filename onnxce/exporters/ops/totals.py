@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxce.exporters.ops.elementwise import or_one
 from onnxce.exporters.ops.safe import Ops
 from onnxce.exporters.ops.sums import block_size, block_sums, sum_of_all
-from onnxce.graph.builder import dtype_of, shape_of
+from onnxce.graph.builder import shape_of
 
 # In float16, sums are kept this much smaller until the last step, which a device may do in float32.
 _HEADROOM = 4096
@@ -49,9 +49,13 @@ class Totals:
         """The total loss, over the same factor as `denominator`."""
         return self._sum(self._terms.loss)
 
-    def denominator(self) -> tuple[ir.Value, list[ir.Value]]:
-        """The total weight over some factor, and that factor's parts."""
-        return self.weight, []
+    def denominator(self) -> ir.Value:
+        """The total weight over some factor."""
+        return self.weight
+
+    def per_unit_weight(self, values: ir.Value, scale: float) -> ir.Value:
+        """`scale·values` over the total weight, or over 1 if that is 0."""
+        return self.op.times(self.op.Div(values, or_one(self.op, self.weight), name="per_unit_weight"), scale)
 
     def infinite_if_any_loss_is(self, total: ir.Value) -> ir.Value:
         op = self.op
@@ -73,8 +77,17 @@ class _Float16Totals(Totals):
     def numerator(self) -> ir.Value:
         return self._rescaled[0]
 
-    def denominator(self) -> tuple[ir.Value, list[ir.Value]]:
-        return self._rescaled[1:]
+    def denominator(self) -> ir.Value:
+        return self._rescaled[1]
+
+    def per_unit_weight(self, values: ir.Value, scale: float) -> ir.Value:
+        """Each level divides by its count of positions, so no value is ever smaller than it ends up."""
+        op, (_, weight, levels) = self.op, self._rescaled
+        units = [*(unit for unit, _ in levels), or_one(op, weight)]
+        values, step = op.Div(values, units[0], name="per_heaviest"), max(scale, 1) ** (1 / len(levels))
+        for unit, (_, block) in zip(units[1:], levels, strict=True):
+            values = op.Div(values, op.Mul(unit, block / step, name="count"), name="per_unit_weight")
+        return op.times(values, min(scale, 1))
 
     def _sum(self, values: ir.Value) -> ir.Value:
         return sum_of_all(self.op, self.op.target, values, 1 / _HEADROOM)
@@ -83,21 +96,21 @@ class _Float16Totals(Totals):
         return self.op.Mul(total, _HEADROOM, name="full_size")
 
     @cached_property
-    def _rescaled(self) -> tuple[ir.Value, ir.Value, list[ir.Value]]:
-        """Both totals over one common factor, and that factor's parts.
+    def _rescaled(self) -> tuple[ir.Value, ir.Value, list[tuple[ir.Value, int]]]:
+        """Both totals over one common factor, and that factor's two parts at each level.
 
         No fixed scale suits both 100,000 positions that all count and one that counts among them. So after
         each level of blocks, both are divided by the largest block weight.
         """
         op = self.op
         total, weight = (op.Reshape(terms, [1, -1], name="line") for terms in (self._terms.loss, self._terms.share))
-        divisors: list[ir.Value] = []
-        while not divisors or shape_of(total)[1] != 1:
+        levels: list[tuple[ir.Value, int]] = []
+        while not levels or shape_of(total)[1] != 1:
             unit = or_one(op, op.ReduceMax(op.Abs(weight), axes=[1], name="heaviest"))
             block = block_size(op.target, shape_of(total))
             total, weight = (
                 block_sums(op, op.target, op.Mul(op.Div(values, unit), 1 / block, name="scaled"))
                 for values in (total, weight)
             )
-            divisors += [unit, op.constant(block, dtype_of(total))]
-        return total, weight, divisors
+            levels.append((unit, block))
+        return total, weight, levels

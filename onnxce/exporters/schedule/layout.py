@@ -5,8 +5,9 @@ import math
 import onnx_ir as ir
 
 from onnxce.configuration import Configuration
+from onnxce.exporters.ops import filled_like
 from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, block_size
-from onnxce.graph.builder import Builder, declare, dtype_of, fixed
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, shape_of
 from onnxce.loss import Shape
 
 
@@ -98,3 +99,29 @@ class Layout:
         zero_is_a_size = {"allowzero": 1} if op.opset >= 14 else {}
         result = op.Reshape(values, actual, name="unflattened", **zero_is_a_size)
         return declare(result, dtype_of(values), shape)
+
+
+class ElementLayout:
+    """A binary loss's tensors stay as they are, unless their rank is the target's highest: QNN has no such Log."""
+
+    def __init__(self, op: Builder, config: Configuration, source: ir.Value) -> None:
+        self.op = op.section("layout")
+        self._config, self._source = config, source
+        self._flat = len(config.shape) == config.target.max_rank and all(map(fixed, config.shape))
+
+    def enter(self, values: ir.Value) -> ir.Value:
+        return self.op.Flatten(values, axis=1, name="elements") if self._flat else values
+
+    def enter_weights(self, weights: ir.Value) -> ir.Value:
+        op, later_axes = self.op, len(self._config.shape) - 1 - self._config.axis
+        if len(shape_of(weights)) == 1 and later_axes:
+            weights = op.Reshape(weights, [-1, *[1] * later_axes], name="along_axis")
+        return self.enter(op.Mul(filled_like(op, self._source, 1.0), weights, name="spread")) if self._flat else weights
+
+    def leave(self, values: ir.Value) -> ir.Value:
+        """A mean's gradient has the rank of the totals, 2, at least."""
+        if self._flat or len(self._config.shape) == 1:
+            return self.op.Reshape(values, list(self._config.shape) if self._flat else [-1], name="unflattened")
+        return values
+
+    leave_positions = leave

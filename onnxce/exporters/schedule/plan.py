@@ -63,6 +63,7 @@ def choose_head(config: Configuration, logits: ir.Value, fuse: bool) -> tuple[He
     """The head to fuse with the loss, if any, and words that say which path is taken and why."""
     obstacles = {
         "fusing is turned off": not fuse,
+        "the loss is binary": config.loss.binary,
         f"target {config.target.name!r} has no control flow": not has_control_flow(config),
         "the class axis is not the last": config.axis != len(config.shape) - 1,
         "the number of classes is symbolic": config.classes is None,
@@ -137,7 +138,8 @@ class Schedule:
             )
 
         stable = tiled(self.measure)
-        if self.has_extras or config.loss.spreads_label or not op.is_faultless or config.dtype == "float64":
+        is_plain = not config.loss.spreads_label and config.loss.temperature == 1
+        if self.has_extras or not is_plain or not op.is_faultless or config.dtype == "float64":
             return stable(op)
         quick = tiled(lambda distribution, _: exponentials(distribution))
         return nll_unless_extreme(op, source, self.axis, quick, stable)

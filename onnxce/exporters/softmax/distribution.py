@@ -55,6 +55,14 @@ class Distribution(ABC):
         return self.classes.max(self.scores)
 
     @cached_property
+    def shifted(self) -> ir.Value:
+        return self.tempered(self.op.Sub(self.scores, self.peak, name="shifted"))
+
+    def tempered(self, gaps: ir.Value) -> ir.Value:
+        """Differences of logits over the temperature. Dividing large logits themselves would round those away."""
+        return self.op.times(gaps, 1 / self.config.loss.temperature, "tempered")
+
+    @cached_property
     def softmax(self) -> ir.Value:
         if self.config.loss.input_kind == "probs":
             return self.scores
@@ -86,6 +94,8 @@ class Distribution(ABC):
         A device without infinities computes a large number there, which a mean would make plausible.
         """
         op, kind = self.op, self.config.loss.input_kind
+        if self.config.loss.temperature < 1:
+            scores = self.tempered(op.Sub(scores, self.peak, name="shifted"))
         marks = choice(op, is_finite(op, scores), 0.0, _MARK, scores, "unbounded")
         if kind == "log_probs":
             return marks

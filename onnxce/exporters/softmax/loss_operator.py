@@ -18,6 +18,8 @@ class LossOperator(Distribution):
 
     @classmethod
     def refusal(cls, config: Configuration) -> str | None:
+        if config.loss.binary:
+            return f"{cls.operator} has no binary form"
         if config.loss.soft_label:
             return f"{cls.operator} takes hard labels only"
         if config.opset < _FIRST_OPSET:
@@ -33,7 +35,11 @@ class LossOperator(Distribution):
     @property
     def logits(self) -> ir.Value:
         """In the working type, unless the target has LogSoftmax only in the input's own."""
-        return self.scores if self.config.target.supports("LogSoftmax", self.config.working_dtype) else self.source
+        config = self.config
+        is_wide = config.target.supports("LogSoftmax", config.working_dtype)
+        if config.loss.temperature != 1:
+            return self.op.cast(self.shifted, config.working_dtype if is_wide else config.dtype)
+        return self.scores if is_wide else self.source
 
     def widened(self, values: ir.Value) -> ir.Value:
         return self.op.cast(values, self.config.working_dtype)

@@ -1,0 +1,114 @@
+"""Binary cross-entropy: `-w·(pos_weight·y'·log p + (1 - y')·log(1 - p))` for every element."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnxce.configuration import Configuration
+from onnxce.exporters.losses.labels import LabelGuard
+from onnxce.exporters.losses.positions import Extras
+from onnxce.exporters.losses.reduction import reduced_slope
+from onnxce.exporters.ops import Ops, filled_like
+from onnxce.exporters.ops.totals import Totals
+from onnxce.exporters.schedule.layout import ElementLayout
+from onnxce.exporters.softmax.primitive import Primitive
+from onnxce.exporters.softmax.sigmoid import GivenProbability, Sigmoid
+from onnxce.graph.builder import shape_of
+from onnxce.loss import Loss
+
+# A weight of up to this leaves room in float16 for its product with a cost.
+_LIGHT = 16.0
+
+
+class Elements:
+    """A binary loss's `Positions`. `loss` is in units of `loss_unit`.
+
+    A given weight is a vector along the axis, or has another rank and broadcasts as it is.
+    """
+
+    weight_unit, share_unit = None, 1.0
+
+    def __init__(
+        self,
+        op: Ops,
+        config: Configuration,
+        source: ir.Value,
+        label: ir.Value,
+        given: dict[str, ir.Value | None],
+        extras: Extras | None,
+    ) -> None:
+        self.op = op = op.section("elements")
+        self.config, self._extras = config, extras
+        loss, dtype = config.loss, config.working_dtype
+        source = op.cast(source, dtype)
+        self.layout = ElementLayout(op, config, source)
+        label = op.cast(label, dtype) if loss.soft_label else label
+        self._guard = LabelGuard(op, config, None, self.layout.enter(label))
+        kind = Sigmoid if loss.input_kind == "logits" else GivenProbability
+        self._predicted = kind(op, self.layout.enter(source), loss.temperature)
+        weights = {name: op.constant(values, dtype, name) for name, values in loss.weight_lists.items()}
+        weights |= {name: op.cast(value, dtype) for name, value in given.items() if value is not None}
+        self._weights = {name: self.layout.enter_weights(value) for name, value in weights.items()}
+        heaviest = math.prod(op.unit_of(values) for values in loss.weight_lists.values())
+        self.loss_unit = max(heaviest / _LIGHT, 1.0) if loss.reduction != "none" else 1.0
+
+    @cached_property
+    def loss(self) -> ir.Value:
+        op, predicted = self.op, self._predicted
+
+        def term(yes: bool, coefficient: ir.Value) -> ir.Value:
+            return predicted.infinite_if_impossible(yes, op.Mul(coefficient, predicted.cost(yes), name="term"))
+
+        return self._guard.settle(op.Add(*self._terms(term, lambda y: op.times(y, 1 / self.loss_unit)), name="loss"))
+
+    @cached_property
+    def share(self) -> ir.Value:
+        return self._guard.counts(lambda: self._predicted.scores)
+
+    def gradient(self, totals: Totals) -> ir.Value:
+        op, loss = self.op.section("gradient"), self.config.loss
+        scale = self.config.grad_scale / loss.temperature
+        is_logits = loss.input_kind == "logits"
+        early = (op.in_two_parts(scale)[0] if is_logits else op.lift) / self.loss_unit
+        rest = scale * (1 if is_logits else op.lift) / early
+
+        def slope(yes: bool, coefficient: ir.Value) -> ir.Value:
+            return self._predicted.slope(yes, reduced_slope(totals, loss.reduction, coefficient, rest))
+
+        return self._guard.settle(op.Sub(*self._terms(slope, lambda y: op.times(y, early)), name="slope"))
+
+    def _terms(
+        self, term: Callable[[bool, ir.Value], ir.Value], scaled: Callable[[ir.Value], ir.Value]
+    ) -> list[ir.Value]:
+        """`term` for no and for yes, given what multiplies that side's cost. Where that is 0, so is the term."""
+        op, smoothing, terms = self.op, self.config.loss.label_smoothing, []
+        label = op.cast(self._guard.safe, self.config.working_dtype)
+        for yes in (False, True):
+            coefficient = label if yes else op.Sub(1.0, label, name="label_no")
+            if smoothing:
+                coefficient = op.Add(op.Mul(coefficient, 1 - smoothing), smoothing / 2, name="smoothed")
+            coefficient = scaled(coefficient)
+            for name, weight in self._weights.items():
+                if yes or name == "weight":
+                    coefficient = op.Mul(coefficient, weight, name="coefficient")
+            value = op.with_nan_of(self._predicted.scores, term(yes, coefficient))
+            terms.append(op.Where(op.Equal(coefficient, 0.0, name="absent"), 0.0, value, name="term"))
+        return terms
+
+    @property
+    def extras(self) -> dict[str, ir.Value]:
+        """The measurements, of a matrix that has each element's two classes in a row."""
+        assert self._extras is not None
+        op, loss = self.op, self.config.loss
+        scores, label = (
+            op.Reshape(each, [-1, 1], name="column") for each in (self._predicted.scores, self._guard.safe)
+        )
+        no = filled_like(op, scores, 0.0) if loss.input_kind == "logits" else op.Sub(1.0, scores)
+        pairs = op.Concat(no, scores, axis=1, name="no_and_yes")
+        label = op.cast(op.Greater(label, 0.5), "int32") if loss.soft_label else label
+        config = replace(self.config, loss=Loss(loss.input_kind, temperature=loss.temperature), shape=shape_of(pairs))
+        predicted = Primitive(op, config, pairs, 1, label)
+        return {name: measure(predicted, self._extras.inputs) for name, measure in self._extras.measurements.items()}

@@ -1,0 +1,70 @@
+"""From one score to a distribution over no and yes."""
+
+import math
+from functools import cached_property
+
+import onnx_ir as ir
+
+from onnxce.exporters.ops import Ops, is_finite
+
+
+class Sigmoid:
+    """Of logits. `yes` chooses the side: `p` or `1 - p`. Each is as accurate when it is tiny as when it is not."""
+
+    def __init__(self, op: Ops, scores: ir.Value, temperature: float = 1.0) -> None:
+        self.op = op.section("sigmoid")
+        self.scores = scores
+        self._temperature = temperature
+
+    def cost(self, yes: bool) -> ir.Value:
+        """`-log p = max(-z, 0) + log(1 + exp(-|z|))`, and its mirror image."""
+        return self.op.Add(self.op.Where(self._is_against(yes), self._size, 0.0), self._tail, name="cost")
+
+    def slope(self, yes: bool, coefficient: ir.Value) -> ir.Value:
+        """`coefficient` times the size of the cost's derivative, which is the other side's probability."""
+        op = self.op
+        other = op.Div(op.Where(self._is_against(yes), 1.0, self._odds), op.Add(self._odds, 1.0), name="other_side")
+        return op.Mul(coefficient, other, name="slope")
+
+    def infinite_if_impossible(self, yes: bool, values: ir.Value) -> ir.Value:
+        op = self.op
+        return op.restore(values, math.inf, unless=lambda: is_finite(op, op.Where(self._is_against(yes), self._far, 0)))
+
+    def _is_against(self, yes: bool) -> ir.Value:
+        return (self.op.Less if yes else self.op.Greater)(self.scores, 0.0, name="against")
+
+    @cached_property
+    def _size(self) -> ir.Value:
+        return self.op.times(self.op.Abs(self.scores), 1 / self._temperature, "tempered")
+
+    @cached_property
+    def _far(self) -> ir.Value:
+        """A temperature can bring a device's stand-in for infinity down to a plausible number."""
+        return self.scores if self._temperature > 1 else self._size
+
+    @cached_property
+    def _odds(self) -> ir.Value:
+        return self.op.exp(self.op.Neg(self._size), "odds")
+
+    @cached_property
+    def _tail(self) -> ir.Value:
+        return self.op.log1p(self._odds)
+
+
+class GivenProbability(Sigmoid):
+    """Of scores that are `p` already."""
+
+    def cost(self, yes: bool) -> ir.Value:
+        op = self.op
+        return op.Neg(op.Log(self.scores) if yes else op.log1p(op.Neg(self.scores)), name="cost")
+
+    def slope(self, yes: bool, coefficient: ir.Value) -> ir.Value:
+        """`coefficient` comes multiplied by `op.lift`."""
+        op = self.op
+        return self.infinite_if_impossible(yes, op.Div(coefficient, op.times(self._side(yes), op.lift), name="slope"))
+
+    def infinite_if_impossible(self, yes: bool, values: ir.Value) -> ir.Value:
+        return self.op.restore(values, math.inf, unless=lambda: self.op.Greater(self._side(yes), 0.0, name="possible"))
+
+    def _side(self, yes: bool) -> ir.Value:
+        return self.scores if yes else self.op.Sub(1.0, self.scores, name="complement")

@@ -1,0 +1,45 @@
+"""When a gradient is too small for float16, and which `grad_scale` keeps it."""
+
+import math
+
+from onnxce.configuration import Configuration
+from onnxce.dtypes import ROW_TOLERANCES, smallest
+
+_SYMBOLIC_SIZE = 1024  # What the symbolic dimensions together are taken to come to.
+# Float16's small values are multiples of 2^-24, so rounding costs each of them up to half of that.
+_ROUNDING = 2.0**-25
+_SAFE_SCALE = 2**15  # Up to here, the gradient of a lone position that counts still fits.
+
+
+def least_row_scale(row_length: int) -> float:
+    """Below this, rounding to float16 may cost a row more than its tolerance."""
+    return row_length * _ROUNDING / ROW_TOLERANCES["float16"]
+
+
+def scale_that_suffices(row_scale: float, row_length: int) -> int:
+    """For rows that have `row_scale` without any: a power of two that gives their values all of float16's digits."""
+    enough, needed = row_length * smallest("float16") * 16 / row_scale, 2 * least_row_scale(row_length) / row_scale
+    return 1 << max(math.ceil(math.log2(max(min(enough, _SAFE_SCALE), needed))), 1)
+
+
+def underflow_warning(config: Configuration) -> str | None:
+    loss = config.loss
+    if "grad" not in config.outputs or "float16" not in (config.dtype, config.target.precision):
+        return None
+    sizes = loss.position_shape(config.shape)
+    is_symbolic = not all(isinstance(size, int) for size in sizes)
+    count = math.prod(size for size in sizes if isinstance(size, int)) * (_SYMBOLIC_SIZE if is_symbolic else 1)
+    is_mean = loss.reduction == "mean"
+    weights = loss.weight_lists.get("weight", [1])
+    weight = 1 if loss.ignores_weight_scale else sum(map(abs, weights)) / len(weights)
+    row_scale = weight / loss.temperature / (max(count, 1) if is_mean else 1)
+    # The gradient of hard labels has a value for every class only where a softmax spreads it.
+    is_dense = not loss.binary and (loss.input_kind == "logits" or loss.spreads_label)
+    length = (config.classes or _SYMBOLIC_SIZE) if is_dense else 1
+    if not 0 < row_scale * config.grad_scale < least_row_scale(length):
+        return None
+    over = f" for a mean over {'as many as ' * is_symbolic}{count:,} positions" * is_mean
+    return (
+        f"grad would lose its small values in float16{over}; set grad_scale to "
+        f"{scale_that_suffices(row_scale, length)} (--grad-scale), and divide the step by it"
+    )
