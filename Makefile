@@ -3,6 +3,7 @@
 PYTHON ?= python3
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 FROM_CONDA_FORGE = $(or $(CONDA),$(error $(@D) needs micromamba, mamba or conda)) create -y -q -p $(CURDIR)/$(@D) -c conda-forge
+TORCH = torch==2.13.0
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench
@@ -59,6 +60,7 @@ bench: models/generated/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
 	$(@D)/bin/pip install -q -e ".[dev]"
 	touch $@
 
@@ -73,7 +75,7 @@ bench: models/generated/ready
 
 .venv-models/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q torch==2.13.0
+	$(@D)/bin/pip install -q $(TORCH)
 	$(@D)/bin/pip install -q -e ".[text,data]" pytest hypothesis transformers onnxscript "onnxruntime-genai==0.18.*"
 	touch $@
 

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
         InputError,
         InputTypeError,
         OnnxceError,
+        OnnxceNote,
         OnnxceWarning,
         ProviderError,
         UnsupportedError,
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from onnxce.evaluation.result import Result
     from onnxce.exporters.attach import attach
     from onnxce.exporters.export import export
+    from onnxce.exporters.replacing.lower import lower
     from onnxce.loss import Loss
     from onnxce.numpy_reference import reference
     from onnxce.reports.pages import write_report
@@ -32,6 +34,7 @@ __all__ = [
     "InputTypeError",
     "Loss",
     "OnnxceError",
+    "OnnxceNote",
     "OnnxceWarning",
     "Provider",
     "ProviderError",
@@ -45,6 +48,7 @@ __all__ = [
     "export",
     "functional",
     "load_target",
+    "lower",
     "perplexity",
     "reference",
     "verify",
@@ -63,6 +67,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "exporters.export",
     "load_target": "targets",
+    "lower": "exporters.replacing.lower",
     "perplexity": "evaluation.perplexity",
     "reference": "numpy_reference",
     "verify": "verification.verify",
@@ -71,10 +76,10 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("functional", "torch"):  # `torch` is not in `__all__`, where `import *` would hide PyTorch with it.
+        return import_module(f"onnxce.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'onnxce' has no attribute {name!r}")
-    if name == "functional":
-        return import_module("onnxce.functional")
     globals()[name] = getattr(import_module(f"onnxce.{_HOMES.get(name, 'errors')}"), name)
     return globals()[name]
 

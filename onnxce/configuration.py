@@ -61,7 +61,7 @@ class Configuration:
         if name is not None and not (isinstance(name, str) and name.strip()):
             raise InputError(f"name must be text, not {brief(name)}")
         device, input_type = load_target(target), input_type_name(dtype)
-        wanted, grad_scale = _outputs(loss, outputs), positive_number("grad_scale", grad_scale)
+        wanted, grad_scale = checked_outputs(loss, outputs), positive_number("grad_scale", grad_scale)
         if grad_scale != 1 and "grad" not in wanted:
             raise InputError(f"grad_scale {grad_scale:g} multiplies the output grad alone; add grad to the outputs")
         _check_factors(loss, grad_scale, "float16" if device.precision == "float16" else working_type(input_type))
@@ -242,7 +242,7 @@ def _check_factors(loss: Loss, grad_scale: float, held: str) -> None:
         raise InputError(f"the grad_scale {grad_scale:g} is too far from 1 for {held}")
 
 
-def _outputs(loss: Loss, given: object) -> tuple[str, ...]:
+def checked_outputs(loss: Loss, given: object) -> tuple[str, ...]:
     what = "output of a binary loss" if loss.binary else "output"
     outputs = tuple(choose(what, name, loss.outputs) for name in split_list("outputs", given))
     if not outputs or len(set(outputs)) != len(outputs):

@@ -16,7 +16,7 @@ from traceback import walk_stack
 from types import FrameType
 
 from onnxce.cli.terminal import complain, show_warning
-from onnxce.errors import OnnxceError
+from onnxce.errors import OnnxceError, OnnxceNote
 
 # 1 is kept for a negative verdict. The last two are as a shell reports SIGINT and SIGPIPE.
 BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
     show_once = cache(show_warning)
     try:
         with _ctrl_c_after_imports(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: show_once(str(message))
+            warnings.showwarning = lambda message, *_, **__: show_once(str(message), isinstance(message, OnnxceNote))
             from onnxce.cli.app import app
 
             app(arguments, prog_name="onnxce")

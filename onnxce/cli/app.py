@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onnxce.cli import attach, evaluate, export, perplexity, providers, targets, verify
+from onnxce.cli import attach, evaluate, export, lower, perplexity, providers, targets, verify
 from onnxce.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ _COMMANDS = {
     "export": export,
     "verify": verify,
     "attach": attach,
+    "lower": lower,
     "eval": evaluate,
     "perplexity": perplexity,
     "targets": targets,

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from onnxce.cli.options import (
+    Dims,
     ForProvider,
     GraphFlags,
     Json,
@@ -14,7 +15,7 @@ from onnxce.cli.options import (
     Output,
     Shift,
     gather_settings,
-    key_values,
+    sizes_of,
     target_flag,
     text,
 )
@@ -31,7 +32,7 @@ def run(
     shift: Shift = False,
     loss_only: Annotated[bool, Option("--loss-only", help="Drop the model's outputs, and fuse its head.")] = False,
     no_fuse: NoFuse = False,
-    dim: Annotated[list[str] | None, text("Fix a symbolic dimension; repeatable.", "NAME=SIZE")] = None,
+    dim: Dims = None,
     loss: LossFlags,
     graph: GraphFlags,
     provider: ForProvider = None,
@@ -48,22 +49,19 @@ def run(
     if fixed := sorted(settings.keys() & {"shape", "dtype", "opset"}):
         raise InputError(f"{config}: attach takes {' and '.join(fixed)} from the model; remove that from the file")
     settings |= target_flag(provider, graph.target)
-    sizes = key_values("--dim", dim)
-    if not all(size.isdecimal() for size in sizes.values()):
-        raise InputError(f"--dim takes NAME=SIZE with a whole number, not {dim}")
-    dims = {name: int(size) for name, size in sizes.items()}
+    dims = sizes_of(dim)
 
     opened = read_model(model)
     sources = files_of_model(model, opened)
     check_output(output, [*sources, config, graph.target])
-    added = attach_to(opened, chosen_loss, Attachment(logits, shift, loss_only, not no_fuse, dims, **settings))
+    added, scores = attach_to(opened, chosen_loss, Attachment(logits, shift, loss_only, not no_fuse, dims, **settings))
     write_model(opened, output, sources)
 
     label = next(value for value in opened.graph.inputs if value.name == "label")
     facts = {"target": added.target.name, "lowering": added.lowering, "opset": added.opset}
     facts["head"] = opened.metadata_props[HEAD_KEY]
     if json:
-        show_json({"path": str(output), **facts, "fused": facts["head"] == FUSED})
+        show_json({"path": str(output), **facts, "logits": scores, "fused": facts["head"] == FUSED})
     else:
         say(
             f"wrote {output}: label {added.label_dtype}{label.shape}, "

@@ -29,6 +29,10 @@ def text(help: str, metavar: str = "NAME") -> Any:
     return Option(help=help, metavar=metavar, show_default=False)
 
 
+Dims = Annotated[list[str] | None, text("Fix a symbolic dimension; repeatable.", "NAME=SIZE")]
+TargetName = Annotated[str | None, text("A target's name or a profile's path; see `onnxce targets`.")]
+
+
 class Flags:
     def given(self) -> dict[str, Any]:
         """The flags that the user typed."""
@@ -68,7 +72,7 @@ class LossFlags(RowLossFlags):
 @dataclass
 class GraphFlags(Flags):
     label_dtype: Annotated[str | None, text("int32 or int64 (default: int32 for 16-bit inputs).")] = None
-    target: Annotated[str | None, text("A target's name or a profile's path; see `onnxce targets`.")] = None
+    target: TargetName = None
     lowering: Annotated[str | None, text("auto (default), sce, nll or primitive.")] = None
     outputs: Annotated[str | None, text("Of loss (default), total_weight, softmax, log_prob, grad.", "LIST")] = None
     name: Annotated[str | None, text("A prefix for the names of nodes and inner values.")] = None
@@ -106,6 +110,13 @@ def key_values(flag: str, items: list[str] | None) -> dict[str, str]:
             raise InputError(f"{flag} takes KEY=VALUE, not {brief(item)}")
         pairs[key.strip()] = value.strip()
     return pairs
+
+
+def sizes_of(dims: list[str] | None) -> dict[str, int]:
+    sizes = key_values("--dim", dims)
+    if not all(size.isdecimal() for size in sizes.values()):
+        raise InputError(f"--dim takes NAME=SIZE with a whole number, not {dims}")
+    return {name: int(size) for name, size in sizes.items()}
 
 
 def gather_settings(config: Path | None, *groups: Flags) -> dict[str, Any]:

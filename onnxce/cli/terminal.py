@@ -35,8 +35,8 @@ def _print(text: object, stream: TextIO) -> None:
         raise OSError(error.errno, f"cannot write to standard output: {error.strerror}") from None
 
 
-def show_warning(message: str) -> None:
-    complain(f"warning: {message}")
+def show_warning(message: str, is_note: bool) -> None:
+    complain(f"{'note' if is_note else 'warning'}: {message}")
 
 
 def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 
 from onnxce.errors import InputError, from_keywords
 from onnxce.evaluation.data.tables import TableFormat
-from onnxce.evaluation.model.feeding import data_inputs
 from onnxce.evaluation.model.model_file import ModelFile
 from onnxce.evaluation.options import Options, Setup
 from onnxce.evaluation.result import Result
@@ -46,9 +45,8 @@ def evaluate(
             `save_rows`, `workers`, `scheduler`, `checkpoint` and `progress`; docs/evaluation.md explains them.
     """
     chosen, loss = from_keywords(Options, options), _checked(Loss() if loss is None else loss)
-    setup = Setup(chosen, model, loss)
-    inputs = tuple(dict.fromkeys(name for each in setup.models for name in data_inputs(each.inputs)))
-    format = TableFormat(inputs, label, shift, loss.soft_label, loss.ignore_index)
+    setup = Setup(chosen, model, loss, shift)
+    format = TableFormat(setup.input_names(), label, shift, loss.soft_label, loss.ignore_index)
 
     is_one_batch = isinstance(data, tuple) and data and all(isinstance(item, np.ndarray) for item in data)
     items: Iterator[Any] = iter([data] if is_one_batch or isinstance(data, str | os.PathLike | Mapping) else data)
@@ -66,6 +64,6 @@ def _checked(loss: Loss) -> Loss:
     require_loss(loss)
     if loss.reduction != "mean":
         raise InputError(f"an evaluation reports the mean, not reduction {loss.reduction!r}; save_rows gives each row")
-    if loss.weight == "input":
-        raise InputError('an evaluation needs the class weights as numbers, not weight="input"')
+    for name in loss.weight_inputs:
+        raise InputError(f'an evaluation needs the class weights as numbers, not {name}="input"')
     return replace(loss, keepdims=False)  # Labels are taken with and without the class axis.

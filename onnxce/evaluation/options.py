@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnxce.errors import InputError, blaming, whole_number
+from onnxce.evaluation.model.feeding import data_inputs
 from onnxce.evaluation.model.model_file import Model, ModelFile
 from onnxce.evaluation.model.scoring_graph import Scoring
 from onnxce.files import PathLike
@@ -90,17 +91,22 @@ class Options:
 class Setup:
     """The options, with the target loaded and the models read."""
 
-    def __init__(self, options: Options, model: ModelLike | ModelFile, loss: Loss) -> None:
+    def __init__(self, options: Options, model: ModelLike | ModelFile, loss: Loss, shift: bool) -> None:
         self.options = options
         target = options.providers[0].target if options.target is None else load_target(options.target)
         self.scoring = Scoring(loss, target, options.fuse)
         self.logits = options.logits, options.baseline_logits or options.logits
-        self.model, self.baseline = Model(model, self.logits[0], loss.input_kind, "--logits"), None
+        self.model, self.baseline = Model(model, self.logits[0], loss, shift), None
         if options.baseline is not None:
             with blaming("the baseline"):
-                self.baseline = Model(options.baseline, self.logits[1], loss.input_kind, "--baseline-logits")
+                self.baseline = Model(options.baseline, self.logits[1], loss, shift, is_baseline=True)
         self.models = [each for each in (self.model, self.baseline) if each is not None]
         self.is_on_cpu = options.providers[0].short_name == "cpu"
+
+    def input_names(self, with_own_labels: bool = False) -> tuple[str, ...]:
+        """What the data must provide, and if asked also the label inputs of the models' own losses."""
+        specs = (model.declared_inputs if with_own_labels else model.inputs for model in self.models)
+        return tuple(dict.fromkeys(name for each in specs for name in data_inputs(each)))
 
     @property
     def can_regroup(self) -> bool:

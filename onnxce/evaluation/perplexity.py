@@ -53,7 +53,7 @@ def perplexity(
         options: As for `evaluate`.
     """
     chosen, sources = from_keywords(Options, options), _sources(data)
-    setup = Setup(chosen, model, Loss(ignore_index=IGNORED))
+    setup = Setup(chosen, model, Loss(ignore_index=IGNORED), shift=True)
     specs, notes, words = [each.inputs for each in setup.models], setup.model.notes, None
     if column is not None and not any(isinstance(source, Path) and has_columns(source) for source in sources):
         raise InputError(f"column {column!r} was given, but no file is JSON Lines or Parquet")

@@ -1,5 +1,6 @@
 """A loss added to a user's model."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -7,23 +8,18 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxce.configuration import METADATA_KEY, Configuration
-from onnxce.errors import InputError, UnsupportedError, from_keywords
+from onnxce.configuration import METADATA_KEY, Configuration, checked_outputs
+from onnxce.errors import InputError, OnnxceNote, UnsupportedError, from_keywords
 from onnxce.exporters.lowering import lower, settled
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ports import add_label_inputs, add_outputs, scores_of
 from onnxce.exporters.schedule.plan import choose_head
 from onnxce.files import PathLike
 from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
-from onnxce.graph.host import drop_unused, find_logits, fix_dimensions, free_names
-from onnxce.graph.model_files import (
-    ModelLike,
-    files_of_model,
-    opset_of,
-    read_model,
-    serialize_whole,
-    write_model,
-)
+from onnxce.graph.host import drop_unused, fix_dimensions, free_names
+from onnxce.graph.model_files import ModelLike, files_of_model, finished, opset_of, read_model
+from onnxce.graph.own_loss import label_inputs, loss_outputs, remove_own_loss
+from onnxce.graph.scores import find_scores, say_what_was_taken
 from onnxce.loss import Loss, require_loss
 from onnxce.targets import TargetLike
 from onnxce.targets.target import FIRST_OPSET
@@ -71,13 +67,10 @@ def attach(
     opened = read_model(model)
     sources = files_of_model(model, opened)
     attach_to(opened, Loss() if loss is None else loss, from_keywords(Attachment, options))
-    serialized = serialize_whole(opened) if output is None else write_model(opened, output, sources)
-    return onnx.load_model_from_string(serialized)
+    return finished(opened, output, sources)
 
 
 def check_host(model: ir.Model) -> None:
-    if METADATA_KEY in model.metadata_props:
-        raise InputError("this model has a loss from onnxce already; use the original model")
     if opset_of(model) < FIRST_OPSET:
         raise UnsupportedError(
             f"the model has opset {opset_of(model)}, and onnxce needs {FIRST_OPSET} or later; "
@@ -86,23 +79,26 @@ def check_host(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, 4)  # Before that, every constant had to be an input too.
 
 
-def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> Configuration:
-    """Edit `model` in place, and return the configuration of the loss that it now has."""
+def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configuration, str]:
+    """Edit `model` in place. Returns the configuration of the loss that it now has, and the tensor that it reads."""
     require_loss(loss)
     check_host(model)
     fix_dimensions(model, options.dims)
-    logits = find_logits(model, options.logits, loss.input_kind)
+    as_given = loss.input_kind != "logits" and "grad" in checked_outputs(loss, options.outputs)
+    scores = find_scores(model, options.logits, loss, as_given=as_given)
+    say_what_was_taken(model, scores, options.shift)
+    logits, loss = scores.value, replace(loss, input_kind=scores.input_kind)
     tensor = (shape_of(logits), dtype_of(logits), options.label_dtype)
     making = (options.target, options.lowering, opset_of(model), options.outputs, options.name, options.grad_scale)
     config = Configuration.of(loss, *tensor, *making)
+    ours = [*list(config.inputs())[1:], *config.outputs]
+    _make_way(model, logits, ours, options)
     head, path = None, "plain: the model's own outputs are kept"
     if options.loss_only:
         head, path = choose_head(config, logits, options.fuse)
-        model.graph.outputs.clear()
     if head is not None:
         config = _as_free_as(config, head.hidden)
     config = settled(config, head, sizes_hint="--dim batch=32")
-    ours = [*list(config.inputs())[1:], *config.outputs]
     free_names(model, ours)
     op = Ops(model.graph, config.opset, config.target, f"{config.name or 'loss'}/", reserved=ours)
     attached_to = str(logits.name)
@@ -114,7 +110,20 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> Configuration
     if options.loss_only:
         drop_unused(model)
     model.metadata_props.update({METADATA_KEY: config.to_metadata(attached_to), HEAD_KEY: path})
-    return config
+    return config, attached_to
+
+
+def _make_way(model: ir.Model, logits: ir.Value, ours: Sequence[str], options: Attachment) -> None:
+    """A model's own loss goes, unless it has other names than ours and the logits are on offer beside it."""
+    outputs = loss_outputs(model, logits)
+    clashes = any(value.name in ours for value in (*outputs, *label_inputs(model, logits)))
+    is_on_offer = options.logits is not None or len(model.graph.outputs) > len(outputs)
+    if outputs and is_on_offer and not (clashes or options.loss_only):
+        note = f"the model's own loss, {outputs[0].name!r}, stays as it is; --loss-only drops it"
+        warnings.warn(note, OnnxceNote, stacklevel=4)
+    elif dropped := remove_own_loss(model, logits, and_other_outputs=options.loss_only):
+        note = f"the new loss reads {logits.name!r}; the model's own is dropped, with {', '.join(map(repr, dropped))}"
+        warnings.warn(note, OnnxceNote, stacklevel=4)
 
 
 def _as_free_as(config: Configuration, hidden: ir.Value) -> Configuration:

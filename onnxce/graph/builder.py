@@ -1,9 +1,9 @@
 """A graph builder that checks each node against its schema as it is added."""
 
 import copy
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, TypeGuard
 
 import numpy as np
 import onnx
@@ -13,12 +13,23 @@ from onnxce.errors import UnsupportedError
 from onnxce.loss import Dimension, Shape
 
 # Shape inference reads constants no longer than a list of pads.
-_LONGEST_SHAPE_CONSTANT = 64
+LONGEST_SHAPE_CONSTANT = 64
 _BROADCASTING = {"Add", "Div", "Equal", "Greater", "Less", "Max", "Mul", "Sub", "Where"}
 
 
 def element_type(name: str) -> ir.DataType:
     return ir.DataType.from_numpy(np.dtype(name))
+
+
+def is_standard(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
+    """Whether this is a node of ONNX's own domain, and of one of these operators if any are named."""
+    return node is not None and node.domain in ("", "ai.onnx") and (not operators or node.op_type in operators)
+
+
+def operand(node: ir.Node, position: int = 0) -> ir.Value:
+    if position >= len(node.inputs) or (value := node.inputs[position]) is None:
+        raise UnsupportedError(f"the {node.op_type} node {node.name!r} lacks its input {position}")
+    return value
 
 
 def dtype_of(value: ir.Value) -> str:
@@ -88,11 +99,12 @@ class Builder:
         body._next, body._constants = None, {}
         return body
 
-    def before(self, node: ir.Node) -> Self:
-        """A view of this builder that adds its nodes in front of one of the host's, which may be in a subgraph."""
+    def before(self, node: ir.Node, prefix: str = "") -> Self:
+        """A builder that adds its nodes in front of one of the host's, which may be in a subgraph."""
         assert node.graph is not None
         view = copy.copy(self)
-        view.graph, view._next, view._constants = node.graph, node, {}
+        view.graph, view._next, view._constants, view.added = node.graph, node, {}, []
+        view._prefix += prefix
         return view
 
     def unique(self, stem: str) -> str:
@@ -199,40 +211,48 @@ class Builder:
                 operands += [None] * (position - len(operands)) + [keywords.pop(formal.name)]
         node = self._add(op_type, self._as_values(schema, operands), names, keywords)
         self.added.append(node)
-        self._check_and_infer(schema, node)
+        self._check_and_infer(node)
         return list(node.outputs)
 
     def _as_values(self, schema: onnx.defs.OpSchema, operands: list[Any]) -> list[ir.Value | None]:
         kinds = [schema.inputs[min(index, len(schema.inputs) - 1)].type_str for index in range(len(operands))]
         pairs = list(zip(kinds, operands, strict=True))
-        bound = {kind: dtype_of(operand) for kind, operand in pairs if isinstance(operand, ir.Value)}
+        bound = {kind: dtype_of(each) for kind, each in pairs if isinstance(each, ir.Value)}
         # ONNX Runtime takes twenty times as long to combine a column with a scalar as with a 1 x 1 matrix.
-        shapes = [operand.shape for operand in operands if isinstance(operand, ir.Value) and operand.shape]
+        shapes = [each.shape for each in operands if isinstance(each, ir.Value) and each.shape]
         rank = max((len(shape) for shape in shapes if shape[-1] == 1), default=0) if schema.name in _BROADCASTING else 0
         return [
-            operand
-            if operand is None or isinstance(operand, ir.Value)
-            else self.constant(np.array(operand, ndmin=rank), bound.get(kind, "int64"))
-            for kind, operand in pairs
+            each
+            if each is None or isinstance(each, ir.Value)
+            else self.constant(np.array(each, ndmin=rank), bound.get(kind, "int64"))
+            for kind, each in pairs
         ]
 
-    def _check_and_infer(self, schema: onnx.defs.OpSchema, node: ir.Node) -> None:
+    def _check_and_infer(self, node: ir.Node) -> None:
         if any(attribute.type == ir.AttributeType.GRAPH for attribute in node.attributes.values()):
             return  # The body's nodes were checked one by one; the caller declares the outputs.
-        operands = {str(value.name): value for value in node.inputs if value is not None}
-        types = {name: ir.serde.serialize_value(value).type for name, value in operands.items()}
-        data = {
-            name: ir.serde.serialize_tensor(value.const_value)
-            for name, value in operands.items()
-            if value.const_value is not None and value.const_value.size <= _LONGEST_SHAPE_CONSTANT
-        }
-        opsets = [onnx.helper.make_opsetid("", self.opset)]
-        try:
-            inferred = onnx.shape_inference.infer_node_outputs(
-                schema, ir.serde.serialize_node(node), types, data, opset_imports=opsets
-            )
-        except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
-            raise UnsupportedError(f"{node.op_type} is not valid here at opset {self.opset}: {error}") from None
+        constants = {value: value.const_value for value in node.inputs if value and value.const_value is not None}
+        inferred = inferred_types(node, self.opset, constants)
         for output in node.outputs:
             output.type = ir.serde.deserialize_type_proto_for_type(inferred[str(output.name)])
             output.shape = ir.serde.deserialize_type_proto_for_shape(inferred[str(output.name)])
+
+
+def inferred_types(
+    node: ir.Node, opset: int, constants: Mapping[ir.Value, ir.TensorProtocol]
+) -> dict[str, onnx.TypeProto]:
+    """The types and shapes of a standard node's outputs, by name."""
+    operands = [value for value in node.inputs if value is not None]
+    types = {str(value.name): ir.serde.serialize_value(value).type for value in operands}
+    data = {
+        str(value.name): ir.serde.serialize_tensor(constants[value])
+        for value in operands
+        if value in constants and constants[value].size <= LONGEST_SHAPE_CONSTANT
+    }
+    schema, opsets = onnx.defs.get_schema(node.op_type, opset), [onnx.helper.make_opsetid("", opset)]
+    try:
+        return onnx.shape_inference.infer_node_outputs(
+            schema, ir.serde.serialize_node(node), types, data, opset_imports=opsets
+        )
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise UnsupportedError(f"{node.op_type} is not valid here at opset {opset}: {error}") from None

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from onnxce.graph.builder import Builder, declare, dtype_of, shape_of
+from onnxce.graph.builder import Builder, declare, dtype_of, is_standard, shape_of
 
-_STANDARD = ("", "ai.onnx")
 PER_BATCH_QUANTISERS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 # Operators through which a constant stays a constant of the same rank.
 _ON_WEIGHTS = {"Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Transpose"}
@@ -90,14 +89,14 @@ def _weight_of_product(node: ir.Node) -> ir.Value | None:
     others = [operand for operand in node.inputs[1:] if operand is not None]
     if node.op_type == "MatMulNBits" and node.domain == "com.microsoft":
         return others[1] if all(_constant_rank(operand) is not None for operand in others) else None
-    if node.domain not in _STANDARD or node.op_type not in ("MatMul", "Gemm") or node.attributes.get_int("transA"):
+    if not is_standard(node, "MatMul", "Gemm") or node.attributes.get_int("transA"):
         return None
     return others[0] if _constant_rank(others[0]) == 2 and all(map(_is_bias, others[1:])) else None
 
 
 def _passes_through(node: ir.Node) -> ir.Value | None:
     """The operand that carries the rows through a bias or a cast."""
-    if node.domain not in _STANDARD:
+    if not is_standard(node):
         return None
     if node.op_type in ("Cast", "Identity"):
         return node.inputs[0]

@@ -1,18 +1,15 @@
 """Finding one's way in a user's model, and making room in it."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import onnx_ir as ir
-from onnx_ir.passes.common import RemoveUnusedNodesPass, ShapeInferencePass
+from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from onnxce.errors import InputError, whole_number
-from onnxce.graph.builder import Builder, all_values, declare, dtype_of, shape_of
+from onnxce.graph.builder import Builder, all_values, declare, dtype_of, is_standard, shape_of
 
-_MOST_LISTED = 12
 _MANY_EXAMPLES = 2**20  # So that tensors computed from the weights alone hardly count.
-_STATE_NAMES = ("present", "last_hidden_state", "hidden_states", "pooler_output")
-_MADE_BY = {"probs": ("Softmax", "QLinearSoftmax"), "log_probs": ("LogSoftmax",)}
 # Operators that pass values on much as they are.
 _CARRIERS = {
     "Cast",
@@ -30,50 +27,7 @@ _CARRIERS = {
 }
 
 
-def find_logits(model: ir.Model, name: str | None, input_kind: str, flag: str = "--logits") -> ir.Value:
-    """The tensor of this name, or else the one output that can hold class scores. `flag` is for messages."""
-    graph = model.graph
-    candidates = [value for value in graph.outputs if _may_be_scores(value)]
-    if name is not None:
-        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
-        found = [value for value in values if value.name == name]
-        problem = f"the model has no tensor named {name!r}"
-    else:
-        found = [value for value in candidates if _looks_like(model, value, input_kind)] or candidates
-        problem = "cannot tell which output holds the logits" if found else "no output looks like floating-point logits"
-    if len(found) != 1:
-        listed = [f"{value.name} {value.dtype} {value.shape}" for value in candidates or graph.outputs]
-        raise InputError(
-            f"{problem}; name a tensor with {flag}. "
-            f"{'Candidates' if candidates else 'Outputs'}: {'; '.join(listed[:_MOST_LISTED])}"
-        )
-    logits = found[0]
-    if logits.dtype is None or logits.shape is None:
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    if input_kind != "probs" and (softmax := _origin(model, logits, _MADE_BY["probs"])) is not None:
-        # A second softmax gives a plausible loss, and a wrong one.
-        before = softmax.inputs[0] if softmax.op_type == "Softmax" and softmax.graph is graph else None
-        raise InputError(
-            f"{logits.name!r} comes from a {softmax.op_type}, so it holds probabilities, not {input_kind}; use "
-            + (f"{flag} {before.name}, or " if before else "")
-            + "--input-kind probs with eval and attach"
-        )
-    return logits
-
-
-def _may_be_scores(value: ir.Value) -> bool:
-    is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
-    is_state = str(value.name).startswith(_STATE_NAMES)
-    return is_float and not is_state and (value.shape is None or len(value.shape) >= 2)
-
-
-def _looks_like(model: ir.Model, value: ir.Value, input_kind: str) -> bool:
-    if input_kind == "logits":
-        return str(value.name).lower() == "logits"
-    return _origin(model, value, _MADE_BY[input_kind]) is not None
-
-
-def _origin(model: ir.Model, value: ir.Value | None, operators: Collection[str]) -> ir.Node | None:
+def origin(model: ir.Model, value: ir.Value | None, operators: Collection[str]) -> ir.Node | None:
     """The node of one of these operators whose values `value` carries, if there is one."""
     while value is not None and (node := value.producer()) is not None:
         if node.op_type in operators:
@@ -85,16 +39,62 @@ def _origin(model: ir.Model, value: ir.Value | None, operators: Collection[str])
     return None
 
 
+def within(node: ir.Node) -> Iterator[ir.Node]:
+    """The node, and every node of its bodies."""
+    yield node
+    for body in bodies(node):
+        yield from body.all_nodes()
+
+
+def bodies(node: ir.Node) -> list[ir.Graph]:
+    return [each.as_graph() for each in node.attributes.values() if each.type == ir.AttributeType.GRAPH]
+
+
+def upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
+    """These values, and all that they are computed from."""
+    found, waiting = set(), list(values)
+    while waiting:
+        if (value := waiting.pop()) not in found:
+            found.add(value)
+            if (node := value.producer()) is not None and node.graph is not None:
+                waiting += [each for inner in within(node) for each in inner.inputs if each is not None]
+    return found
+
+
+def uncast(value: ir.Value) -> ir.Value:
+    """The tensor before any copies and changes between floating-point types."""
+    while is_standard(node := value.producer(), "Cast", "Identity") and (source := node.inputs[0]) is not None:
+        if node.op_type == "Cast" and not all(each.dtype and each.dtype.is_floating_point() for each in (source, value)):
+            break
+        value = source
+    return value
+
+
+def inline_functions_with(model: ir.Model, operators: Collection[str]) -> None:
+    """Spell out each call that leads to one of these operators, since shapes and types differ from call to call."""
+
+    def leads_to_one(function: ir.Function) -> bool:
+        called = (model.functions.get(node.op_identifier()) for node in function.all_nodes())
+        has_one = any(node.op_type in operators for node in function.all_nodes())
+        return has_one or any(each is not None and leads_to_one(each) for each in called)
+
+    try:
+        if any(map(leads_to_one, model.functions.values())):
+            InlinePass(leads_to_one)(model)
+    except (RecursionError, ValueError, ir.passes.PassError) as error:
+        raise InputError(f"the model's local functions cannot be expanded: {error}") from None
+
+
 def shielded(op: Builder, model: ir.Model, logits: ir.Value) -> ir.Value:
     """Quantised logits behind a node that changes nothing, and that ONNX Runtime's QDQ rewrites stop at.
 
     Reaching into the loss, they abort the process at an `If`, or pick another integer kernel for the model.
     """
-    if _origin(model, logits, ["DequantizeLinear"]) is None:
+    if origin(model, logits, ["DequantizeLinear"]) is None:
         return logits
     twin = declare(op.Max(logits, -math.inf, name="dequantised"), dtype_of(logits), shape_of(logits))
-    if logits.is_graph_output():  # A second use of the DequantizeLinear would change the kernel too.
-        model.graph.outputs[model.graph.outputs.index(logits)] = twin
+    if logits in op.graph.outputs:  # A second use of the DequantizeLinear would change the kernel too.
+        op.graph.outputs[op.graph.outputs.index(logits)] = twin
         logits.name, twin.name = twin.name, logits.name
     return twin
 
@@ -148,5 +148,25 @@ def free_names(model: ir.Model, names: Iterable[str]) -> None:
             value.name = renamed
 
 
-def drop_unused(model: ir.Model) -> None:
-    RemoveUnusedNodesPass()(model)
+def is_used(value: ir.Value) -> bool:
+    return bool(value.uses()) or value.is_graph_output()
+
+
+def drop_unused(model: ir.Model, keep: Collection[ir.Value] = ()) -> None:
+    """Remove the nodes and weights that neither an output nor `keep` needs. Nodes that stay keep all their outputs."""
+
+    def prune(graph: ir.Graph) -> None:
+        for node in reversed(graph):
+            if any(is_used(value) or value in keep for value in node.outputs):
+                for body in bodies(node):
+                    prune(body)
+                continue
+            for inner in within(node):
+                for position in range(len(inner.inputs)):
+                    inner.replace_input_with(position, None)
+            graph.remove(node)
+        for name, value in list(graph.initializers.items()):
+            if not (is_used(value) or value.is_graph_input() or value in keep):
+                del graph.initializers[name]
+
+    prune(model.graph)

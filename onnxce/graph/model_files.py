@@ -19,12 +19,12 @@ _COPY_BYTES = 2**24
 _ALIGNMENT = 2**16  # Lets a runtime map a large tensor straight from the file, on any system.
 
 
-def read_model(source: ModelLike) -> ir.Model:
-    """Open a model for editing. The source is left as it is, and external weights stay on disk."""
+def read_model(source: ModelLike, opset: int | None = None) -> ir.Model:
+    """Open a model for editing, at `opset` if given. The source is left as it is, and external weights stay on disk."""
     if isinstance(source, onnx.ModelProto):
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
-        model = _deserialize(proto)
+        model = _deserialize(proto, opset)
         if any(external_tensors(model)):
             raise InputError("this model keeps its weights in other files; pass its path instead")
         return model
@@ -34,7 +34,7 @@ def read_model(source: ModelLike) -> ir.Model:
         proto = onnx.load(path, format="protobuf", load_external_data=False)
         if not proto.graph.output or not proto.opset_import:
             raise InputError(f"{path}: not a whole ONNX model: it has no outputs or no opset")
-        model = _deserialize(proto)
+        model = _deserialize(proto, opset)
         # For each file, the tensor that ends last stands for all.
         tensors = sorted(external_tensors(model), key=lambda tensor: (tensor.offset or 0) + tensor.nbytes)
         folder = path.absolute().parent
@@ -45,12 +45,16 @@ def read_model(source: ModelLike) -> ir.Model:
     return model
 
 
-def _deserialize(proto: onnx.ModelProto) -> ir.Model:
+def _deserialize(proto: onnx.ModelProto, opset: int | None) -> ir.Model:
     if proto.graph.sparse_initializer:  # onnx-ir would drop them without a word.
         raise InputError(
             f"the model has a sparse initializer, {proto.graph.sparse_initializer[0].values.name!r}; make it dense"
         )
-    return ir.serde.deserialize_model(proto)
+    try:
+        converted = proto if opset is None else onnx.version_converter.convert_version(proto, opset)
+    except Exception as error:  # The converter's errors share no base class.
+        raise InputError(f"the model cannot be converted to opset {opset}: {error}") from None
+    return ir.serde.deserialize_model(converted)
 
 
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
@@ -58,13 +62,13 @@ def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
         for value in graph.initializers.values():
             if isinstance(value.const_value, ir.ExternalTensor):
                 yield value.const_value
-    for node in _all_nodes(model):
+    for node in all_nodes(model):
         for attribute in node.attributes.values():
             if isinstance(attribute.value, ir.ExternalTensor):
                 yield attribute.value
 
 
-def _all_nodes(model: ir.Model) -> Iterator[ir.Node]:
+def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     yield from model.graph.all_nodes()
     for function in model.functions.values():
         yield from function.all_nodes()
@@ -106,6 +110,11 @@ def serialize_whole(model: ir.Model) -> bytes:
         raise InputError(f"the model's {size:,} bytes of weights do not fit in one ModelProto; give an output path")
     _replace_external(model, lambda tensor: ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name))
     return _serialize(model, {})
+
+
+def finished(model: ir.Model, output: PathLike | None, sources: Sequence[PathLike]) -> onnx.ModelProto:
+    """The model as a caller gets it: saved if there is an `output`, and else with its external weights read in."""
+    return onnx.load_model_from_string(serialize_whole(model) if output is None else write_model(model, output, sources))
 
 
 def write_model(model: ir.Model, path: PathLike, sources: Sequence[PathLike]) -> bytes:
@@ -171,7 +180,7 @@ def _replace_external(model: ir.Model, change: Callable[[ir.ExternalTensor], ir.
         for value in graph.initializers.values():
             if isinstance(value.const_value, ir.ExternalTensor):
                 value.const_value = change(value.const_value)
-    for node in _all_nodes(model):
+    for node in all_nodes(model):
         for name, attribute in list(node.attributes.items()):
             if isinstance(attribute.value, ir.ExternalTensor):
                 node.attributes[name] = ir.AttrTensor(name, change(attribute.value))

@@ -1,5 +1,6 @@
 """The properties of a device that exporters consult."""
 
+import sys
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
@@ -66,6 +67,7 @@ class Target(_Table):
     hazards: tuple[Annotated[str, _one_of("hazard", HAZARDS)], ...] = ()
     sum_block: int = Field(default=128, ge=16, le=4096)
     max_long_reductions: int | None = Field(default=None, ge=1)
+    longest_softmax: int | None = Field(default=None, ge=1)
     row_stacks: int | None = Field(default=None, ge=2)
     tile_bytes: int | None = Field(default=None, ge=1)
     lowerings: tuple[_Lowering, ...] = Field(default=("primitive",), min_length=1)
@@ -99,6 +101,10 @@ class Target(_Table):
     def opset(self) -> int:
         """The opset used when none is asked for."""
         return self.opsets[1] if self.default_opset is None else self.default_opset
+
+    def at_any_opset(self) -> Self:
+        """For a graph whose opset a user's model settles."""
+        return self.model_copy(update={"opsets": (FIRST_OPSET, sys.maxsize)})
 
     def has(self, hazard: str) -> bool:
         if hazard == "exp_underflow" and self.has("float16_range"):  # Its sums by blocks rely on that floor.

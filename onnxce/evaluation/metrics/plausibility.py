@@ -59,6 +59,33 @@ class BaselineScoreKind(_Check):
 
 
 @dataclass
+class BinaryScoreKind(_Check):
+    """The classes of a binary logit `z` are 0 and `z`, so `z` is their mass."""
+
+    name, needs = "the check of the model's binary scores", (mass,)
+    input_kind: str
+    beyond_unit: float = total()
+
+    def update(self, scored: Scored) -> None:
+        self.beyond_unit += int(np.count_nonzero(np.abs(scored.of(mass) - 0.5) > 0.51))
+
+    def warnings(self, result: Mapping[str, Any], whose: str = "model") -> Iterator[str]:
+        if self.input_kind == "logits" and not self.beyond_unit and result["count"] >= _ENOUGH_POSITIONS:
+            yield f"the {whose}'s scores all lie between 0 and 1; if they are probabilities, use --input-kind probs"
+
+
+@dataclass
+class BinaryBaselineScoreKind(BinaryScoreKind):
+    name, needs_of_baseline = "the check of the baseline's binary scores", (mass,)
+
+    def update(self, scored: Scored) -> None:
+        super().update(baseline_of(scored))
+
+    def warnings(self, result: Mapping[str, Any], whose: str = "baseline") -> Iterator[str]:
+        return super().warnings(result, whose)
+
+
+@dataclass
 class SoftLabelSums(_Check):
     name = "the check of the soft labels"
     odd_labels: float = total()

@@ -22,10 +22,10 @@ def is_distribution(values: Array, axis: int) -> Array:
 def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
     """The labels with just the axes of size 1 that are needed, once they are known to fit logits of this shape."""
     label, axis = batch.label, loss.class_axis(logits)
-    if axis == 0:
+    if axis == 0 and (loss.weight_lengths or not loss.binary):
         raise InputError(f"axis {loss.axis} of the logits {logits} is the batch, so it cannot be the class axis")
-    if logits[axis] == 1:
-        binary = "; a single sigmoid output needs binary cross-entropy, which onnxce does not compute"
+    if logits[axis] == 1 and not loss.binary:
+        binary = "; a single score for yes or no needs --binary"
         raise InputError(
             f"the logits {logits} have only one class on axis {loss.axis}"
             + (_hint(loss, label, logits) if _without_ones(logits[1:]) else binary)
@@ -34,10 +34,10 @@ def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
     if _without_ones(label.shape[1:]) != _without_ones(expected[1:]):
         raise InputError(
             f"from row {batch.rows[0]}, the labels have shape {label.shape}, but logits of shape {logits} "
-            f"with class axis {loss.axis} need {expected}{_hint(loss, label, logits)}"
+            f"with {'--binary' if loss.binary else f'class axis {loss.axis}'} need {expected}{_hint(loss, label, logits)}"
         )
     label = _as_label_type(loss, label.reshape(expected))
-    if loss.soft_label and (other := _other_axis_of_distributions(label, axis)) is not None:
+    if loss.soft_label and not loss.binary and (other := _other_axis_of_distributions(label, axis)) is not None:
         raise InputError(
             f"from row {batch.rows[0]}, the soft labels sum to 1 along axis {other}, "
             f"and not along the class axis, {loss.axis}; they fit --axis {other}"
@@ -53,21 +53,22 @@ def _as_label_type(loss: Loss, label: Array) -> Array:
     if label.dtype.kind == "b":
         return label.astype(np.int32)
     if not loss.soft_label and label.dtype.kind not in "iu":
-        raise InputTypeError(f"labels of this shape are class numbers, so they must be integers, not {label.dtype}")
+        meaning = "without --soft-label, binary labels are 0 or 1" if loss.binary else "labels of this shape are class numbers"
+        raise InputTypeError(f"{meaning}, so they must be integers, not {label.dtype}")
     loss.check_label_type(label)
     return label
 
 
 def _hint(loss: Loss, label: Array, logits: tuple[int, ...]) -> str:
     """The flag with which these labels would fit."""
-    if loss.soft_label:
+    if loss.soft_label or loss.binary:
         return ""
     for axis in range(1, len(logits)):
         if logits[axis] > 1 and _without_ones(label.shape[1:]) == _without_ones(
             Loss(axis=axis).position_shape(logits)[1:]
         ):
             return f"; they fit --axis {axis}"
-    return "; they fit --soft-label" * (label.shape == logits)
+    return "; they fit --soft-label, or --binary if each is a yes or no of its own" * (label.shape == logits)
 
 
 def _other_axis_of_distributions(label: Array, axis: int) -> int | None:

@@ -46,6 +46,10 @@ def check_device(scoring: Scoring, shape: tuple[int, ...], dtype: str, opset: in
 
 def _sample(config: Configuration, shape: tuple[int, ...], precision: str) -> tuple[Array, Array, Array]:
     """Scores, labels, and the loss of each position in order."""
+    if config.loss.binary:
+        loss = replace(config.loss, reduction="none")
+        pool = next(hard_cases(replace(config, loss=loss, shape=shape), precision)).inputs
+        return pool["input"], pool["label"], reference(loss, **pool, outputs=["loss"])["loss"].ravel()
     classes, positions = shape[config.axis], config.loss.position_shape(shape)
     distinct = min(_DISTINCT_POSITIONS, math.prod(positions), max(_DISTINCT_ELEMENTS // classes, 2))
     loss = replace(config.loss, axis=-1, reduction="none")

@@ -13,9 +13,12 @@ from onnxce.exporters.attach import check_host
 from onnxce.files import Snapshot
 from onnxce.graph.builder import all_values, shape_of
 from onnxce.graph.head import PER_BATCH_QUANTISERS
-from onnxce.graph.host import find_logits, widest_tensor
+from onnxce.graph.host import widest_tensor
 from onnxce.graph.model_files import ModelLike, read_model, weight_files
+from onnxce.graph.own_loss import label_inputs, remove_own_loss
+from onnxce.graph.scores import find_scores, say_what_was_taken
 from onnxce.graph.signature import input_specs
+from onnxce.loss import Loss
 
 # Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
@@ -48,16 +51,23 @@ class ModelFile:
 
 
 class Model:
-    """A model and its logits. `flag` names the option that chooses them, for messages."""
+    """A model and its logits. `inputs` are the `declared_inputs` without the labels of a loss of its own."""
 
-    def __init__(self, source: ModelLike | ModelFile, logits: str | None, input_kind: str, flag: str) -> None:
+    def __init__(
+        self, source: ModelLike | ModelFile, logits: str | None, loss: Loss, shift: bool, is_baseline: bool = False
+    ) -> None:
         self.file = source if isinstance(source, ModelFile) else ModelFile(source)
         self.folder = self.file.path and self.file.path.parent
         self.notes = ModelNotes(self.folder) if self.folder else ModelNotes()
-        graph, scores = self.file.parsed.graph, find_logits(self.file.parsed, logits, input_kind, flag)
-        self._logits = str(scores.name), input_kind
-        self.declared_logits = None if scores.shape is None else shape_of(scores)
-        self.inputs = input_specs(graph)
+        parsed, self._asked = self.file.parsed, (logits, loss, "--baseline-logits" if is_baseline else "--logits")
+        graph, scores = parsed.graph, find_scores(parsed, *self._asked)
+        say_what_was_taken(parsed, scores, shift, "the baseline" if is_baseline else "the model")
+        self.logits_name, self.input_kind = str(scores.value.name), scores.input_kind
+        self.kind_is_certain = scores.activation is not None
+        self.declared_logits = None if scores.value.shape is None else shape_of(scores.value)
+        self.declared_inputs = input_specs(graph)
+        labels = {value.name for value in label_inputs(parsed, scores.value)}
+        self.inputs = {name: spec for name, spec in self.declared_inputs.items() if name not in labels}
         self.fixed_batch_size = fixed_size(self.inputs, 0)
         # Whether an example's figures depend on the others in its batch.
         self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in graph.all_nodes())
@@ -74,6 +84,6 @@ class Model:
     def editable(self) -> tuple[ir.Model, ir.Value]:
         """A copy without outputs, and its logits."""
         copy = self.file.parsed.clone()
-        logits = find_logits(copy, *self._logits)
-        copy.graph.outputs.clear()
+        logits = find_scores(copy, *self._asked).value
+        remove_own_loss(copy, logits, and_other_outputs=True)
         return copy, logits

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,11 +29,13 @@ class Scorer:
     def __init__(
         self, model: Model, scoring: Scoring, measurements: tuple[Measurement, ...], provider: Provider, batch_size: int
     ) -> None:
+        scoring = replace(scoring, loss=replace(scoring.loss, input_kind=model.input_kind))
         self._model, self._scoring, self._provider = model, scoring, provider
         self._compile = partial(Compiled, model, scoring, measurements, provider)
         self._feeder = Feeder(model.inputs, model.notes)
         self._padded_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
-        self._logits_shape = LogitsShape(model.declared_logits, scoring.loss.axis, may_guess=not scoring.is_static)
+        may_guess = not (scoring.is_static or scoring.loss.binary)
+        self._logits_shape = LogitsShape(model.declared_logits, scoring.loss.axis, may_guess)
         self._compiled: Compiled | None = None
         self._compiled_for: object = None
         self._conditions: dict[str, Any] | None = None
@@ -56,15 +59,16 @@ class Scorer:
         self._conditions = compiled.conditions()
         if GRID in compiled.graph.outputs:
             grid = results[compiled.graph.outputs[GRID]].shape
-            refuse_other_shape(loss, padded, shape, (*grid[:axis], shape[axis], *grid[axis + 1 :]))
+            actual = grid if loss.binary else (*grid[:axis], shape[axis], *grid[axis + 1 :])
+            refuse_other_shape(loss, padded, shape, actual)
 
         figures = compiled.graph.figures(results, loss.position_shape(shape))
         figures, label = {name: values[:examples] for name, values in figures.items()}, label[:examples]
-        classes = label.argmax(axis) if loss.soft_label else label
+        classes = label if not loss.soft_label else label > 0.5 if loss.binary else label.argmax(axis)
         counts = np.full(classes.shape, True) if loss.soft_label else classes != loss.ignore_index
         refuse_nan(batch, counts, figures["loss"], figures.get(mass.__name__), loss.input_kind)
-        soft_label = np.moveaxis(label, axis, -1) if loss.soft_label else None
-        return Scored(batch, counts, figures | {"label": classes}, shape[axis], soft_label, baseline)
+        soft_label = np.moveaxis(label, axis, -1) if loss.soft_label and not loss.binary else None
+        return Scored(batch, counts, figures | {"label": classes}, compiled.graph.classes, soft_label, baseline)
 
     def conditions(self) -> dict[str, Any]:
         """Where and how the last batch ran."""
@@ -72,10 +76,10 @@ class Scorer:
         return self._conditions
 
     def _compiled_to_fit(self, inputs: dict[str, Array], shape: Sizes, baseline: Array | None) -> Compiled:
-        classes = shape[self._scoring.loss.axis]
+        classes = self._scoring.classes(shape)
         shapes = [array.shape for array in inputs.values()] if self._scoring.is_static else None
         with self._loading:
-            if self._compiled is not None and classes != (before := self._compiled.graph.config.classes):
+            if self._compiled is not None and classes != (before := self._compiled.graph.classes):
                 raise InputError(f"the logits have {classes} classes here, but had {before} before")
             if self._compiled is None or shapes != self._compiled_for:
                 self._compiled = None  # Frees the old session before the next is started.

@@ -1,7 +1,6 @@
 """A model with its outputs replaced by a few figures for each position."""
 
 import math
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -23,7 +22,6 @@ from onnxce.graph.builder import declare, dtype_of
 from onnxce.graph.model_files import opset_of
 from onnxce.loss import Loss
 from onnxce.targets import Target
-from onnxce.targets.target import FIRST_OPSET
 
 # One class of the logits. Positions are flattened, so without it labels of another shape could pass unnoticed.
 GRID = "grid"
@@ -41,6 +39,10 @@ class Scoring:
     def is_static(self) -> bool:
         return needs_static_shapes(self.target)
 
+    def classes(self, logits: tuple[int, ...]) -> int:
+        """Under a binary loss, each element is a position with the classes no and yes."""
+        return 2 if self.loss.binary else logits[self.loss.axis]
+
 
 class ScoringGraph:
     """Adds the loss and the measurements to `model`, whose logits have the shape `actual` for one batch.
@@ -57,26 +59,28 @@ class ScoringGraph:
         measurements: tuple[Measurement, ...] = (),
         baseline_dtype: str | None = None,
     ) -> None:
-        static, axis = scoring.is_static, scoring.loss.axis % len(actual)
-        shape = [size if static or index == axis else f"onnxce_size_{index}" for index, size in enumerate(actual)]
+        static, axis, binary = scoring.is_static, scoring.loss.axis % len(actual), scoring.loss.binary
+        known = range(len(actual)) if static else () if binary else [axis]
+        shape = [size if index in known else f"onnxce_size_{index}" for index, size in enumerate(actual)]
         # The model settles the opset. This graph goes to no other tool, and the provider refuses one that it lacks.
-        target = scoring.target.model_copy(update={"opsets": (FIRST_OPSET, sys.maxsize)})
+        target = scoring.target.at_any_opset()
         config = Configuration.of(scoring.loss, shape, dtype_of(logits), None, target, "primitive", opset_of(model))
         declare(logits, config.dtype, shape)
         head, self.head = choose_head(config, logits, scoring.fuse)
-        self.config, self._is_matrix = config, head is not None or is_matrix(config, has_extras=True)
-        self._classes = actual[axis]
+        self.config, self._is_matrix = config, binary or head is not None or is_matrix(config, has_extras=True)
+        self.classes = scoring.classes(actual)
 
         op = (MeasuringOps if MeasuringOps.suits(target) else Ops)(model.graph, config.opset, target, "onnxce/")
         label = op.input(op.unique("label"), *config.inputs()["label"])
         baseline = []
         if baseline_dtype is not None:
-            matrix = (math.prod(actual) // actual[axis] if static else None, actual[axis])
+            matrix = (math.prod(scoring.loss.position_shape(actual)) if static else None, self.classes)
             baseline.append(op.input(op.unique("baseline"), baseline_dtype, matrix if self._is_matrix else shape))
         self._inputs = [str(value.name) for value in (label, *baseline)]
         scores, outputs = scores_of(op, config, model, logits, head), {}
-        if len(actual) > 2 and not static:
-            outputs[GRID] = op.output(op.Slice(scores, [0], [1], [axis], name="one_class"), op.unique(GRID))
+        if (binary or len(actual) > 2) and not static:
+            grid = op.Identity(scores) if binary else op.Slice(scores, [0], [1], [axis], name="one_class")
+            outputs[GRID] = op.output(grid, op.unique(GRID))
         by_name = {measure.__name__: measure for measure in measurements}
         extras = Extras(by_name, [op.cast(value, config.working_dtype) for value in baseline])
         values, self._units = lower(op, config, scores, label, head=head, extras=extras)
@@ -87,15 +91,15 @@ class ScoringGraph:
         """The added inputs. `baseline` has its classes last, and may lack the examples that only fill the batch."""
         config, arrays = self.config, [convert("label", label, self.config.label_dtype, first_row)]
         if baseline is not None:
-            if baseline.shape[-1] != config.classes:
-                raise InputError(f"the baseline has {baseline.shape[-1]} classes, and the model {config.classes}")
+            if baseline.shape[-1] != self.classes:
+                raise InputError(f"the baseline has {baseline.shape[-1]} classes, and the model {self.classes}")
             if filler := len(label) - len(baseline):
                 baseline = np.pad(baseline, [(0, filler), *[(0, 0)] * (baseline.ndim - 1)])
             if self._is_matrix:
                 arrays.append(baseline.reshape(-1, baseline.shape[-1]))
             else:
                 positions = config.loss.position_shape(label.shape) if config.loss.soft_label else label.shape
-                arrays.append(np.moveaxis(baseline.reshape(*positions, self._classes), -1, config.axis))
+                arrays.append(np.moveaxis(baseline.reshape(*positions, self.classes), -1, config.axis))
         return dict(zip(self._inputs, arrays, strict=True))
 
     def figures(self, results: Mapping[str, Array], positions: tuple[int, ...]) -> dict[str, Array]:
@@ -108,7 +112,7 @@ class ScoringGraph:
                 values = values if unit == 1 else values * unit
             if name == log_prob.__name__:
                 values = np.moveaxis(values, 1 if self._is_matrix else self.config.axis, -1)
-                figures[name] = values.reshape(*positions, self._classes)
+                figures[name] = values.reshape(*positions, self.classes)
             else:
                 figures[name] = values.reshape(positions)
         return figures

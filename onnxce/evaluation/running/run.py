@@ -89,5 +89,5 @@ def _result(task: Task, state: State, seconds: float, resumed: int) -> Result:
         for message in metric.warnings(result):
             warnings.warn(message, OnnxceWarning, stacklevel=4)
     speed = {"seconds": seconds, "rows_per_second": (count - resumed) / seconds, "resumed_rows": resumed}
-    result.update(state.conditions, batch_size=state.batch_size, **speed)
+    result.update(state.conditions, logits=task.setup.model.logits_name, batch_size=state.batch_size, **speed)
     return task.finish(result)

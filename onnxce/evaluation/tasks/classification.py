@@ -26,7 +26,7 @@ _BATCHES_A_SHARD = 8
 class Classification(Task):
     def __init__(self, setup: Setup, format: TableFormat, data: Sequence[Path | Mapping[str, Any]]) -> None:
         super().__init__(setup)
-        self.settings = asdict(format)
+        self.settings = asdict(format) | {"inputs": setup.input_names(with_own_labels=True)}
         self.sources, sizes = [], []
         for source in data:
             snapshot = Snapshot(files_of(source))
@@ -61,7 +61,7 @@ class StreamedClassification(Classification):
     """An iterable can be read only once, so each of its items is a shard."""
 
     def __init__(self, setup: Setup, format: TableFormat, items: Iterator[object]) -> None:
-        tables = (_as_table(format, item, number) for number, item in enumerate(items))
+        tables = (_as_table(setup, format, item, number) for number, item in enumerate(items))
         first = next(tables)
         self.setup, self.settings, self._tables = setup, asdict(format), chain([first], tables)
         self.sources = [Source(name_of(items), len(first), first.part, Snapshot())]
@@ -88,13 +88,14 @@ def _suitable_batch_size(setup: Setup, table: Table) -> int:
     return size
 
 
-def _as_table(format: TableFormat, batch: object, number: int) -> Table:
+def _as_table(setup: Setup, format: TableFormat, batch: object, number: int) -> Table:
     with blaming(f"batch {number}"):
         names = [*format.inputs, format.label or "label"]
+        longer = [*setup.input_names(with_own_labels=True), names[-1]]
         if isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Mapping):
             batch = {**batch[0], names[-1]: batch[1]}
-        elif isinstance(batch, tuple | list) and len(batch) == len(names):
-            batch = dict(zip(names, batch, strict=True))
+        elif isinstance(batch, tuple | list) and len(batch) in (len(names), len(longer)):
+            batch = dict(zip(names if len(batch) == len(names) else longer, batch, strict=True))
         if not isinstance(batch, Mapping):
             raise InputError(f"expected a mapping of arrays, or a sequence of {names}, not {brief(batch)}")
         return format.open(batch, ExitStack())

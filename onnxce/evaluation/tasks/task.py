@@ -11,7 +11,7 @@ from onnxce.evaluation.metrics.baseline import Agreement, BaselineAccuracy, KLDi
 from onnxce.evaluation.metrics.extremes import Disagreements, WorstPositions
 from onnxce.evaluation.metrics.loss import MeanLoss, StandardError
 from onnxce.evaluation.metrics.metric import Metric
-from onnxce.evaluation.metrics.plausibility import BaselineScoreKind, ScoreKind, SoftLabelSums
+from onnxce.evaluation.metrics.plausibility import BaselineScoreKind, BinaryBaselineScoreKind, BinaryScoreKind, ScoreKind, SoftLabelSums
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.files import Snapshot
@@ -49,12 +49,16 @@ class Task(ABC):
         return sum(source.length for source in self.sources)
 
     def metrics(self) -> list[Metric]:
-        kind = self.setup.scoring.loss.input_kind
+        model, baseline, is_binary = self.setup.model, self.setup.baseline, self.setup.scoring.loss.binary
         metrics = [MeanLoss(), StandardError(), Accuracy(), TopKAccuracy(self.setup.options.top_k), Calibration()]
-        metrics += [ScoreKind(kind), SoftLabelSums(), WorstPositions()]
-        if self.setup.baseline is not None:
+        if not model.kind_is_certain:
+            metrics.append((BinaryScoreKind if is_binary else ScoreKind)(model.input_kind))
+        metrics += [SoftLabelSums(), WorstPositions()]
+        if baseline is not None:
             metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy()]
-            metrics += [BaselineScoreKind(kind), Disagreements()]
+            if not baseline.kind_is_certain:
+                metrics.append((BinaryBaselineScoreKind if is_binary else BaselineScoreKind)(baseline.input_kind))
+            metrics.append(Disagreements())
         return metrics
 
     @abstractmethod

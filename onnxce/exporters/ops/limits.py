@@ -19,6 +19,10 @@ def needs_static_shapes(target: Target) -> bool:
     return target.static_shapes or any(map(target.has, _STATIC_HAZARDS))
 
 
+def has_static_classes_only(target: Target) -> bool:
+    return not (target.supports("Shape") and "float64" in target.types)
+
+
 def check_configuration(config: Configuration, sizes_hint: str | None = None) -> None:
     target = config.target
     first, last = target.opsets[0], min(target.opsets[1], onnx.defs.onnx_opset_version())
@@ -38,11 +42,7 @@ def check_configuration(config: Configuration, sizes_hint: str | None = None) ->
     if needs_static_shapes(target) and not all(map(fixed, config.shape)):
         hint = sizes_hint or "--shape 32,1000"
         raise _refusal(target, f"needs static shapes, not {config.shape}; give each dimension a size, as in {hint}")
-    if (
-        config.classes is None
-        and not config.loss.binary
-        and not (target.supports("Shape") and "float64" in target.types)
-    ):
+    if config.classes is None and not config.loss.binary and has_static_classes_only(target):
         raise _refusal(target, f"needs a static number of classes, not {config.shape[config.axis]!r}")
 
 

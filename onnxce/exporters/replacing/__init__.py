@@ -1,0 +1,1 @@
+"""`lower`: putting the one lowering in the place of a model's own loss and softmax nodes."""

@@ -1,0 +1,111 @@
+"""Changing the type of a model's label inputs, and of all that carries the labels to the loss."""
+
+from collections.abc import Iterable
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.dtypes import LABEL_TYPES, can_hold
+from onnxce.graph.builder import Builder, dtype_of, element_type, is_standard
+from onnxce.graph.host import bodies
+from onnxce.graph.shapes import small_constant
+
+# Operators that move, compare or offset labels, and so give the same in either type.
+_INDIFFERENT = (
+    *("Compress", "Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Pad", "Reshape"),
+    *("ScatterND", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"),
+    *("Add", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sub"),
+)
+
+
+def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[str]:
+    """Give the second input of each reader this type, and return the names of the model's inputs that changed.
+
+    Any other node that cannot take the new type gets a Cast back.
+    """
+    readers = set(readers)
+    way = _way_to(op, [node.inputs[1] for node in readers])
+    inputs = [value for value in op.graph.inputs if value in way and not value.is_initializer()]
+    former = {value: dtype_of(value) for value in inputs if dtype_of(value) in LABEL_TYPES}
+    for value in former:
+        value.dtype = element_type(dtype)
+    changed = [str(value.name) for value, was in former.items() if was != dtype]
+
+    for node in list(op.graph.all_nodes()):
+        here, result = op.before(node), node.outputs[0]
+        if node in readers:
+            node.replace_input_with(1, _converted(here, node.inputs[1], dtype))
+        elif is_standard(node, "Cast"):
+            if result in way and dtype_of(result) in LABEL_TYPES and not result.is_graph_output():
+                former[result], result.dtype = dtype_of(result), element_type(dtype)
+                node.attributes["to"] = ir.AttrInt64("to", result.dtype.value)
+        elif any(value in former for value in node.inputs):
+            _pass_on(here, node, former, dtype)
+    return changed
+
+
+def _way_to(op: Builder, labels: list[ir.Value | None]) -> set[ir.Value]:
+    """The labels, and the tensors that they are taken from."""
+    outer = {
+        inner: given
+        for node in op.graph.all_nodes()
+        for body in bodies(node)
+        for inner, given in zip(body.inputs[::-1], node.inputs[::-1], strict=False)
+    }
+    way, waiting = set(), list(labels)
+    while waiting:
+        if (value := waiting.pop()) is None or value in way:
+            continue
+        way.add(value)
+        node = value.producer()
+        if is_standard(node, "Cast"):
+            waiting += node.inputs
+        elif is_standard(node, *_INDIFFERENT):
+            kinds, (result_kind, *_) = _type_names(node, op.opset)
+            waiting += [each for each, kind in zip(node.inputs, kinds, strict=True) if kind == result_kind]
+        else:
+            waiting.append(outer.get(value))
+    return way
+
+
+def _pass_on(op: Builder, node: ir.Node, former: dict[ir.Value, str], dtype: str) -> None:
+    """Let the node work in the new type wherever its schema allows."""
+    kinds, result_kinds = _type_names(node, op.opset) if is_standard(node, *_INDIFFERENT) else ([], [])
+    for position, value in enumerate(node.inputs):
+        if value not in former or dtype_of(value) != dtype:
+            continue
+        was, kind = former[value], kinds[position] if kinds else ""
+        peers = [index for index, other in enumerate(kinds) if other == kind and node.inputs[index] is not None]
+        results = [each for each, other in zip(node.outputs, result_kinds, strict=False) if other == kind]
+        is_free = kinds and not kind.startswith("tensor(") and not any(each.is_graph_output() for each in results)
+        if is_free and all(_fits(node.inputs[index], dtype) for index in peers):
+            for index in peers:
+                node.replace_input_with(index, _converted(op, node.inputs[index], dtype))
+            for each in results:
+                former[each], each.type = was, ir.TensorType(element_type(dtype))
+        else:
+            node.replace_input_with(position, op.cast(value, was))
+
+
+def _type_names(node: ir.Node, opset: int) -> tuple[list[str], list[str]]:
+    """The schema's name for the type of each input and output. Those of one name have one type."""
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    inputs, outputs = (
+        [formal[min(index, len(formal) - 1)].type_str for index in range(len(actual))]
+        for formal, actual in ((schema.inputs, node.inputs), (schema.outputs, node.outputs))
+    )
+    return inputs, outputs
+
+
+def _fits(value: ir.Value | None, dtype: str) -> bool:
+    assert value is not None
+    constant = small_constant(value)
+    numbers = () if constant is None else constant.numpy().flat
+    return value.dtype is not None and all(can_hold(dtype, number) for number in numbers)
+
+
+def _converted(op: Builder, value: ir.Value | None, dtype: str) -> ir.Value:
+    assert value is not None
+    if dtype_of(value) != dtype and (constant := small_constant(value)) is not None:
+        return op.constant(constant.numpy(), dtype)
+    return op.cast(value, dtype)

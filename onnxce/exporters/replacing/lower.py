@@ -1,0 +1,155 @@
+"""A model with its own loss and softmax nodes replaced, in place, for one target."""
+
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.configuration import Configuration
+from onnxce.dtypes import LABEL_TYPES, type_name
+from onnxce.errors import InputError, OnnxceWarning, UnsupportedError, blaming
+from onnxce.exporters.ops import Ops
+from onnxce.exporters.ops.limits import check_inputs
+from onnxce.exporters.replacing.label_types import retype_labels
+from onnxce.exporters.replacing.rules import MARKER_DOMAIN, RULES, has_hard_labels, is_loss
+from onnxce.exporters.replacing.site import Site
+from onnxce.files import PathLike, check_output
+from onnxce.graph.builder import dtype_of, is_standard
+from onnxce.graph.host import drop_unused, fix_dimensions, inline_functions_with, is_used
+from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, finished, opset_of, read_model
+from onnxce.graph.own_loss import LoweringRecord
+from onnxce.graph.shapes import infer_shapes
+from onnxce.targets import Target, TargetLike, load_target
+from onnxce.targets.target import FIRST_OPSET
+
+
+def lower(
+    model: ModelLike,
+    output: PathLike | None = None,
+    target: TargetLike = "onnx",
+    dims: Mapping[str, int] | None = None,
+    label_dtype: Any = None,
+) -> onnx.ModelProto:
+    """Replace a model's loss, LogSoftmax, ReduceLogSumExp and unsafe Softmax nodes. The source is not changed.
+
+    The metadata entry `onnxce.lowered` lists what was replaced.
+
+    Args:
+        model: An `onnx.ModelProto` or a path.
+        output: Where to save the result. External weights are then copied to `OUTPUT.data` and never loaded.
+        target: A target's name, the path of a profile, or a `Target`.
+        dims: Sizes for symbolic dimensions of the model's inputs, for a target that needs static shapes.
+        label_dtype: int32 or int64. By default labels keep their type, if the target has it.
+    """
+    device = load_target(target)
+    opened = open_to_lower(model, device)
+    sources = files_of_model(model, opened)
+    if output is not None:
+        check_output(output, [*sources, None if isinstance(target, Target) else target])
+    lower_in_place(opened, device, dims or {}, label_dtype)
+    return finished(opened, output, sources)
+
+
+def open_to_lower(source: ModelLike, target: Target) -> ir.Model:
+    model, least = read_model(source), max(target.opsets[0], FIRST_OPSET)
+    if opset_of(model) < FIRST_OPSET:
+        _warn(f"the model is converted from opset {opset_of(model)} to {least}, the first that onnxce writes")
+        model = read_model(source, least)
+    model.ir_version = max(model.ir_version, 4)  # Before that, every constant had to be an input too.
+    return model
+
+
+def lower_in_place(
+    model: ir.Model, target: Target, dims: Mapping[str, int], label_dtype: Any
+) -> tuple[list[dict[str, Any]], list[str]]:
+    """Returns an entry for each node that was replaced, and the names of the inputs whose type changed."""
+    record = _record_so_far(model, target)
+    inline_functions_with(model, RULES)
+    fix_dimensions(model, {name: size for name, size in dims.items() if record.dims.get(name) != size})
+    record.dims |= {name: int(size) for name, size in dims.items()}
+    infer_shapes(model)
+    op = Ops(model.graph, opset_of(model), target.at_any_opset())
+    retyped = _settle_labels(op, record, label_dtype)
+
+    replaced = []
+    # From the end, so that a loss takes over the LogSoftmax before it, and no one else replaces that.
+    for node in reversed(list(model.graph.all_nodes())):
+        is_known = is_loss(node) or is_standard(node, *RULES)
+        if is_known and any(map(is_used, node.outputs)) and (entry := _replace(op, model, node)):
+            replaced.append(entry)
+    replaced.reverse()
+    drop_unused(model)
+    if not any(node.domain == MARKER_DOMAIN for node in all_nodes(model)):
+        model.opset_imports.pop(MARKER_DOMAIN, None)
+    check_inputs(target, model.graph)
+    _warn_of_the_rest(model, target)
+    record.replaced += replaced
+    model.metadata_props.update(record.to_metadata())
+    return replaced, retyped
+
+
+def _record_so_far(model: ir.Model, target: Target) -> LoweringRecord:
+    """Nodes that were written for one target cannot be told from the model's own, so they cannot be redone."""
+    record, (config, _) = LoweringRecord.of(model.metadata_props), Configuration.from_metadata(model.metadata_props)
+    earlier = record.target if record and record.replaced else config.target.name if config else target.name
+    if earlier != target.name:
+        raise UnsupportedError(
+            f"onnxce wrote part of this model for target {earlier!r}, not {target.name!r}; start from the original model"
+        )
+    record = record or LoweringRecord(target.name)
+    record.target = target.name
+    return record
+
+
+def _settle_labels(op: Ops, record: LoweringRecord, asked: Any) -> list[str]:
+    readers = [node for node in op.graph.all_nodes() if is_loss(node) and has_hard_labels(node)]
+    dtype = None if asked is None else type_name("label_dtype", asked, LABEL_TYPES)
+    if not readers:
+        if dtype not in (None, record.label_dtype):
+            raise InputError(f"label_dtype {dtype} would have no effect: no loss with hard labels is left to replace")
+        return []
+    usable = [name for name in LABEL_TYPES if name in op.target.types] or LABEL_TYPES
+    own = {dtype_of(node.inputs[1]) for node in readers if node.inputs[1]}
+    if dtype is None and own.issubset(usable):
+        record.label_dtype = own.pop() if len(own) == 1 else None
+        return []
+    record.label_dtype = dtype or usable[0]
+    return retype_labels(op, readers, record.label_dtype)
+
+
+def _replace(op: Ops, model: ir.Model, node: ir.Node) -> dict[str, Any] | None:
+    assert node.graph is not None
+    name = node.name or str(node.outputs[0].name)
+    site = Site(op.before(node, f"{name}/"), model, node, {"node": name, "operators": [node.op_type]})
+    with blaming(f"the {node.op_type} node {name!r}"):
+        if (results := RULES[node.op_type](site)) is None:
+            return None
+        for old, new in zip(node.outputs, results, strict=False):
+            new = site.op.cast(new, dtype_of(old))
+            new = new if site.op.made(new) else site.op.Identity(new)
+            old.replace_all_uses_with(new, replace_graph_outputs=True)
+            new.name, old.name, new.shape = old.name, new.name, new.shape if old.shape is None else old.shape
+    node.graph.remove(node, safe=True)
+    return site.entry
+
+
+def _warn_of_the_rest(model: ir.Model, target: Target) -> None:
+    nodes = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
+    unlisted = Counter(node.op_type for node in nodes if not (target.supports(node.op_type) or node.op_type == "Constant"))
+    if unlisted:
+        listing = ", ".join(f"{operator} ({count})" for operator, count in sorted(unlisted.items()))
+        _warn(f"target {target.name!r} does not list these nodes of the model, so they are not vouched for: {listing}")
+    fed = (value for value in model.graph.inputs if isinstance(value.type, ir.TensorType) and not value.is_initializer())
+    foreign = [f"{value.name} ({dtype_of(value)})" for value in fed if dtype_of(value) not in target.types]
+    if foreign and target.operators is not None:
+        _warn(f"target {target.name!r} does not list the type of these inputs: {', '.join(foreign)}")
+    first, last = target.opsets
+    if not first <= opset_of(model) <= last:
+        _warn(f"target {target.name!r} takes opsets {first} to {last}, but the model has {opset_of(model)}")
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, OnnxceWarning, stacklevel=5)

@@ -1,0 +1,145 @@
+"""Which nodes are replaced, and by what. A rule gives the node's new results, or None if the node stays."""
+
+import math
+import re
+import warnings
+from collections.abc import Callable
+
+import onnx_ir as ir
+
+from onnxce.dtypes import HALF_TYPES
+from onnxce.errors import OnnxceWarning, UnsupportedError
+from onnxce.exporters.ops.limits import has_static_classes_only
+from onnxce.exporters.replacing.site import Site
+from onnxce.graph.builder import dtype_of, fixed, is_standard, operand, shape_of
+from onnxce.graph.host import is_used, uncast
+from onnxce.graph.own_loss import LOSS_OPERATORS
+from onnxce.graph.scores import activation_axis
+from onnxce.graph.shapes import small_constant
+from onnxce.loss import WEIGHTS, Loss
+
+# What `onnxce.torch` has the exporter write: inputs as `export`'s, and `Loss`'s options as attributes.
+MARKER_DOMAIN, MARKER = "onnxce", "MarkedLoss"
+
+_NO_LABEL = 2**63  # No label's type holds it, so nothing is ignored.
+# PyTorch's exporter drops the smoothing, but leaves the call's text on the node.
+_SMOOTHED_CALL = re.compile(r"cross_entropy_loss\.default\]\(args = \((?:[^,()]+, ){5}([\d.e-]+)\)")
+
+Results = list[ir.Value] | None
+
+
+def is_loss(node: ir.Node) -> bool:
+    return is_standard(node, *LOSS_OPERATORS) or (node.domain, node.op_type) == (MARKER_DOMAIN, MARKER)
+
+
+def has_hard_labels(node: ir.Node) -> bool:
+    """PyTorch's exporters write soft labels into SoftmaxCrossEntropyLoss, which has none."""
+    label = operand(node, 1)
+    return label.dtype is not None and label.dtype.is_integer()
+
+
+def _loss(site: Site) -> Results:
+    node, scores = site.node, operand(site.node)
+    options = {name: attribute.value for name, attribute in node.attributes.items()}
+    binary, soft_label = bool(options.get("binary")), not has_hard_labels(node)
+    kind = options.get("input_kind", LOSS_OPERATORS.get(node.op_type))
+    earlier = uncast(scores).producer()
+    if kind == "probs" and is_standard(earlier, "Sigmoid"):
+        scores, kind = site.absorb(earlier), "logits"
+    elif kind == "log_probs" and is_standard(earlier, "LogSoftmax") and _is_on_class_axis(site, earlier):
+        scores, kind = site.absorb(earlier), "logits"
+    weights = {name: value for name, value in zip(WEIGHTS, node.inputs[2:], strict=False) if value is not None}
+    loss = Loss(
+        kind,
+        axis=-1 if binary else 1,
+        soft_label=soft_label,
+        ignore_index=Loss.ignore_index if soft_label else options.get("ignore_index", _NO_LABEL),
+        label_smoothing=float(options.get("label_smoothing", 0)) or _dropped_smoothing(node),
+        reduction=options.get("reduction", "mean"),
+        convention="paddle" if binary else "torch",
+        binary=binary,
+        weight="input" if "weight" in weights else None,
+        pos_weight="input" if "pos_weight" in weights else None,
+    )
+    outputs = ["loss", "log_prob"] if any(map(is_used, node.outputs[1:])) else ["loss"]
+    return site.loss(loss, scores, outputs, label=operand(node, 1), **weights)
+
+
+def _is_on_class_axis(site: Site, activation: ir.Node) -> bool:
+    scores, opset = operand(activation), site.op.opset
+    rank = len(shape_of(scores))
+    return site.axis(activation_axis(activation, opset), scores) == min(1, rank - 1) and (opset >= 13 or rank <= 2)
+
+
+def _dropped_smoothing(node: ir.Node) -> float:
+    call = _SMOOTHED_CALL.search(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+    if smoothing := float(call[1]) if call else 0.0:
+        warnings.warn(
+            f"PyTorch's exporter dropped the label_smoothing of {smoothing} from node {node.name!r}; it is restored, "
+            "so the loss is now PyTorch's and not this file's",
+            OnnxceWarning,
+            stacklevel=6,
+        )
+    return smoothing
+
+
+def _log_softmax(site: Site) -> Results:
+    return [site.distribution("log_prob", site.node)]
+
+
+def _softmax(site: Site) -> Results:
+    node, target, scores = site.node, site.op.target, operand(site.node)
+    is_half = target.precision == "float16" or scores.dtype is None or dtype_of(scores) in HALF_TYPES
+    is_listed = target.supports("Softmax", None if scores.dtype is None else dtype_of(scores))
+    if is_listed and not (is_half and target.longest_softmax):
+        return None
+    sizes = [None] if not scores.shape else shape_of(scores)[site.axis(activation_axis(node, site.op.opset), scores) :]
+    length = math.prod(fixed(size) or math.inf for size in sizes[: 1 if site.op.opset >= 13 else None])
+    if is_listed and length <= (target.longest_softmax or 0):
+        return None
+    if is_listed and length == math.inf and has_static_classes_only(target):
+        warnings.warn(
+            f"a Softmax over an axis of unknown length stays; on target {target.name!r} it is right up to a length of "
+            f"{target.longest_softmax:,}. Fix the sizes with --dim to have longer ones replaced",
+            OnnxceWarning,
+            stacklevel=5,
+        )
+        return None
+    return [site.distribution("softmax", node)]
+
+
+def _log(site: Site) -> Results:
+    """The logarithm of a probability that has underflowed is infinite, or on QNN a plausible -7.6."""
+    earlier, yes = uncast(operand(site.node)).producer(), True
+    if is_standard(earlier, "Softmax"):
+        site.absorb(earlier)
+        return [site.distribution("log_prob", earlier)]
+    if is_standard(earlier, "Sub") and (one := small_constant(operand(earlier))) is not None and one.size == 1:
+        is_complement = one.numpy().item() == 1 and len(one.shape) <= len(operand(earlier, 1).shape or ())
+        earlier, yes = uncast(operand(earlier, 1)).producer() if is_complement else None, False
+    return [site.log_sigmoid(site.absorb(earlier), yes)] if is_standard(earlier, "Sigmoid") else None
+
+
+def _reduce_log_sum_exp(site: Site) -> Results:
+    node, values = site.node, operand(site.node)
+    axes = list(node.attributes.get_ints("axes", ()))
+    if any(each is not None for each in node.inputs[1:]):
+        if (given := small_constant(operand(node, 1))) is None:
+            raise UnsupportedError("its axes are not a constant")
+        axes = given.numpy().ravel().tolist()
+    if not axes and not node.attributes.get_int("noop_with_empty_axes"):
+        axes = list(range(len(shape_of(values))))
+    axes = sorted({site.axis(axis, values) for axis in axes})
+    site.entry["shape"] = shape_of(values)
+    for axis in axes:
+        values = site.log_sum_exp(values, axis)
+    return [site.op.Squeeze(values, axes=axes) if axes and not node.attributes.get_int("keepdims", 1) else values]
+
+
+RULES: dict[str, Callable[[Site], Results]] = {
+    **dict.fromkeys((*LOSS_OPERATORS, MARKER), _loss),
+    "LogSoftmax": _log_softmax,
+    "Softmax": _softmax,
+    "ReduceLogSumExp": _reduce_log_sum_exp,
+    "Log": _log,
+}
