@@ -24,7 +24,7 @@ lint: .venv/ready
 test-providers: test-qnn test-webgpu test-openvino test-gpu-build
 
 # A provider named in ONNXCE_TEST_PROVIDERS fails its tests, rather than skipping them, if it does not load.
-on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/runtime/test_providers.py
+on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/runtime tests/pytorch
 LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
 
 test-qnn: .venv/ready
@@ -47,7 +47,7 @@ test-system: .venv/ready
 	.venv/bin/pytest -q -m system
 
 test-lowest: .venv-lowest/ready
-	.venv-lowest/bin/pytest -q -n auto --maxprocesses 4
+	.venv-lowest/bin/pytest -q -n auto --maxprocesses 4 --ignore tests/pytorch
 
 # make bench ARGS="--provider cuda"
 bench: models/generated/ready
@@ -67,6 +67,7 @@ bench: models/generated/ready
 # These builds of ONNX Runtime install the same module as the plain one, so they replace it.
 .venv-openvino/ready .venv-gpu/ready: .venv-%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
+	$(if $(filter openvino,$*),$(@D)/bin/pip install -q --no-compile $(TORCH) onnxscript transformers)
 	$(@D)/bin/pip install -q -e . pytest hypothesis
 	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-$*
 	$(@D)/bin/pip install -q onnxruntime-$*

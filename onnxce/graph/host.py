@@ -64,7 +64,9 @@ def upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
 def uncast(value: ir.Value) -> ir.Value:
     """The tensor before any copies and changes between floating-point types."""
     while is_standard(node := value.producer(), "Cast", "Identity") and (source := node.inputs[0]) is not None:
-        if node.op_type == "Cast" and not all(each.dtype and each.dtype.is_floating_point() for each in (source, value)):
+        if node.op_type == "Cast" and not all(
+            each.dtype and each.dtype.is_floating_point() for each in (source, value)
+        ):
             break
         value = source
     return value

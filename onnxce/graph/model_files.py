@@ -114,7 +114,9 @@ def serialize_whole(model: ir.Model) -> bytes:
 
 def finished(model: ir.Model, output: PathLike | None, sources: Sequence[PathLike]) -> onnx.ModelProto:
     """The model as a caller gets it: saved if there is an `output`, and else with its external weights read in."""
-    return onnx.load_model_from_string(serialize_whole(model) if output is None else write_model(model, output, sources))
+    return onnx.load_model_from_string(
+        serialize_whole(model) if output is None else write_model(model, output, sources)
+    )
 
 
 def write_model(model: ir.Model, path: PathLike, sources: Sequence[PathLike]) -> bytes:

@@ -29,7 +29,9 @@ class Scores(NamedTuple):
     activation: ir.Node | None = None
 
 
-def find_scores(model: ir.Model, name: str | None, loss: Loss, flag: str = "--logits", as_given: bool = False) -> Scores:
+def find_scores(
+    model: ir.Model, name: str | None, loss: Loss, flag: str = "--logits", as_given: bool = False
+) -> Scores:
     """The tensor of this name, or else the one that holds class scores. `flag` is for messages.
 
     Unless they are wanted `as_given`, the logits take the place of a last Softmax, LogSoftmax or Sigmoid:
@@ -46,7 +48,10 @@ def find_scores(model: ir.Model, name: str | None, loss: Loss, flag: str = "--lo
             logits = operand(node)
             if logits.dtype is None:
                 ShapeInferencePass(check_type=False, strict_mode=False)(model)
-            logits.type, logits.shape = logits.type or scores.type, scores.shape if logits.shape is None else logits.shape
+            logits.type, logits.shape = (
+                logits.type or scores.type,
+                scores.shape if logits.shape is None else logits.shape,
+            )
             return Scores(logits, "logits", node)
     maker = None if loss.input_kind == "probs" else origin(model, scores, _MADE_BY["probs"])
     # A second softmax gives a plausible loss, and a wrong one. Some models do train on sigmoids, so a name settles that.
@@ -60,7 +65,9 @@ def find_scores(model: ir.Model, name: str | None, loss: Loss, flag: str = "--lo
 
 def say_what_was_taken(model: ir.Model, scores: Scores, shift: bool, whose: str = "the model") -> None:
     if scores.activation is not None:
-        note = f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.value.name!r}"
+        note = (
+            f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.value.name!r}"
+        )
         warnings.warn(note, OnnxceNote, stacklevel=5)
     makers = (value.producer() for value in upstream(own.label for own in own_losses(model) if own.label))
     if not shift and any(is_standard(node, "Slice") for node in makers):
@@ -138,7 +145,10 @@ def _behind(own: OwnLoss, loss: Loss, flag: str) -> ir.Value | None:
     """The logits of a model's own loss, as they were before it cut and flattened them."""
     if own.scores is None or not own.scores.shape:
         return own.scores
-    if own.binary != loss.binary or loss.input_kind not in (own.input_kind, own.input_kind.replace("log_probs", "logits")):
+    if own.binary != loss.binary or loss.input_kind not in (
+        own.input_kind,
+        own.input_kind.replace("log_probs", "logits"),
+    ):
         flags = " ".join(["--binary" if own.binary else "--no-binary", f"--input-kind {own.input_kind}"])
         raise InputError(f"the model's own loss reads {own.scores.name!r} as {flags} would; use those, or {flag}")
     forms = list(_earlier_forms(own.scores, own.axis % len(own.scores.shape)))

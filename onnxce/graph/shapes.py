@@ -22,7 +22,9 @@ def infer_shapes(model: ir.Model) -> None:
     for _ in range(1 + has_bodies):
         if has_bodies:  # Only ONNX's own inference enters them, and only ours follows every computed shape.
             ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        constants = {value: tensor for value in all_values(model.graph) if (tensor := small_constant(value)) is not None}
+        constants = {
+            value: tensor for value in all_values(model.graph) if (tensor := small_constant(value)) is not None
+        }
         for node in model.graph.all_nodes():
             _infer(node, opset_of(model), constants)
 

@@ -16,7 +16,8 @@ from onnxce.runtime.providers import installed_names
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Comparator
 from onnxce.verification.verify import run_cases
-from tests.exporters import test_binary_and_scales
+from tests.evaluation.model import test_scores
+from tests.exporters import test_binary_and_scales, test_lower
 from tests.support import (
     DIGITS,
     ROOT,
@@ -272,6 +273,29 @@ def test_evaluating_sequences_row_by_row(provider, target, tmp_path):
     want = onnxce.reference(Loss(reduction="none"), **data)["loss"]
     assert_close(np.load(tmp_path / "rows.npy"), want, "float16" if provider == "qnn" else "float32")
     assert result.count == (data["label"] >= 0).sum()
+
+
+@slow
+@pytest.mark.parametrize("name", test_scores.BINARY)
+def test_evaluating_with_a_binary_loss(provider, name):
+    test_scores.assert_binary_figures(name, "float16" if provider == "qnn" else "float32", provider=provider)
+
+
+@slow
+@pytest.mark.parametrize("name", ["several losses", "log-sum-exp", "logarithms of probabilities", "local functions"])
+def test_lowered_models(provider, target, name):
+    original = test_lower.parsed(test_lower.MODELS[name])
+    lowered = onnxce.lower(original, target=target)
+    test_lower.assert_same_results(original, lowered, provider, "float16" if provider == "qnn" else "float32")
+
+
+@slow
+@pytest.mark.parametrize("length", [1024, 128256])
+def test_a_lowered_float16_softmax_sums_to_1(provider, length):
+    model = test_lower.parsed(f"(float16[2, {length}] x) => (float16[2, {length}] p) {{ p = Softmax(x) }}")
+    scores = np.random.default_rng(0).normal(0, [[0], [2]], (2, length)).astype("f2")
+    got = onnxce.Session(onnxce.lower(model, target=provider), provider).run(x=scores)["p"]
+    assert (np.abs(got - np.exp(log_softmax(scores))).sum(1) < 0.02).all()
 
 
 @slow

@@ -53,7 +53,11 @@ def _as_label_type(loss: Loss, label: Array) -> Array:
     if label.dtype.kind == "b":
         return label.astype(np.int32)
     if not loss.soft_label and label.dtype.kind not in "iu":
-        meaning = "without --soft-label, binary labels are 0 or 1" if loss.binary else "labels of this shape are class numbers"
+        meaning = (
+            "without --soft-label, binary labels are 0 or 1"
+            if loss.binary
+            else "labels of this shape are class numbers"
+        )
         raise InputTypeError(f"{meaning}, so they must be integers, not {label.dtype}")
     loss.check_label_type(label)
     return label

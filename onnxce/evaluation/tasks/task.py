@@ -11,7 +11,13 @@ from onnxce.evaluation.metrics.baseline import Agreement, BaselineAccuracy, KLDi
 from onnxce.evaluation.metrics.extremes import Disagreements, WorstPositions
 from onnxce.evaluation.metrics.loss import MeanLoss, StandardError
 from onnxce.evaluation.metrics.metric import Metric
-from onnxce.evaluation.metrics.plausibility import BaselineScoreKind, BinaryBaselineScoreKind, BinaryScoreKind, ScoreKind, SoftLabelSums
+from onnxce.evaluation.metrics.plausibility import (
+    BaselineScoreKind,
+    BinaryBaselineScoreKind,
+    BinaryScoreKind,
+    ScoreKind,
+    SoftLabelSums,
+)
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.files import Snapshot

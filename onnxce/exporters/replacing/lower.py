@@ -138,11 +138,15 @@ def _replace(op: Ops, model: ir.Model, node: ir.Node) -> dict[str, Any] | None:
 
 def _warn_of_the_rest(model: ir.Model, target: Target) -> None:
     nodes = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
-    unlisted = Counter(node.op_type for node in nodes if not (target.supports(node.op_type) or node.op_type == "Constant"))
+    unlisted = Counter(
+        node.op_type for node in nodes if not (target.supports(node.op_type) or node.op_type == "Constant")
+    )
     if unlisted:
         listing = ", ".join(f"{operator} ({count})" for operator, count in sorted(unlisted.items()))
         _warn(f"target {target.name!r} does not list these nodes of the model, so they are not vouched for: {listing}")
-    fed = (value for value in model.graph.inputs if isinstance(value.type, ir.TensorType) and not value.is_initializer())
+    fed = (
+        value for value in model.graph.inputs if isinstance(value.type, ir.TensorType) and not value.is_initializer()
+    )
     foreign = [f"{value.name} ({dtype_of(value)})" for value in fed if dtype_of(value) not in target.types]
     if foreign and target.operators is not None:
         _warn(f"target {target.name!r} does not list the type of these inputs: {', '.join(foreign)}")

@@ -44,9 +44,7 @@ def _loss(site: Site) -> Results:
     binary, soft_label = bool(options.get("binary")), not has_hard_labels(node)
     kind = options.get("input_kind", LOSS_OPERATORS.get(node.op_type))
     earlier = uncast(scores).producer()
-    if kind == "probs" and is_standard(earlier, "Sigmoid"):
-        scores, kind = site.absorb(earlier), "logits"
-    elif kind == "log_probs" and is_standard(earlier, "LogSoftmax") and _is_on_class_axis(site, earlier):
+    if (kind == "probs" and is_standard(earlier, "Sigmoid")) or (kind == "log_probs" and is_standard(earlier, "LogSoftmax") and _is_on_class_axis(site, earlier)):
         scores, kind = site.absorb(earlier), "logits"
     weights = {name: value for name, value in zip(WEIGHTS, node.inputs[2:], strict=False) if value is not None}
     loss = Loss(

@@ -43,7 +43,9 @@ class Site:
             return self._lowered(loss, scores, outputs, given)
         op = self.op  # PyTorch takes one example without a batch axis.
         scores, given["label"] = (op.Unsqueeze(each, axes=[0]) for each in (scores, given["label"]))
-        return [op.Squeeze(each, axes=[0]) if each.shape else each for each in self._lowered(loss, scores, outputs, given)]
+        return [
+            op.Squeeze(each, axes=[0]) if each.shape else each for each in self._lowered(loss, scores, outputs, given)
+        ]
 
     def distribution(self, output: str, activation: ir.Node) -> ir.Value:
         """`softmax` or `log_prob` over the classes of a Softmax or LogSoftmax node."""
@@ -84,11 +86,15 @@ class Site:
         self, loss: Loss, scores: ir.Value, outputs: Sequence[str], given: dict[str, ir.Value]
     ) -> list[ir.Value]:
         label = given.get("label")
-        config = self._configuration(loss, scores, outputs, None if label is None or loss.soft_label else dtype_of(label))
+        config = self._configuration(
+            loss, scores, outputs, None if label is None or loss.soft_label else dtype_of(label)
+        )
         for name, value in given.items():
             _hold_to_shape(name, value, config.inputs()[name][1], may_broadcast=loss.binary and name != "label")
         arguments: dict[str, Any] = given
-        return list(lower(self.op, config, scores_of(self.op, config, self.model, scores, None), **arguments).values.values())
+        return list(
+            lower(self.op, config, scores_of(self.op, config, self.model, scores, None), **arguments).values.values()
+        )
 
     def _configuration(
         self, loss: Loss, scores: ir.Value, outputs: Sequence[str], label_dtype: str | None = None
@@ -108,6 +114,8 @@ def _hold_to_shape(name: str, value: ir.Value, needed: Shape, may_broadcast: boo
     if value.shape is None and not may_broadcast:
         declare(value, dtype_of(value), needed)
     actual = shape_of(value)
-    differs = len(actual) != len(needed) or any(fixed(a) and fixed(b) and a != b for a, b in zip(actual, needed, strict=True))
+    differs = len(actual) != len(needed) or any(
+        fixed(a) and fixed(b) and a != b for a, b in zip(actual, needed, strict=True)
+    )
     if differs and not may_broadcast:
         raise UnsupportedError(f"its {name} {value.name!r} has shape {actual}, but the scores need {needed}")

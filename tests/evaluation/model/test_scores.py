@@ -1,0 +1,138 @@
+"""Which tensor is scored: the one before a last activation, or behind the model's own loss."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxce
+from onnxce import Loss
+from tests.support import assert_close, log_softmax, require
+from tests.tiny_models import build, node, tensor
+
+RANDOM = np.random.default_rng(0)
+X, Y = RANDOM.normal(0, 60, (24, 5)).astype("f4"), RANDOM.integers(0, 5, 24)  # Probabilities underflow.
+WANT = onnxce.reference(Loss(), X, Y)["loss"]
+
+
+def ending_in(*nodes, inputs=(), outputs=None, shape=("n", 5)):
+    outputs = outputs or [tensor("out", "f4", shape)]
+    return build([node("Max", "x x", "z"), *nodes], [tensor("x", "f4", shape), *inputs], outputs, {})
+
+
+def with_own_loss(label="label", loss="loss", with_logits=False):
+    outputs = [tensor(loss, "f4", []), *[tensor("z", "f4", ["n", 5])] * with_logits]
+    nodes = node("LogSoftmax", "z", "lp"), node("NegativeLogLikelihoodLoss", f"lp {label}", loss)
+    return ending_in(*nodes, inputs=[tensor(label, "i8", ["n"])], outputs=outputs)
+
+
+@pytest.mark.parametrize(
+    ("last", "kind"),
+    [("Softmax", "logits"), ("Softmax", "probs"), ("LogSoftmax", "logits"), ("LogSoftmax", "log_probs")],
+)
+def test_the_logits_before_a_last_activation_are_taken(cli, last, kind):
+    onnx.save(ending_in(node(last, "z", "out")), "model.onnx")
+    np.savez("data.npz", x=X, label=Y)
+    done = cli("eval", "model.onnx", "data.npz", "--input-kind", kind, "--baseline", "model.onnx", "--json")
+    assert_close([done.json["loss"], done.json["baseline_loss"]], [WANT, WANT])
+    assert done.json["logits"] == "z" and f"note: the model ends in {last}" in done.err and "warning" not in done.err
+    done = cli("attach", "model.onnx", "-o", "out.onnx", "--input-kind", kind, "--json")
+    assert done.json["logits"] == "z" and "note:" in done.err
+    assert_close(onnxce.Session("out.onnx").run(x=X, label=Y)["loss"], WANT)
+
+
+def test_a_gradient_with_respect_to_probabilities_is_of_those():
+    model, small = ending_in(node("Softmax", "z", "out")), X / 60
+    got = onnxce.Session(onnxce.attach(model, Loss("probs"), outputs=["grad"])).run(x=small, label=Y)
+    assert_close(got["grad"], onnxce.reference(Loss("probs"), got["out"], Y)["grad"])
+
+
+def test_an_activation_that_is_not_what_the_loss_expects_is_refused():
+    for last, loss, words in [
+        (node("Softmax", "z", "out"), Loss("log_probs"), "holds probabilities"),
+        (node("Softmax", "z", "out", axis=0), Loss(), "--input-kind probs"),
+        (node("Sigmoid", "z", "out"), Loss(), "--binary"),
+    ]:
+        with pytest.raises(onnxce.InputError, match=words):
+            onnxce.evaluate(ending_in(last), (X, Y), loss)
+
+
+def test_qnn_scores_a_masked_log_softmax():
+    require("qnn")
+    masked = np.where(np.arange(5) < 4, X / 30, -np.inf).astype("f4")
+    result = onnxce.evaluate(ending_in(node("LogSoftmax", "z", "out")), (masked, Y % 4), provider="qnn")
+    assert_close(result.loss, onnxce.reference(Loss(), masked, Y % 4)["loss"], "float16")
+
+
+@pytest.mark.parametrize("made_by", ["the exporter", "lower", "attach"])
+def test_a_model_with_a_loss_is_scored_and_given_another(made_by):
+    model = with_own_loss()
+    model = {"lower": onnxce.lower, "attach": onnxce.attach}.get(made_by, lambda same: same)(model)
+    for batch in ({"x": X, "label": Y}, (X, Y), (X, Y, Y)):
+        assert_close(onnxce.evaluate(model, batch).loss, WANT)
+    loss = Loss(label_smoothing=0.1)
+    with pytest.warns(onnxce.OnnxceNote, match="dropped, with 'loss', 'label'"):
+        session = onnxce.Session(onnxce.attach(model, loss))
+    assert_close(session.run(x=X, label=Y)["loss"], onnxce.reference(loss, X, Y)["loss"])
+
+
+def test_a_loss_under_other_names_stays_beside_the_logits():
+    model = with_own_loss("y", "own", with_logits=True)
+    with pytest.warns(onnxce.OnnxceNote, match="'own', stays"):
+        got = onnxce.Session(onnxce.attach(model)).run(x=X, y=Y, label=Y)
+    assert_close([got["own"], got["loss"]], [WANT, WANT])
+    for session in map(
+        onnxce.Session, (onnxce.attach(model, loss_only=True), onnxce.attach(with_own_loss("y", "own")))
+    ):
+        assert (list(session.inputs), session.outputs) == (["x", "label"], ["loss"])
+
+
+def test_a_loss_on_an_inner_axis_names_that_axis():
+    own = node("SoftmaxCrossEntropyLoss", "z label", "loss")
+    model = ending_in(
+        own, inputs=[tensor("label", "i8", ["n", 5])], outputs=[tensor("loss", "f4", [])], shape=["n", 5, 5]
+    )
+    batch = RANDOM.normal(size=(3, 5, 5)).astype("f4"), Y[:15].reshape(3, 5)
+    with pytest.raises(onnxce.InputError, match="--axis 1"):
+        onnxce.evaluate(model, batch)
+    assert_close(onnxce.evaluate(model, batch, Loss(axis=1)).loss, onnxce.reference(Loss(axis=1), *batch)["loss"])
+
+
+BINARY = {
+    "one output": (Loss(binary=True), (24, 1), (24,)),
+    "no class axis": (Loss(binary=True, label_smoothing=0.1), (24,), (24,)),
+    "many labels": (Loss(binary=True, pos_weight=[1, 2, 3, 4, 5], weight=[2]), (24, 5), (24, 5)),
+    "soft mask": (Loss(binary=True, soft_label=True, axis=1, weight=[1, 3]), (24, 2, 3, 4), (24, 2, 3, 4)),
+}
+
+
+def assert_binary_figures(name, dtype="float32", **options):
+    loss, shape, label_shape = BINARY[name]
+    random = np.random.default_rng(1)
+    x = random.normal(0, 10, shape).astype("f2").astype("f4")
+    label = random.random(shape).astype("f4") if loss.soft_label else random.choice([0, 1, -100], shape)
+    model = ending_in(node("Sigmoid", "z", "out"), shape=["n", *shape[1:]])
+    baseline = build([node("Neg", "x", "logits")], model.graph.input, [tensor("logits", "f4", ["n", *shape[1:]])], {})
+    result = onnxce.evaluate(model, (x, label.reshape(label_shape)), loss, baseline=baseline, batch_size=10, **options)
+    counts, log_q = label >= 0, log_softmax(np.stack([0 * x, x], -1))
+    kl = (np.exp(log_q[..., ::-1]) * (log_q[..., ::-1] - log_q)).sum(-1)[counts].mean()
+    want = [onnxce.reference(loss, x, label)["loss"], onnxce.reference(loss, -x, label)["loss"], kl]
+    assert_close([result.loss, result.baseline_loss, result.kl], want, dtype)
+    assert (result.count, result.correct) == (counts.sum(), ((x > 0) == (label > 0.5))[counts].sum())
+
+
+@pytest.mark.parametrize("target", ["cpu", "portable"])
+@pytest.mark.parametrize("name", BINARY)
+def test_a_sigmoid_model_is_scored_with_a_binary_loss(name, target):
+    assert_binary_figures(name, target=target)
+
+
+def test_binary_scores_and_labels_that_do_not_fit():
+    model, loss, yes = ending_in(node("Abs", "z", "out")), Loss(binary=True), (X > 0).astype("i8")
+    with pytest.warns(onnxce.OnnxceWarning, match="--input-kind probs"):
+        onnxce.evaluate(model, (np.tanh(X), yes), loss)
+    with pytest.raises(onnxce.InputError, match=r"with --binary need \(24, 5\)"):
+        onnxce.evaluate(model, (X, Y), loss)
+    with pytest.raises(onnxce.InputError, match=r"label 2 .* outside \[0, 2\)"):
+        onnxce.evaluate(model, (X, 2 * yes), loss)
+    with pytest.raises(onnxce.InputTypeError, match="--soft-label"):
+        onnxce.evaluate(model, (X, yes / 2), loss)

@@ -1,0 +1,116 @@
+"""`onnxce.torch.export`, and `lower` on what PyTorch's own exporters write, against PyTorch itself."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch.nn import functional
+
+import onnxce
+from tests.pytorch.modules import CRITERIA, Calling, classifier, gpt2, halved, run
+from tests.support import assert_close
+
+REPLACED = {"SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "LogSoftmax", "ReduceLogSumExp", "MarkedLoss"}
+
+
+def assert_lowered(model):
+    onnx.checker.check_model(model, full_check=True)
+    assert not REPLACED & {node.op_type for node in model.graph.node}
+    assert [each.domain for each in model.opset_import] == [""]
+
+
+def every_option(x, label, soft, weight, wide):
+    flat, first = x[:, :, 0], label[:, 0]
+    return (
+        functional.cross_entropy(x, label, weight, ignore_index=2, label_smoothing=0.1),
+        functional.cross_entropy(x, label, reduction="none"),
+        functional.cross_entropy(x, soft, weight, label_smoothing=0.3),
+        functional.cross_entropy(flat, soft[:, :, 0], reduction="sum"),
+        functional.cross_entropy(flat[0], first[0], reduction="none"),
+        functional.nll_loss(x, label, weight, reduction="sum"),
+        functional.nll_loss(functional.log_softmax(flat, 1), first, ignore_index=1),
+        functional.nll_loss(functional.log_softmax(x, 2), label),
+        functional.binary_cross_entropy(soft, x.sigmoid(), wide),
+        functional.binary_cross_entropy(x.sigmoid(), soft, reduction="none"),
+        functional.binary_cross_entropy_with_logits(x, soft, weight[:, None], pos_weight=wide, reduction="sum"),
+        functional.binary_cross_entropy_with_logits(x[0, 0, 0], soft[0, 0, 0]),
+        functional.kl_div(x.log_softmax(1), soft, reduction="sum") + x.logsumexp((1, 2)).sum(),
+    )
+
+
+@pytest.mark.parametrize("target", ["onnx", "portable"])
+def test_every_option_is_kept(target):
+    torch.manual_seed(1)
+    inputs = torch.randn(4, 5, 3), torch.randint(5, (4, 3)), torch.rand(4, 5, 3), torch.rand(5), torch.rand(3)
+    model = onnxce.torch.export(Calling(every_option).eval(), inputs, target=target)
+    assert_lowered(model)
+    for got, want in zip(run(model, inputs), every_option(*inputs), strict=True):
+        assert_close(got, want.numpy())
+
+
+@pytest.mark.parametrize("name", CRITERIA)
+def test_a_classifier_in_float16_with_int32_labels(name, tmp_path):
+    module, inputs, want = halved(*classifier(name))
+    model = onnxce.torch.export(module, inputs, tmp_path / "model.onnx", "portable", output_names=["loss"])
+    assert model == onnx.load(tmp_path / "model.onnx")
+    types = {name: spec.dtype.name for name, spec in onnxce.Session(model).inputs.items()}
+    assert types == {"x": "float16", "label": "float16" if name in ("soft", "binary") else "int32"}
+    assert_close(run(model, inputs)[0], want, "float16")
+
+
+def test_dynamic_shapes_and_external_weights(tmp_path):
+    module, inputs = classifier("smoothing")
+    options = {"dynamic_shapes": [{0: "batch"}] * 2, "external_data": True, "label_dtype": "int32"}
+    onnxce.torch.export(module, inputs, tmp_path / "model.onnx", "cpu", **options)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model.onnx", "model.onnx.data"]
+    fewer = [each[:5] for each in inputs]
+    assert_close(run(tmp_path / "model.onnx", fewer)[0], module(*fewer).item())
+
+
+@pytest.mark.parametrize("option", [{"dynamo": False}, {"verify": True}, {"f": "x.onnx"}, {"external_data": True}])
+def test_options_that_cannot_be_honoured_are_refused(option):
+    with pytest.raises(onnxce.InputError, match=next(iter(option))):
+        onnxce.torch.export(*classifier("nll"), **option)
+
+
+EXPORTS = [(name, True) for name in CRITERIA] + [(name, False) for name in ("cross_entropy", "nll", "binary")]
+
+
+@pytest.mark.parametrize(("name", "dynamo"), EXPORTS)
+def test_lowering_what_pytorchs_exporters_write(name, dynamo, tmp_path, recwarn):
+    module, inputs = classifier(name)
+    torch.onnx.export(module, inputs, tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
+    model = onnxce.lower(tmp_path / "model.onnx", target="portable")
+    assert_lowered(model)
+    assert_close(run(model, inputs)[0], module(*inputs).item())
+    assert any("label_smoothing of 0.2" in str(each.message) for each in recwarn) == (name == "smoothing")
+
+
+@pytest.fixture(scope="module")
+def language_model(tmp_path_factory):
+    path = tmp_path_factory.mktemp("gpt2") / "model.onnx"
+    return path, *gpt2(path, dynamic=True)
+
+
+@pytest.mark.parametrize("target", ["cpu", "webgpu", "qnn"])
+def test_a_hugging_face_model_called_with_labels(language_model, target):
+    path, module, inputs = language_model
+    model = onnxce.lower(path, target=target, dims={"batch": 2, "length": 10} if target == "qnn" else None)
+    assert_lowered(model)
+    types = {name: spec.dtype.name for name, spec in onnxce.Session(model).inputs.items()}
+    assert types == {"input_ids": "int64", "labels": "int64" if target == "cpu" else "int32"}
+    assert_close(run(model, inputs)[0], module(*inputs)[0].item())
+
+
+@pytest.mark.parametrize("is_lowered", [False, True])
+def test_such_a_model_can_be_scored_and_given_another_loss(language_model, is_lowered):
+    path, module, (ids, labels) = language_model
+    model = onnxce.lower(path) if is_lowered else path
+    want = module(ids, labels)[0].item()
+    assert_close(onnxce.evaluate(model, {"input_ids": ids.numpy(), "labels": labels.numpy()}, shift=True).loss, want)
+    assert_close(onnxce.perplexity(model, ids.numpy()).loss, module(ids, ids)[0].item())
+    attached = onnxce.attach(model, shift=True, loss_only=True)
+    assert [value.name for value in attached.graph.input] == ["input_ids", "label"]
+    assert_close(run(attached, (ids, labels))[0], want)
+    with pytest.warns(onnxce.OnnxceWarning, match="without --shift"):
+        onnxce.evaluate(model, (np.asarray(ids), np.asarray(labels)))
