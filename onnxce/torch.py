@@ -44,7 +44,7 @@ def export(
         torch_onnx_options: Passed on, such as `kwargs`, `input_names`, `dynamic_shapes` and `opset_version`.
     """
     torch, device = import_extra("torch", "torch"), load_target(target)
-    options = {"dynamo": True, "verbose": False, "external_data": False} | torch_onnx_options
+    options: dict[str, Any] = {"dynamo": True, "verbose": False, "external_data": False} | torch_onnx_options
     refused = {
         "dynamo=False drops a loss's options before onnxce sees them": not options["dynamo"],
         "verify=True would run the model before its losses are lowered": options.get("verify"),

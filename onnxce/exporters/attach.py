@@ -8,7 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
-from onnxce.configuration import METADATA_KEY, Configuration, checked_outputs
+from onnxce.configuration import EXPORT_KEYS, METADATA_KEY, Configuration, checked_outputs
 from onnxce.errors import InputError, OnnxceNote, UnsupportedError, from_keywords
 from onnxce.exporters.lowering import lower, settled
 from onnxce.exporters.ops import Ops
@@ -88,9 +88,8 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     scores = find_scores(model, options.logits, loss, as_given=as_given)
     say_what_was_taken(model, scores, options.shift)
     logits, loss = scores.value, replace(loss, input_kind=scores.input_kind)
-    tensor = (shape_of(logits), dtype_of(logits), options.label_dtype)
-    making = (options.target, options.lowering, opset_of(model), options.outputs, options.name, options.grad_scale)
-    config = Configuration.of(loss, *tensor, *making)
+    shared = {key: getattr(options, key) for key in EXPORT_KEYS if hasattr(options, key)}
+    config = Configuration.of(loss, shape_of(logits), dtype_of(logits), opset=opset_of(model), **shared)
     ours = [*list(config.inputs())[1:], *config.outputs]
     _make_way(model, logits, ours, options)
     head, path = None, "plain: the model's own outputs are kept"

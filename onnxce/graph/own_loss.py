@@ -20,7 +20,7 @@ _LABEL_NAMES = ("label", "labels")
 
 @dataclass
 class LoweringRecord:
-    """What `lower` did. Each of `replaced` has `node`, `operators` and `shape`; a loss has the fields of `OwnLoss` too."""
+    """What `lower` did. Each of `replaced` has `node`, `operators` and `shape`; a loss also says what it reads."""
 
     target: str
     label_dtype: str | None = None
@@ -75,7 +75,7 @@ def own_losses(model: ir.Model) -> Iterator[OwnLoss]:
 
 
 def loss_outputs(model: ir.Model, logits: ir.Value | None = None) -> list[ir.Value]:
-    """The outputs that come from a loss. One written by hand is known by its label input, which `logits` do not need."""
+    """The outputs that come from a loss. One written by hand is known by a label input that `logits` do not need."""
     sources = {value for loss in own_losses(model) for value in loss.results}
     if logits is not None:
         sources |= {value for value in model.graph.inputs if str(value.name).lower() in _LABEL_NAMES}

@@ -54,7 +54,7 @@ def find_scores(
             )
             return Scores(logits, "logits", node)
     maker = None if loss.input_kind == "probs" else origin(model, scores, _MADE_BY["probs"])
-    # A second softmax gives a plausible loss, and a wrong one. Some models do train on sigmoids, so a name settles that.
+    # A second softmax gives a plausible, wrong loss. Some models do train on sigmoids, so a name settles that.
     if maker is not None and (maker.op_type != "Sigmoid" or loss.binary or name is None):
         choices = [f"{flag} {operand(maker).name}"] * (maker.op_type in _GIVES and maker.graph is model.graph)
         choices += ["--binary for independent labels"] * (maker.op_type == "Sigmoid" and not loss.binary)

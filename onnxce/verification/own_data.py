@@ -42,7 +42,7 @@ def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case
         warnings.warn(
             f"the data's array {name!r} is not used, since the loss has no {name} input", OnnxceWarning, stacklevel=5
         )
-    losses = reference(replace(config.loss, reduction="none"), **arrays, outputs=["loss"])["loss"]
+    losses = reference(replace(config.loss, reduction="none"), **arrays, outputs=["loss"], grad_scale=1)["loss"]
     if np.isnan(losses).any():
         raise InputError(
             f"the loss is NaN at {first_position(np.isnan(losses))}: the input is NaN or not {config.loss.input_kind}"

@@ -11,6 +11,8 @@ from onnxce.numpy_reference import gradient_scales
 from onnxce.underflow import least_row_scale, scale_that_suffices
 from onnxce.verification.comparison import Check, Comparator
 
+_ROUNDINGS = 4  # A device that computes in float16 rounds a gradient about this often.
+
 
 def with_whole_rows(
     check: Check, config: Configuration, comparator: Comparator, inputs: Mapping[str, Array], got: Array, want: Array
@@ -34,7 +36,7 @@ def with_whole_rows(
 
     def remedy(row: int) -> str:
         length, row_scale = want.shape[axis], float(np.ravel(scale)[row])
-        if not is_grad or comparator.precision != "float16" or row_scale >= least_row_scale(length):
+        if not is_grad or comparator.precision != "float16" or row_scale >= _ROUNDINGS * least_row_scale(length):
             return ""
         suffices = scale_that_suffices(row_scale / config.grad_scale, length)
         return f", since its values are too small for float16; grad_scale {suffices} would keep them"

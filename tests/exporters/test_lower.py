@@ -46,6 +46,9 @@ MODELS = {
         else_branch = e () => (float q) {{ q = ReduceLogSumExp<keepdims = 0>(x) }}> }}""",
     "a scan": """(float[2, 4, 5] x, int64[2, 4] y) => (float[2] a) { a = Scan<num_scan_inputs = 2,
         body = b (float[4, 5] p, int64[4] q) => (float r) { r = SoftmaxCrossEntropyLoss(p, q) }>(x, y) }""",
+    "padded labels": """(float[4, 5, 3] x, int64[3, 2] y) => (float a) {
+        p = Constant<value = int64[4] {1, 0, 0, 1}>() none = Constant<value = int64 {-100}>()
+        longer = Pad(y, p, none) a = SoftmaxCrossEntropyLoss<ignore_index = -100>(x, longer) }""",
     "labels with other uses": f"""({SCORES}) => (float a, int64[12] flat, int64[4, 3] twice) {{
         s = Constant<value = int64[1] {{12}}>() flat = Reshape(y, s) twice = Mul(y, y)
         three = Constant<value = int64 {{3}}>() none = Constant<value = int64 {{-100}}>()

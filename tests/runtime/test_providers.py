@@ -104,8 +104,15 @@ def test_every_kind_of_loss_and_output(provider, target, name, dtype):
 @pytest.mark.parametrize("name", test_binary_and_scales.LOSSES)
 def test_binary_losses_and_temperatures(provider, target, name):
     loss, shape = test_binary_and_scales.LOSSES[name]
-    dtype, scale = ("float32", 64) if target == "portable" else ("float16", 1)
+    # Probabilities have gradients of up to 30,000, which leave float16 no room for a larger scale.
+    dtype, scale = ("float32", 64 if loss.input_kind == "logits" else 2) if target == "portable" else ("float16", 1)
     assert_verifies(loss, shape, provider, dtype=dtype, target=target, outputs=loss.outputs, grad_scale=scale)
+
+
+def test_qnn_tells_a_binary_logit_of_minus_infinity_from_nan(qnn):
+    scores, label = np.array([-np.inf, -np.inf, np.nan, -np.nan], "f2"), np.array([0, 1, 1, 0], "i4")
+    session = onnxce.Session(onnxce.export(Loss(binary=True, reduction="none"), (4,), "float16", target="qnn"), "qnn")
+    np.testing.assert_array_equal(session.run(input=scores, label=label)["loss"], [0, np.inf, np.nan, np.nan])
 
 
 @slow
@@ -152,7 +159,9 @@ def test_many_classes_or_many_rows(provider, target, name):
     """One family takes QNN's simulator up to half a minute, so it runs those in which the size matters."""
     loss, shape, families = LARGE[name]
     dtype = "float32" if target == "portable" else "float16"
-    session = onnxce.Session(onnxce.export(loss, shape, dtype, target=target, outputs=OUTPUTS), provider)
+    scale = 1024 if (loss.input_kind, loss.reduction) == ("logits", "mean") else 1
+    model = onnxce.export(loss, shape, dtype, target=target, outputs=OUTPUTS, grad_scale=scale)
+    session = onnxce.Session(model, provider)
     config, comparator = session.configuration, Comparator(dtype, onnxce.load_target(provider))
     cases = [case for case in hard_cases(config, comparator.precision) if provider != "qnn" or case.family in families]
     assert [check for check in run_cases(session, config, comparator, cases) if not check.passed] == []

@@ -32,9 +32,10 @@ def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
         )
     expected = loss.label_shape(logits)
     if _without_ones(label.shape[1:]) != _without_ones(expected[1:]):
+        reading = "--binary" if loss.binary else f"class axis {loss.axis}"
         raise InputError(
             f"from row {batch.rows[0]}, the labels have shape {label.shape}, but logits of shape {logits} "
-            f"with {'--binary' if loss.binary else f'class axis {loss.axis}'} need {expected}{_hint(loss, label, logits)}"
+            f"with {reading} need {expected}{_hint(loss, label, logits)}"
         )
     label = _as_label_type(loss, label.reshape(expected))
     if loss.soft_label and not loss.binary and (other := _other_axis_of_distributions(label, axis)) is not None:

@@ -14,6 +14,7 @@ from onnxce.evaluation.model.scoring_graph import Scoring, ScoringGraph
 from onnxce.graph.builder import Builder
 from onnxce.graph.host import drop_unused
 from onnxce.graph.model_files import serialize_in_place
+from onnxce.loss import Loss
 from onnxce.numpy_reference import reference
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider
@@ -49,7 +50,7 @@ def _sample(config: Configuration, shape: tuple[int, ...], precision: str) -> tu
     if config.loss.binary:
         loss = replace(config.loss, reduction="none")
         pool = next(hard_cases(replace(config, loss=loss, shape=shape), precision)).inputs
-        return pool["input"], pool["label"], reference(loss, **pool, outputs=["loss"])["loss"].ravel()
+        return pool["input"], pool["label"], _losses(loss, pool).ravel()
     classes, positions = shape[config.axis], config.loss.position_shape(shape)
     distinct = min(_DISTINCT_POSITIONS, math.prod(positions), max(_DISTINCT_ELEMENTS // classes, 2))
     loss = replace(config.loss, axis=-1, reduction="none")
@@ -59,4 +60,8 @@ def _sample(config: Configuration, shape: tuple[int, ...], precision: str) -> tu
         np.ascontiguousarray(np.moveaxis(values[chosen], -1, config.axis)) if values.ndim == 2 else values[chosen]
         for values in (pool["input"], pool["label"])
     )
-    return scores, label, reference(loss, **pool, outputs=["loss"])["loss"][chosen].ravel()
+    return scores, label, _losses(loss, pool)[chosen].ravel()
+
+
+def _losses(loss: Loss, inputs: dict[str, Array]) -> Array:
+    return reference(loss, inputs["input"], inputs["label"], outputs=["loss"])["loss"]

@@ -21,6 +21,8 @@ _EXP_FLOOR = -40.0
 # Float16 has no reciprocal for its smallest probabilities, so both sides of `q / p` are lifted by this.
 _LIFT = 512.0
 _LARGE = 256.0
+# QNN's stand-ins for infinity and NaN reach 131,008, which a float32 -inf becomes. A quarter of each is a number.
+_MASKED, _SHRINK = -128_000.0, 0.25
 # In float16, a gradient takes at most this much of its scale before the mean has made it smaller.
 _EARLY_SCALE = 1024.0
 
@@ -90,14 +92,19 @@ class Ops(Builder):
         return early, scale / early
 
     def with_nan_of(self, source: ir.Value, result: ir.Value) -> ir.Value:
-        """NaN where `source` is, on a device that takes NaN for a number a little above its infinity."""
+        """NaN where `source` is, on a device that takes NaN for a number a little beyond its infinity."""
 
         def is_nan() -> ir.Value:
-            shrunk = self.Mul(source, 0.25, name="shrunk")  # A real infinity stays infinite.
+            shrunk = self.comparable(source)  # A real infinity stays infinite.
             beyond = self.Where(is_finite(self, source), 0.0, self.Where(is_finite(self, shrunk), shrunk, 0.0))
-            return self.Greater(beyond, 2.0**14, name="is_nan")
+            beyond = self.Where(self.Less(beyond, _MASKED * _SHRINK, name="masked"), 0.0, self.Abs(beyond))
+            return self.Greater(beyond, 2.0**16 * _SHRINK, name="is_nan")
 
         return self.restore(result, math.nan, where=is_nan)
+
+    def comparable(self, values: ir.Value) -> ir.Value:
+        """With the same signs. QNN's stand-in for a float32 infinity is neither above nor below 0."""
+        return self.times(values, _SHRINK if self.target.has("no_infinity") else 1.0, "shrunk")
 
     def _exp(self, values: ir.Value, name: str) -> ir.Value:
         return self._nan_kept(values, self.Exp(values, name=name))

@@ -38,7 +38,7 @@ def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[s
         elif is_standard(node, "Cast"):
             if result in way and dtype_of(result) in LABEL_TYPES and not result.is_graph_output():
                 former[result], result.dtype = dtype_of(result), element_type(dtype)
-                node.attributes["to"] = ir.AttrInt64("to", result.dtype.value)
+                node.attributes["to"] = ir.AttrInt64("to", element_type(dtype).value)
         elif any(value in former for value in node.inputs):
             _pass_on(here, node, former, dtype)
     return changed

@@ -97,7 +97,7 @@ def _record_so_far(model: ir.Model, target: Target) -> LoweringRecord:
     earlier = record.target if record and record.replaced else config.target.name if config else target.name
     if earlier != target.name:
         raise UnsupportedError(
-            f"onnxce wrote part of this model for target {earlier!r}, not {target.name!r}; start from the original model"
+            f"onnxce wrote part of this model for target {earlier!r}, not {target.name!r}; start from the original"
         )
     record = record or LoweringRecord(target.name)
     record.target = target.name

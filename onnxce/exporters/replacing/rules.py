@@ -5,13 +5,14 @@ import re
 import warnings
 from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxce.dtypes import HALF_TYPES
 from onnxce.errors import OnnxceWarning, UnsupportedError
 from onnxce.exporters.ops.limits import has_static_classes_only
 from onnxce.exporters.replacing.site import Site
-from onnxce.graph.builder import dtype_of, fixed, is_standard, operand, shape_of
+from onnxce.graph.builder import dtype_of, fixed, is_standard, operand, resized, shape_of
 from onnxce.graph.host import is_used, uncast
 from onnxce.graph.own_loss import LOSS_OPERATORS
 from onnxce.graph.scores import activation_axis
@@ -42,9 +43,11 @@ def _loss(site: Site) -> Results:
     node, scores = site.node, operand(site.node)
     options = {name: attribute.value for name, attribute in node.attributes.items()}
     binary, soft_label = bool(options.get("binary")), not has_hard_labels(node)
-    kind = options.get("input_kind", LOSS_OPERATORS.get(node.op_type))
+    kind = LOSS_OPERATORS.get(node.op_type) or options["input_kind"]
     earlier = uncast(scores).producer()
-    if (kind == "probs" and is_standard(earlier, "Sigmoid")) or (kind == "log_probs" and is_standard(earlier, "LogSoftmax") and _is_on_class_axis(site, earlier)):
+    if (kind == "probs" and is_standard(earlier, "Sigmoid")) or (
+        kind == "log_probs" and is_standard(earlier, "LogSoftmax") and _is_on_class_axis(site, earlier)
+    ):
         scores, kind = site.absorb(earlier), "logits"
     weights = {name: value for name, value in zip(WEIGHTS, node.inputs[2:], strict=False) if value is not None}
     loss = Loss(
@@ -134,10 +137,33 @@ def _reduce_log_sum_exp(site: Site) -> Results:
     return [site.op.Squeeze(values, axes=axes) if axes and not node.attributes.get_int("keepdims", 1) else values]
 
 
+def _pad(site: Site) -> Results:
+    """Hugging Face's models shift their labels with a Pad, which QNN cannot do to integers."""
+    op, node, values = site.op, site.node, operand(site.node)
+    given = [small_constant(each) for each in node.inputs[1:] if each is not None]
+    constants = [each.numpy().ravel().tolist() for each in given if each is not None]
+    is_plain = node.attributes.get_string("mode", "constant") == "constant" and not any(node.inputs[3:])
+    is_known = len(constants) == len(given) > 0 and values.shape is not None and values.shape.is_static()
+    if op.target.supports("Pad") or values.dtype != ir.DataType.INT32 or not (is_plain and is_known):
+        return None
+    pads, (filler,), *_ = *constants, [0]
+    if min(pads) < 0:
+        return None
+    rank = len(site.entry.setdefault("shape", shape_of(values)))
+    for axis in (axis for axis in range(rank) if pads[axis] or pads[rank + axis]):
+        shapes = (resized(shape_of(values), axis, count) for count in (pads[axis], pads[rank + axis]))
+        before, after = (
+            [op.constant(np.full(np.array(each), filler), "int32", "filler")] if each[axis] else [] for each in shapes
+        )
+        values = op.Concat(*before, values, *after, axis=axis, name="padded")
+    return [values]
+
+
 RULES: dict[str, Callable[[Site], Results]] = {
     **dict.fromkeys((*LOSS_OPERATORS, MARKER), _loss),
     "LogSoftmax": _log_softmax,
     "Softmax": _softmax,
     "ReduceLogSumExp": _reduce_log_sum_exp,
     "Log": _log,
+    "Pad": _pad,
 }

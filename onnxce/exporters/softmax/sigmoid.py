@@ -31,7 +31,11 @@ class Sigmoid:
         return op.restore(values, math.inf, unless=lambda: is_finite(op, op.Where(self._is_against(yes), self._far, 0)))
 
     def _is_against(self, yes: bool) -> ir.Value:
-        return (self.op.Less if yes else self.op.Greater)(self.scores, 0.0, name="against")
+        return (self.op.Less if yes else self.op.Greater)(self._sign, 0.0, name="against")
+
+    @cached_property
+    def _sign(self) -> ir.Value:
+        return self.op.comparable(self.scores)
 
     @cached_property
     def _size(self) -> ir.Value:
