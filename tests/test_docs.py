@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -29,9 +30,14 @@ def example_files(cli, tmp_path):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_examples(page, cli, example_files, tmp_path):
-    names, ran, needs_qnn = {}, 0, False
+    names, ran, needs_qnn, needs_torch = {}, 0, False, False
     for language, code in blocks(page):
-        if language == "python":
+        if re.search(r"import torch|torch_model", code) and not find_spec("torch"):
+            needs_torch = True
+            continue
+        if 'provider="qnn"' in code and not availability("qnn").available:
+            needs_qnn = True
+        elif language == "python":
             exec(code, names)
             ran += 1
         elif language == "toml":  # Its first line is a comment with its name, which a later command uses.
@@ -44,9 +50,11 @@ def test_examples(page, cli, example_files, tmp_path):
             outcome = cli(*arguments)
             assert outcome.status == (1 if "exits with 1" in line else 0), (line, outcome)
             ran += 1
-    assert ran
     if needs_qnn:  # Only now, so that all else on the page has run.
         require("qnn")
+    if needs_torch:
+        pytest.skip("some of these examples need PyTorch")
+    assert ran
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

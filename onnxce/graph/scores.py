@@ -119,6 +119,7 @@ def _chosen(model: ir.Model, name: str | None, loss: Loss, flag: str) -> ir.Valu
             candidates = list(dict.fromkeys(found + candidates))
         found = found or candidates
         problem = "cannot tell which tensor holds the logits" if found else "no output looks like floating-point logits"
+        problem += ", and none is found behind the loss that the model has already" * bool(of_loss and not found)
     if len(found) != 1:
         listed = [f"{value.name} {value.dtype} {value.shape}" for value in candidates or graph.outputs]
         raise InputError(

@@ -59,11 +59,9 @@ def test_the_logits_are_found_or_listed():
         onnxce.Session(onnxce.attach(model, logits="scores")).run(x=X, label=LABEL * 0 + 5)
 
 
-def test_a_second_softmax_is_refused():
-    model = classifier(softmax=True)
-    with pytest.raises(ValueError, match="--logits raw, or --input-kind probs"):
-        onnxce.attach(model)
-    either = onnxce.attach(model, Loss("probs")), onnxce.attach(model, logits="raw")
+@pytest.mark.parametrize("options", [{}, {"loss": Loss("probs")}, {"logits": "raw"}, {"loss_only": True}])
+def test_there_is_no_second_softmax(options):
+    either = onnxce.attach(classifier(softmax=True), **options), onnxce.attach(classifier())
     assert_close(*(onnxce.Session(each).run(x=X, label=LABEL)["loss"] for each in either))
 
 

@@ -140,12 +140,13 @@ def test_the_builder_checks_each_node():
 
 def test_the_public_names():
     assert set(onnxce.__all__) == {
-        *("Loss", "Provider", "Report", "Result", "Session", "Target", "functional"),
+        *("Loss", "Provider", "Report", "Result", "Session", "Target", "functional", "lower"),
         *("attach", "evaluate", "export", "load_target", "perplexity", "reference", "verify", "write_report"),
         *(
             "InputError",
             "InputTypeError",
             "OnnxceError",
+            "OnnxceNote",
             "OnnxceWarning",
             "ProviderError",
             "UnsupportedError",

@@ -110,10 +110,10 @@ def test_portable_at_any_opset(opset):
 @pytest.mark.parametrize(
     ("target", "dtype", "length", "stays"),
     [
-        ("webgpu", "float16", 1024, True),
-        ("webgpu", "float16", 1025, False),
+        ("webgpu", "float16", 16384, True),
+        ("webgpu", "float16", 16385, False),
         ("webgpu", "float", 128256, True),
-        ("portable", "float", 2000, False),
+        ("portable", "float", 20000, False),
         ("qnn", "float16", 128256, True),
     ],
 )

@@ -299,7 +299,7 @@ def test_lowered_models(provider, target, name):
 
 
 @slow
-@pytest.mark.parametrize("length", [1024, 128256])
+@pytest.mark.parametrize("length", [16384, 128256])
 def test_a_lowered_float16_softmax_sums_to_1(provider, length):
     model = test_lower.parsed(f"(float16[2, {length}] x) => (float16[2, {length}] p) {{ p = Softmax(x) }}")
     scores = np.random.default_rng(0).normal(0, [[0], [2]], (2, length)).astype("f2")

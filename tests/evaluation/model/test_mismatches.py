@@ -56,8 +56,9 @@ def averaged_probabilities():
 def test_a_baseline_that_gives_probabilities():
     with pytest.warns(onnxce.OnnxceWarning, match="the baseline's scores sum to 1"):
         onnxce.evaluate(MODEL, {"x": LOGITS, "label": LABEL}, baseline=averaged_probabilities())
-    with pytest.raises(onnxce.InputError, match="--baseline-logits raw"):
-        onnxce.evaluate(classifier(), {"x": np.ones((1, 6)), "label": [0]}, baseline=classifier(softmax=True))
+    with pytest.warns(onnxce.OnnxceNote, match="the baseline ends in Softmax"):
+        result = onnxce.evaluate(classifier(), {"x": np.ones((1, 6)), "label": [0]}, baseline=classifier(softmax=True))
+    assert_close([result.loss_change, result.kl], [0, 0])
 
 
 def test_the_output_that_suits_the_input_kind_is_taken():
@@ -82,7 +83,7 @@ def test_hidden_states_are_not_taken_for_logits():
 @pytest.mark.parametrize("soft", [False, True])
 def test_a_single_sigmoid_output_is_refused(soft):
     label = (LABEL[:, None] > 2).astype("f4" if soft else "i8")
-    with pytest.raises(onnxce.InputError, match="binary cross-entropy"):
+    with pytest.raises(onnxce.InputError, match="needs --binary"):
         onnxce.evaluate(identity(["n", 1]), {"x": LOGITS[:, :1], "label": label}, Loss(soft_label=soft))
 
 
