@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 from numpy.typing import ArrayLike
 
-from onnxce.dtypes import Array
+from onnxce.dtypes import Array, as_array
 from onnxce.errors import InputError
 from onnxce.files import PathLike, reading
 
@@ -33,7 +33,7 @@ class StoredArray:
     @classmethod
     def holding(cls, values: ArrayLike) -> "StoredArray":
         try:
-            array = np.asarray(values)
+            array = as_array(values)
         except ValueError as error:
             raise InputError(f"not an array: {error}") from None
         return cls(array.shape, array.dtype, lambda start, stop: array[start:stop])

@@ -3,7 +3,7 @@
 The exporter writes a marker for each loss, with all of its options. `lower` then replaces the markers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -30,6 +30,7 @@ def export(
     output: PathLike | None = None,
     target: TargetLike = "onnx",
     *,
+    dims: Mapping[str, int] | None = None,
     label_dtype: Any = None,
     **torch_onnx_options: Any,
 ) -> onnx.ModelProto:
@@ -40,7 +41,7 @@ def export(
         args: Example inputs.
         output: Where to save the model.
         target: A target's name, the path of a profile, or a `Target`.
-        label_dtype: int32 or int64. By default labels keep their type, if the target has it.
+        dims, label_dtype: As for `lower`.
         torch_onnx_options: Passed on, such as `kwargs`, `input_names`, `dynamic_shapes` and `opset_version`.
     """
     torch, device = import_extra("torch", "torch"), load_target(target)
@@ -57,10 +58,21 @@ def export(
         check_output(output, [None if isinstance(target, Target) else target])
     ours = {getattr(torch.ops.aten, name).default: function for name, function in _TRANSLATIONS.items()}
     options["custom_translation_table"] = ours | (options.get("custom_translation_table") or {})
+    # PyTorch's optimiser takes `p + 1e-8` for `p`, so by default constants are folded and nothing is rewritten.
+    program = torch.onnx.export(module, args, **{"optimize": False} | options)
+    if "optimize" not in options:
+        optimizer = import_extra("onnxscript.optimizer", "torch")
+        optimizer.inline(program.model)
+        optimizer.fold_constants(program.model, onnx_shape_inference=True)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         marked = Path(folder, "marked.onnx")
-        torch.onnx.export(module, args, marked, **options)
-        return lower(marked, output, device, label_dtype=label_dtype)
+        program.save(
+            marked,
+            include_initializers=options.get("export_params", True),
+            keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
+            external_data=options["external_data"],
+        )
+        return lower(marked, output, device, dims, label_dtype)
 
 
 @cache
@@ -84,6 +96,11 @@ def _marker() -> Any:
     return values.Op(values.Opset(MARKER_DOMAIN, 1), MARKER, schema)
 
 
+def _marked(*inputs: Any, **attributes: Any) -> Any:
+    """With a standard node after it, without which a module that is only a loss would have no opset to convert."""
+    return import_extra("onnxscript", "torch").opset18.Identity(_marker()(*inputs, **attributes))
+
+
 def _categorical(input_kind: str) -> Callable[..., Any]:
     def marked(
         self: Any,
@@ -95,19 +112,19 @@ def _categorical(input_kind: str) -> Callable[..., Any]:
     ) -> Any:
         # As text, since a float attribute has only 32 bits.
         options = {"reduction": _REDUCTIONS[reduction], "label_smoothing": repr(float(label_smoothing))}
-        return _marker()(self, target, weight, input_kind=input_kind, ignore_index=ignore_index, **options)
+        return _marked(self, target, weight, input_kind=input_kind, ignore_index=ignore_index, **options)
 
     return marked
 
 
 def _binary(self: Any, target: Any, weight: Any = None, reduction: int = _MEAN) -> Any:
-    return _marker()(self, target, weight, input_kind="probs", reduction=_REDUCTIONS[reduction], binary=1)
+    return _marked(self, target, weight, input_kind="probs", reduction=_REDUCTIONS[reduction], binary=1)
 
 
 def _binary_with_logits(
     self: Any, target: Any, weight: Any = None, pos_weight: Any = None, reduction: int = _MEAN
 ) -> Any:
-    return _marker()(self, target, weight, pos_weight, input_kind="logits", reduction=_REDUCTIONS[reduction], binary=1)
+    return _marked(self, target, weight, pos_weight, input_kind="logits", reduction=_REDUCTIONS[reduction], binary=1)
 
 
 _TRANSLATIONS = {

@@ -15,7 +15,7 @@ def run(
     json: Json = False,
 ) -> None:
     """Replace a model's own loss and softmax nodes for a target."""
-    from onnxce.exporters.replacing.lower import lower_in_place, open_to_lower
+    from onnxce.exporters.replacing.lower import lower_opened, open_to_lower
     from onnxce.files import check_output
     from onnxce.graph.builder import dtype_of
     from onnxce.graph.model_files import files_of_model, opset_of, write_model
@@ -25,7 +25,7 @@ def run(
     dims, opened = sizes_of(dim), open_to_lower(model, device)
     sources = files_of_model(model, opened)
     check_output(output, [*sources, target])
-    replaced, retyped = lower_in_place(opened, device, dims, label_dtype)
+    opened, replaced, retyped = lower_opened(opened, device, dims, label_dtype)
     write_model(opened, output, sources)
 
     inputs = {value.name: dtype_of(value) for value in opened.graph.inputs if value.name in retyped}

@@ -7,8 +7,6 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from onnxce.errors import InputError, from_keywords
 from onnxce.evaluation.data.tables import TableFormat
 from onnxce.evaluation.model.model_file import ModelFile
@@ -48,7 +46,7 @@ def evaluate(
     setup = Setup(chosen, model, loss, shift)
     format = TableFormat(setup.input_names(), label, shift, loss.soft_label, loss.ignore_index)
 
-    is_one_batch = isinstance(data, tuple) and data and all(isinstance(item, np.ndarray) for item in data)
+    is_one_batch = isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data)
     items: Iterator[Any] = iter([data] if is_one_batch or isinstance(data, str | os.PathLike | Mapping) else data)
     first = next(items, None)
     if first is None:

@@ -86,10 +86,10 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     fix_dimensions(model, options.dims)
     as_given = loss.input_kind != "logits" and "grad" in checked_outputs(loss, options.outputs)
     scores = find_scores(model, options.logits, loss, as_given=as_given)
-    say_what_was_taken(model, scores, options.shift)
-    logits, loss = scores.value, replace(loss, input_kind=scores.input_kind)
+    say_what_was_taken(model, scores, loss, options.shift)
+    logits, dtype, loss = scores.to_read(model), dtype_of(scores.given), replace(loss, input_kind=scores.input_kind)
     shared = {key: getattr(options, key) for key in EXPORT_KEYS if hasattr(options, key)}
-    config = Configuration.of(loss, shape_of(logits), dtype_of(logits), opset=opset_of(model), **shared)
+    config = Configuration.of(loss, shape_of(logits), dtype, opset=opset_of(model), **shared)
     ours = [*list(config.inputs())[1:], *config.outputs]
     _make_way(model, logits, ours, options)
     head, path = None, "plain: the model's own outputs are kept"
@@ -109,7 +109,7 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     if options.loss_only:
         drop_unused(model)
     model.metadata_props.update({METADATA_KEY: config.to_metadata(attached_to), HEAD_KEY: path})
-    return config, attached_to
+    return config, scores.name
 
 
 def _make_way(model: ir.Model, logits: ir.Value, ours: Sequence[str], options: Attachment) -> None:
@@ -145,7 +145,7 @@ def _shifted(
     shorter = length - 1 if isinstance(length, int) else f"{length} - 1"
 
     def cut(value: ir.Value, position: int, start: int, stop: int, name: str) -> ir.Value:
-        result = op.Slice(value, [start], [stop], [position], name=name)
+        result = (op.slice_labels if value is label else op.Slice)(value, [start], [stop], [position], name=name)
         return declare(result, dtype_of(value), resized(shape_of(value), position, shorter))
 
     label_axis = axis if len(shape_of(label)) == len(config.shape) else len(config.shape) - 2

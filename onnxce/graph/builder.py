@@ -40,7 +40,7 @@ def dtype_of(value: ir.Value) -> str:
 
 def shape_of(value: ir.Value) -> Shape:
     if value.shape is None:
-        raise UnsupportedError(f"the model does not declare the shape of {value.name!r}")
+        raise UnsupportedError(f"the model does not declare the shape of {value.name!r}; add it to the value_info")
     sizes = (size if isinstance(size, int) else size.value for size in value.shape)
     return tuple(None if size in (-1, "?", "") else size for size in sizes)  # As some exporters write "unknown".
 

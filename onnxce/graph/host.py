@@ -7,7 +7,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from onnxce.errors import InputError, whole_number
-from onnxce.graph.builder import Builder, all_values, declare, dtype_of, is_standard, shape_of
+from onnxce.graph.builder import Builder, all_values, declare, dtype_of, shape_of
 
 _MANY_EXAMPLES = 2**20  # So that tensors computed from the weights alone hardly count.
 # Operators that pass values on much as they are.
@@ -59,17 +59,6 @@ def upstream(values: Iterable[ir.Value]) -> set[ir.Value]:
             if (node := value.producer()) is not None and node.graph is not None:
                 waiting += [each for inner in within(node) for each in inner.inputs if each is not None]
     return found
-
-
-def uncast(value: ir.Value) -> ir.Value:
-    """The tensor before any copies and changes between floating-point types."""
-    while is_standard(node := value.producer(), "Cast", "Identity") and (source := node.inputs[0]) is not None:
-        if node.op_type == "Cast" and not all(
-            each.dtype and each.dtype.is_floating_point() for each in (source, value)
-        ):
-            break
-        value = source
-    return value
 
 
 def inline_functions_with(model: ir.Model, operators: Collection[str]) -> None:

@@ -1,21 +1,27 @@
 """The loss that a model has already: as standard nodes, as `lower` left it, or as `attach` added it."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxce.configuration import METADATA_KEY, Configuration
+from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.graph.builder import is_standard, operand
 from onnxce.graph.host import drop_unused, is_used, upstream, within
+from onnxce.loss import WEIGHTS, Loss
 
 LOSS_OPERATORS = {"SoftmaxCrossEntropyLoss": "logits", "NegativeLogLikelihoodLoss": "log_probs"}
 LOWERED_KEY = f"{METADATA_KEY}.lowered"
 _FORMAT_VERSION = 1
 _LABEL_NAMES = ("label", "labels")
+# PyTorch's exporter drops the smoothing, but leaves the call's text on the node.
+_SMOOTHED_CALL = re.compile(r"cross_entropy_loss\.default\]\(args = \((?:[^,()]+, ){5}([\d.e-]+)\)")
 
 
 @dataclass
@@ -39,6 +45,13 @@ class LoweringRecord:
         except (ValueError, TypeError, KeyError, AttributeError) as error:
             raise InputError(f"the model's metadata {LOWERED_KEY} cannot be read: {error}") from None
 
+    def check_labels(self, inputs: Mapping[str, Array]) -> None:
+        """Refuse a bad hard label in an input that goes straight to a loss."""
+        for each in self.replaced:
+            if each.get("label") in inputs and not each["soft_label"] and isinstance(classes := each["shape"][1], int):
+                loss = Loss(ignore_index=each["options"].get("ignore_index", 0))  # Ignoring a class allows no more.
+                loss.check_label_range(np.atleast_1d(inputs[each["label"]]), classes)
+
     def to_metadata(self) -> dict[str, str]:
         return {LOWERED_KEY: json.dumps({"format_version": _FORMAT_VERSION} | asdict(self), sort_keys=True)}
 
@@ -52,6 +65,26 @@ class OwnLoss(NamedTuple):
     axis: int = 1
     input_kind: str = "logits"
     binary: bool = False
+    options: Mapping[str, Any] = {}
+
+    def flags_missing_from(self, loss: Loss) -> list[str]:
+        """For the `options` that it sets and `loss` lacks."""
+        flags = []
+        for name, value in self.options.items():
+            is_lacking = getattr(loss, name) is None if name in WEIGHTS else getattr(loss, name) != value
+            if is_lacking and value != getattr(Loss, name):
+                flags.append(f"--{name.replace('_', '-')} {'LIST' if name in WEIGHTS else value}")
+        return flags
+
+
+def options_of(loss: Loss) -> dict[str, Any]:
+    """Those that change a figure without any error."""
+    return {name: getattr(loss, name) for name in ("ignore_index", "label_smoothing", "temperature", *WEIGHTS)}
+
+
+def dropped_smoothing(node: ir.Node) -> float:
+    call = _SMOOTHED_CALL.search(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+    return float(call[1]) if call else 0.0
 
 
 def own_losses(model: ir.Model) -> Iterator[OwnLoss]:
@@ -60,25 +93,39 @@ def own_losses(model: ir.Model) -> Iterator[OwnLoss]:
     config, attached_to = Configuration.from_metadata(model.metadata_props)
     if config is not None:
         results = [named[name] for name in config.outputs if name in named]
-        yield OwnLoss(named.get(attached_to), None, results, config.axis, config.loss.input_kind, config.loss.binary)
+        loss = config.loss
+        yield OwnLoss(
+            named.get(attached_to), None, results, config.axis, loss.input_kind, loss.binary, options_of(loss)
+        )
         return
     record = LoweringRecord.of(model.metadata_props)
     for each in record.replaced if record else ():
-        if "result" in each and each["result"] in named:
+        if "label" in each and each["result"] in named:
             scores, label = named.get(each["scores"]), named.get(each["label"])
-            yield OwnLoss(scores, label, [named[each["result"]]], each["axis"], each["input_kind"], each["binary"])
+            reading = (each[key] for key in ("axis", "input_kind", "binary", "options"))
+            yield OwnLoss(scores, label, [named[each["result"]]], *reading)
     for node in graph:
         for inner in within(node):
             if is_standard(inner, *LOSS_OPERATORS):
                 scores, label = (named.get(operand(inner, position).name) for position in (0, 1))
-                yield OwnLoss(scores, label, list(node.outputs), 1, LOSS_OPERATORS[inner.op_type])
+                options = {
+                    "ignore_index": inner.attributes.get_int("ignore_index", Loss.ignore_index),
+                    "label_smoothing": dropped_smoothing(inner),
+                    "weight": "input" if any(inner.inputs[2:]) else None,
+                }
+                yield OwnLoss(scores, label, list(node.outputs), 1, LOSS_OPERATORS[inner.op_type], False, options)
 
 
 def loss_outputs(model: ir.Model, logits: ir.Value | None = None) -> list[ir.Value]:
-    """The outputs that come from a loss. One written by hand is known by a label input that `logits` do not need."""
+    """The outputs that come from a loss. One written by hand is known by an input that `logits` do not need.
+
+    That input is called `label` or `labels`, or the model gives nothing but single numbers.
+    """
     sources = {value for loss in own_losses(model) for value in loss.results}
     if logits is not None:
-        sources |= {value for value in model.graph.inputs if str(value.name).lower() in _LABEL_NAMES}
+        only_numbers = all(value.shape is not None and value.shape.rank() == 0 for value in model.graph.outputs)
+        fed = (value for value in model.graph.inputs if not value.is_initializer())
+        sources |= {value for value in fed if only_numbers or str(value.name).lower() in _LABEL_NAMES}
         sources -= upstream([logits])
     for node in model.graph if sources else ():
         if any(each in sources for inner in within(node) for each in inner.inputs):

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxce.errors import InputError, OnnxceNote, OnnxceWarning
-from onnxce.graph.builder import fixed, is_standard, operand, shape_of
-from onnxce.graph.host import origin, uncast, upstream
+from onnxce.graph.activations import GIVES, Activation, activation_behind, rearranged, way_back
+from onnxce.graph.builder import Builder, fixed, is_standard, operand, shape_of
+from onnxce.graph.host import inline_functions_with, origin, upstream
 from onnxce.graph.model_files import opset_of
 from onnxce.graph.own_loss import OwnLoss, loss_outputs, own_losses
 from onnxce.graph.shapes import infer_shapes
@@ -17,16 +17,30 @@ from onnxce.loss import Loss
 
 _MOST_LISTED = 12
 _STATE_NAMES = ("present", "last_hidden_state", "hidden_states", "pooler_output")
-_MADE_BY = {"probs": ("Softmax", "QLinearSoftmax", "Sigmoid"), "log_probs": ("LogSoftmax",)}
-_GIVES = {"Softmax": "probs", "Sigmoid": "probs", "LogSoftmax": "log_probs"}
+_MADE_BY = {"probs": ("Softmax", "QLinearSoftmax", "Sigmoid", "QLinearSigmoid"), "log_probs": ("LogSoftmax",)}
 
 
 class Scores(NamedTuple):
-    """`activation` is the node that `value` was taken from in front of, if any."""
+    """`given` is the model's tensor. With an `activation`, the loss reads the logits before that instead."""
 
-    value: ir.Value
+    given: ir.Value
     input_kind: str
-    activation: ir.Node | None = None
+    activation: Activation | None = None
+
+    @property
+    def name(self) -> str:
+        return str((self.given if self.activation is None else self.activation.logits).name)
+
+    def to_read(self, model: ir.Model) -> ir.Value:
+        """In the arrangement of the given tensor, which may add nodes to the model."""
+        if self.activation is None:
+            return self.given
+        logits, steps = self.activation.logits, self.activation.steps
+        logits.type = logits.type or self.given.type
+        if steps:
+            logits = rearranged(Builder(model.graph, opset_of(model), "onnxce/logits/"), logits, steps)
+        logits.shape = logits.shape if self.given.shape is None else self.given.shape
+        return logits
 
 
 def find_scores(
@@ -37,71 +51,66 @@ def find_scores(
     Unless they are wanted `as_given`, the logits take the place of a last Softmax, LogSoftmax or Sigmoid:
     a device gets those wrong, and their small probabilities are lost in float16.
     """
-    scores = _chosen(model, name, loss, flag)
-    if scores.dtype is None or scores.shape is None or (uncast(scores) is scores and _is_cast(scores)):
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
-    node = uncast(scores).producer()
-    if is_standard(node, *_GIVES) and _stands_for(model, node, scores, loss):
-        if loss.input_kind not in ("logits", _GIVES[node.op_type]):
-            raise InputError(f"{_holds(scores, node)}, not {loss.input_kind}; leave out --input-kind")
+    given = _chosen(model, name, loss, flag)
+    maker = origin(model, given, [*GIVES, *_MADE_BY["probs"]])
+    if maker is not None and maker.graph is not model.graph:
+        inline_functions_with(model, [maker.op_type])
+        given = _chosen(model, name, loss, flag)
+    if given.dtype is None or given.shape is None or maker is not None:
+        infer_shapes(model)
+    found = activation_behind(model, given)
+    op_type = found.op_type if found else maker.op_type if maker else ""
+    holds = f"{given.name!r} comes from a {op_type}, so it holds {'log-' * (op_type == 'LogSoftmax')}probabilities"
+    if found and _stands_for(found, given, loss):
+        if loss.input_kind not in ("logits", GIVES[op_type]):
+            raise InputError(f"{holds}, not {loss.input_kind}; leave out --input-kind")
         if not as_given:
-            logits = operand(node)
-            if logits.dtype is None:
-                ShapeInferencePass(check_type=False, strict_mode=False)(model)
-            logits.type, logits.shape = (
-                logits.type or scores.type,
-                scores.shape if logits.shape is None else logits.shape,
-            )
-            return Scores(logits, "logits", node)
-    maker = None if loss.input_kind == "probs" else origin(model, scores, _MADE_BY["probs"])
+            return Scores(given, "logits", found)
     # A second softmax gives a plausible, wrong loss. Some models do train on sigmoids, so a name settles that.
-    if maker is not None and (maker.op_type != "Sigmoid" or loss.binary or name is None):
-        choices = [f"{flag} {operand(maker).name}"] * (maker.op_type in _GIVES and maker.graph is model.graph)
-        choices += ["--binary for independent labels"] * (maker.op_type == "Sigmoid" and not loss.binary)
-        choices += ["--input-kind probs with eval and attach"]
-        raise InputError(f"{_holds(scores, maker)}, not {loss.input_kind}; use {', or '.join(choices)}")
-    return Scores(scores, loss.input_kind)
+    is_sigmoid = op_type.endswith("Sigmoid") and not loss.binary
+    if loss.input_kind != "probs" and op_type in _MADE_BY["probs"] and not (is_sigmoid and name is not None):
+        choices = [f"{flag} {found.logits.name}"] if found else []
+        choices += ["--binary for independent labels"] * is_sigmoid + ["--input-kind probs with eval and attach"]
+        raise InputError(f"{holds}, not {loss.input_kind}; use {', or '.join(choices)}")
+    return Scores(given, loss.input_kind)
 
 
-def say_what_was_taken(model: ir.Model, scores: Scores, shift: bool, whose: str = "the model") -> None:
+def say_what_was_taken(model: ir.Model, scores: Scores, loss: Loss, shift: bool, whose: str = "the model") -> None:
+    for message in _doubts(model, scores, loss, shift):
+        warnings.warn(f"{whose}{message}", OnnxceWarning, stacklevel=5)
     if scores.activation is not None:
-        note = (
-            f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.value.name!r}"
-        )
+        note = f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.name!r}"
         warnings.warn(note, OnnxceNote, stacklevel=5)
-    makers = (value.producer() for value in upstream(own.label for own in own_losses(model) if own.label))
-    if not shift and any(is_standard(node, "Slice") for node in makers):
-        warnings.warn(
-            f"{whose}'s own loss slices its labels, as a causal language model's does to shift them; "
-            "without --shift, each position is scored against its own label",
-            OnnxceWarning,
-            stacklevel=5,
+
+
+def _doubts(model: ir.Model, scores: Scores, loss: Loss, shift: bool) -> Iterator[str]:
+    """Where the figure may be another than the model's maker would expect. Each follows the words "the model"."""
+    stays = None if scores.activation else origin(model, scores.given, [*GIVES, "DequantizeLinear"])
+    if stays is not None and stays.op_type in GIVES:
+        yield f"'s own {stays.op_type} makes the scores, which a device may get wrong, from {operand(stays).name!r}"
+    owns = list(own_losses(model))
+    if not shift and any(is_standard(each.producer(), "Slice") for each in upstream(o.label for o in owns if o.label)):
+        yield (
+            "'s own loss slices its labels, as a causal language model's does to shift them; "
+            "without --shift, each position is scored against its own label"
         )
+    if len(owns) != 1 or owns[0].scores is None:
+        return
+    if flags := owns[0].flags_missing_from(loss):
+        yield f"'s own loss has options that are not taken over; eval and attach take them as {' '.join(flags)}"
+    read = way_back(owns[0].scores)[0]
+    ours = {
+        way_back(each)[0] for each in (scores.given, scores.activation.logits if scores.activation else scores.given)
+    }
+    if not ours & {read, *(way_back(each.logits)[0] for each in [activation_behind(model, read)] if each)}:
+        yield f"'s own loss reads {read.name!r}, but {scores.name!r} is scored; --logits chooses"
 
 
-def activation_axis(node: ir.Node, opset: int) -> int:
-    """Before opset 13, Softmax and LogSoftmax work on this axis and all later ones together."""
-    return int(node.attributes.get_int("axis", -1 if opset >= 13 else 1))
-
-
-def _is_cast(value: ir.Value) -> bool:
-    return is_standard(value.producer(), "Cast")
-
-
-def _holds(scores: ir.Value, maker: ir.Node) -> str:
-    kind = "log-probabilities" if maker.op_type == "LogSoftmax" else "probabilities"
-    return f"{scores.name!r} comes from a {maker.op_type}, so it holds {kind}"
-
-
-def _stands_for(model: ir.Model, node: ir.Node, scores: ir.Value, loss: Loss) -> bool:
-    """Whether the loss of the node's input, as logits, is the loss of its output."""
-    if loss.binary or node.op_type == "Sigmoid":
-        return loss.binary and node.op_type == "Sigmoid"
-    if not scores.shape:
-        return loss.axis == -1 == activation_axis(node, opset_of(model))
-    shape = shape_of(scores)
-    axis = activation_axis(node, opset_of(model)) % len(shape)
-    return loss.axis in (axis, axis - len(shape)) and (opset_of(model) >= 13 or set(shape[axis + 1 :]) <= {1})
+def _stands_for(activation: Activation, given: ir.Value, loss: Loss) -> bool:
+    """Whether the loss of the activation's input, as logits, is the loss of its output."""
+    if loss.binary or activation.op_type == "Sigmoid":
+        return loss.binary and activation.op_type == "Sigmoid"
+    return activation.axis is not None and loss.axis in (activation.axis, activation.axis + len(given.shape or ()))
 
 
 def _chosen(model: ir.Model, name: str | None, loss: Loss, flag: str) -> ir.Value:
@@ -113,10 +122,13 @@ def _chosen(model: ir.Model, name: str | None, loss: Loss, flag: str) -> ir.Valu
         problem = f"the model has no tensor named {name!r}"
     else:
         found = [value for value in candidates if _looks_like(model, value, loss)]
-        if not found and of_loss:
+        if not found and (of_loss or not candidates):
             infer_shapes(model)
-            found = list(dict.fromkeys(filter(None, (_behind(own, loss, flag) for own in own_losses(model)))))
-            candidates = list(dict.fromkeys(found + candidates))
+            inner = _read_by_own_losses(model, loss, flag, is_sole_source=not candidates)
+            # An output with other sizes than the logits holds something else, such as features.
+            alike = [each for each in candidates if any(_may_match(each, other) for other in inner)]
+            found = [each for each in candidates if each in inner] or alike or inner
+            candidates = list(dict.fromkeys(inner + candidates))
         found = found or candidates
         problem = "cannot tell which tensor holds the logits" if found else "no output looks like floating-point logits"
         problem += ", and none is found behind the loss that the model has already" * bool(of_loss and not found)
@@ -129,6 +141,22 @@ def _chosen(model: ir.Model, name: str | None, loss: Loss, flag: str) -> ir.Valu
     return found[0]
 
 
+def _read_by_own_losses(model: ir.Model, loss: Loss, flag: str, is_sole_source: bool) -> list[ir.Value]:
+    owns = [own for own in own_losses(model) if is_sole_source or own.binary == loss.binary]
+    found = [_behind(own, loss, flag) for own in owns]
+    if loss.binary and not owns and is_sole_source:  # Exporters spell a binary loss out, from the log of a sigmoid on.
+        logs = (way_back(operand(node))[0] for node in model.graph if is_standard(node, "Log"))
+        found = [value for value in logs if is_standard(value.producer(), "Sigmoid")]
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _may_match(one: ir.Value, other: ir.Value) -> bool:
+    if one.shape is None or other.shape is None:
+        return True
+    pairs = zip(shape_of(one), shape_of(other), strict=False)
+    return len(one.shape) == len(other.shape) and all(a == b or not (fixed(a) and fixed(b)) for a, b in pairs)
+
+
 def _may_be_scores(value: ir.Value, loss: Loss) -> bool:
     is_float = isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
     is_state = str(value.name).startswith(_STATE_NAMES)
@@ -139,7 +167,7 @@ def _looks_like(model: ir.Model, value: ir.Value, loss: Loss) -> bool:
     if loss.input_kind == "logits":
         return str(value.name).lower() == "logits"
     maker = origin(model, value, _MADE_BY[loss.input_kind])
-    return maker is not None and (maker.op_type == "Sigmoid") == loss.binary
+    return maker is not None and maker.op_type.endswith("Sigmoid") == loss.binary
 
 
 def _behind(own: OwnLoss, loss: Loss, flag: str) -> ir.Value | None:

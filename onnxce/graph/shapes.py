@@ -10,7 +10,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxce.dtypes import Array
 from onnxce.errors import UnsupportedError
-from onnxce.graph.builder import LONGEST_SHAPE_CONSTANT, all_values, inferred_types, is_standard, operand
+from onnxce.graph.builder import LONGEST_SHAPE_CONSTANT, all_values, inferred_types, is_standard, operand, shape_of
 from onnxce.graph.model_files import opset_of
 
 _Constants = dict[ir.Value, ir.TensorProtocol]
@@ -18,9 +18,15 @@ _Constants = dict[ir.Value, ir.TensorProtocol]
 
 def infer_shapes(model: ir.Model) -> None:
     """What follows from the inputs takes the place of a declaration, which may be stale."""
-    has_bodies = bool(model.functions) or any(model.graph.subgraphs())
-    for _ in range(1 + has_bodies):
-        if has_bodies:  # Only ONNX's own inference enters them, and only ours follows every computed shape.
+    for value in all_values(model.graph):
+        if value.shape is not None and -1 in value.shape.dims:  # As some exporters write "unknown".
+            value.shape = ir.Shape(shape_of(value))
+    for is_last in (False, True):
+        if is_last:  # Only ONNX's own inference enters bodies and follows symbolic sizes; only ours, all fixed ones.
+            if not any(
+                each.name and (each.shape is None or each.shape.is_dynamic()) for each in all_values(model.graph)
+            ):
+                return
             ShapeInferencePass(check_type=False, strict_mode=False)(model)
         constants = {
             value: tensor for value in all_values(model.graph) if (tensor := small_constant(value)) is not None

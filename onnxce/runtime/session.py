@@ -11,7 +11,7 @@ from onnxce.configuration import Configuration
 from onnxce.dtypes import Array, as_array
 from onnxce.errors import InputError, InputTypeError
 from onnxce.graph.model_files import ModelLike, read_model, serialize_in_place
-from onnxce.graph.own_loss import LOWERED_KEY
+from onnxce.graph.own_loss import LoweringRecord
 from onnxce.graph.signature import TensorSpec, input_specs
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import ProviderLike, as_provider
@@ -45,11 +45,13 @@ class Session:
         self.outputs = [str(value.name) for value in opened.graph.outputs]
         self.configuration, self.attached_to = Configuration.from_metadata(opened.metadata_props)
         serialized, folder = serialize_in_place(opened)
-        is_lowered = LOWERED_KEY in opened.metadata_props
+        self._lowered = LoweringRecord.of(opened.metadata_props)
         del opened
         self._breaks_on_empty = chosen.target.has("empty_tensors")
         # Older runtimes merge the Pad of a pooled sum into its AveragePool on the CPU, and then refuse the result.
-        may_pool = is_lowered or (self.configuration is not None and "float64" not in self.configuration.target.types)
+        may_pool = self._lowered is not None or (
+            self.configuration is not None and "float64" not in self.configuration.target.types
+        )
         self.engine = Engine(serialized, chosen, folder, without=["Pad_Fusion"] if may_pool else [])
 
     @property
@@ -72,6 +74,8 @@ class Session:
             _check_array(name, spec, arrays[name], sizes)
         if self.configuration is not None:
             self._check_labels(self.configuration, arrays)
+        if self._lowered is not None:
+            self._lowered.check_labels(arrays)
         return self.run_unchecked(arrays)
 
     def run_unchecked(self, inputs: Mapping[str, Array]) -> dict[str, Array]:

@@ -46,6 +46,9 @@ MODELS = {
         else_branch = e () => (float q) {{ q = ReduceLogSumExp<keepdims = 0>(x) }}> }}""",
     "a scan": """(float[2, 4, 5] x, int64[2, 4] y) => (float[2] a) { a = Scan<num_scan_inputs = 2,
         body = b (float[4, 5] p, int64[4] q) => (float r) { r = SoftmaxCrossEntropyLoss(p, q) }>(x, y) }""",
+    "rearranged probabilities": """(float[4, 5] x, int64[5] y) => (float[5, 4] a, float[5, 4] b, float c) {
+        p = Softmax(x) t = Transpose(p) a = Log(t) s = Sigmoid(x) u = Transpose(s) b = Log(u)
+        l = LogSoftmax<axis = 0>(x) v = Transpose(l) c = NegativeLogLikelihoodLoss(v, y) }""",
     "padded labels": """(float[4, 5, 3] x, int64[3, 2] y) => (float a) {
         p = Constant<value = int64[4] {1, 0, 0, 1}>() none = Constant<value = int64 {-100}>()
         longer = Pad(y, p, none) a = SoftmaxCrossEntropyLoss<ignore_index = -100>(x, longer) }""",
@@ -127,7 +130,26 @@ def test_a_softmax_is_replaced_only_where_it_is_unsafe(target, dtype, length, st
 def test_a_label_that_is_no_class_gives_no_plausible_number():
     lowered = onnxce.lower(parsed(f"({SCORES}) => (float a) {{ a = SoftmaxCrossEntropyLoss(x, y) }}"))
     for label in (-100, 5):
-        assert np.isnan(onnxce.Session(lowered).run(x=np.zeros((4, 5, 3), "f4"), y=np.full((4, 3), label))["a"])
+        inputs = {"x": np.zeros((4, 5, 3), "f4"), "y": np.full((4, 3), label)}
+        assert np.isnan(onnxce.Session(lowered).run_unchecked(inputs)["a"])
+        with pytest.raises(onnxce.InputError, match=f"label {label} at row 0"):
+            onnxce.Session(lowered).run(**inputs)
+
+
+@pytest.mark.parametrize("target", ["onnx", "webgpu"])
+def test_sizes_declared_as_minus_one(target):
+    original = parsed("(float[-1, 5] x, int64[-1] y) => (float a) { a = SoftmaxCrossEntropyLoss(x, y) }")
+    lowered = onnxce.lower(original, target=target)
+    assert_same_results(original, lowered)
+    assert onnxce.lower(lowered, target=target) == lowered
+
+
+def test_after_an_operator_whose_shapes_onnx_does_not_know():
+    original = parsed(f"""({SCORES}) => (float a, float[4, 5, 3] b) {{
+        h = com.microsoft.Gelu(x) a = SoftmaxCrossEntropyLoss(h, y)
+        g = com.microsoft.Gelu(x) s = Sigmoid(g) b = Log(s) }}""")
+    original.opset_import.add(domain="com.microsoft", version=1)
+    assert_same_results(original, onnxce.lower(original))
 
 
 SYMBOLIC = """(float[n, 6] x, int64[n] y, float[6, 5] w) => (float a) {

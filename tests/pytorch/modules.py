@@ -53,10 +53,10 @@ def classifier(name):
 
 
 class GPT2(nn.Module):
-    def __init__(self):
+    def __init__(self, **options):
         super().__init__()
         sizes = {"vocab_size": 300, "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2}
-        config = transformers.GPT2Config(**sizes, initializer_range=0.5, bos_token_id=0, eos_token_id=0)
+        config = transformers.GPT2Config(**sizes, **options, initializer_range=0.5, bos_token_id=0, eos_token_id=0)
         self.model = transformers.GPT2LMHeadModel(config)
 
     def forward(self, input_ids, labels):
@@ -64,11 +64,11 @@ class GPT2(nn.Module):
         return result.loss, result.logits
 
 
-def gpt2(path, dynamic=False):
+def gpt2(path, dynamic=False, id_type=torch.int64, **options):
     """Exported by PyTorch alone. Returns the module and its inputs."""
     torch.manual_seed(0)
-    module, ids = GPT2().eval(), torch.randint(300, (2, 10))
-    inputs = ids, ids.where(torch.arange(10) != 4, -100)
+    module, ids = GPT2(**options).eval(), torch.randint(300, (2, 10))
+    inputs = ids.to(id_type), ids.where(torch.arange(10) != 4, -100)
     shapes = [{0: "batch", 1: "length"}] * 2 if dynamic else None
     torch.onnx.export(module, inputs, path, output_names=["loss", "logits"], dynamic_shapes=shapes, verbose=False)
     return module, inputs

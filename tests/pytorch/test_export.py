@@ -114,3 +114,39 @@ def test_such_a_model_can_be_scored_and_given_another_loss(language_model, is_lo
     assert_close(run(attached, (ids, labels))[0], want)
     with pytest.warns(onnxce.OnnxceWarning, match="without --shift"):
         onnxce.evaluate(model, (np.asarray(ids), np.asarray(labels)))
+
+
+def test_a_small_addend_is_not_optimised_away():
+    module = Calling(lambda x, label: functional.nll_loss((x.softmax(1) + 1e-8).log(), label)).eval()
+    inputs = torch.tensor([[0.0, 40.0]]), torch.tensor([0])
+    assert_close(run(onnxce.torch.export(module, inputs), inputs)[0], module(*inputs).item())
+
+
+def test_a_bare_criterion_at_another_opset_with_its_sizes_fixed():
+    module, inputs = torch.nn.CrossEntropyLoss().eval(), (torch.randn(4, 5), torch.tensor([0, 4, 2, 1]))
+    options = {"opset_version": 21, "dynamic_shapes": [{0: "batch"}] * 2, "dims": {"batch": 4}}
+    model = onnxce.torch.export(module, inputs, target="qnn", **options)
+    assert model.opset_import[0].version == 21
+    assert_close(run(model, inputs)[0], module(*inputs).item())
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_the_logits_of_a_binary_loss_that_the_exporter_spelt_out_are_found(dynamo, tmp_path):
+    module, inputs = classifier("binary")
+    torch.onnx.export(module, inputs, tmp_path / "model.onnx", input_names=["x", "y"], dynamo=dynamo, verbose=False)
+    loss = onnxce.Loss.from_module(module.criterion)
+    result = onnxce.evaluate(tmp_path / "model.onnx", (inputs[0].requires_grad_(), inputs[1]), loss)
+    assert_close(result.loss, module(*inputs).item())
+
+
+def test_logits_flattened_by_their_own_last_size(tmp_path):
+    class Flattening(torch.nn.Embedding):
+        def forward(self, ids, labels):
+            logits = super().forward(ids)
+            return functional.cross_entropy(logits.view(-1, logits.size(-1)), labels.view(-1))
+
+    module, inputs = Flattening(7, 7), (torch.randint(7, (3, 6)), torch.randint(7, (3, 6)))
+    axes = {name: {0: "batch", 1: "length"} for name in ("ids", "labels")}
+    torch.onnx.export(module, inputs, tmp_path / "model.onnx", input_names=list(axes), dynamic_axes=axes, dynamo=False)
+    assert_close(run(onnxce.lower(tmp_path / "model.onnx", target="webgpu"), inputs)[0], module(*inputs).item())
+    assert_close(onnxce.evaluate(tmp_path / "model.onnx", inputs).loss, module(*inputs).item())

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from torch.nn import functional
 
 import onnxce
-from tests.pytorch.modules import CRITERIA, classifier, gpt2, halved, run
+from tests.pytorch.modules import CRITERIA, Calling, classifier, gpt2, halved, run
 from tests.support import assert_close, require
 
 pytestmark = pytest.mark.providers
@@ -30,7 +31,27 @@ def test_a_classifier_matches_in_float16_with_int32_labels(provider, name, way, 
 
 
 def test_gpt2_called_with_labels_matches(provider, tmp_path):
-    module, inputs = gpt2(tmp_path / "model.onnx")
+    # Of the model's own nodes, WebGPU cannot reshape int64 ids, and it and OpenVINO lack the IsNaN of fused attention.
+    module, inputs = gpt2(tmp_path / "model.onnx", id_type=torch.int32, attn_implementation="eager")
     model = onnxce.lower(tmp_path / "model.onnx", target=provider)
     dtype = "float16" if provider in ("qnn", "cuda") else "float32"
     assert_close(run(model, inputs, provider)[0], module(*inputs)[0].item(), dtype)
+
+
+@pytest.mark.parametrize("way", ["export", "lower"])
+def test_a_squeezed_sigmoid_and_a_heavy_pos_weight(provider, way, tmp_path):
+    def losses(x, label):
+        heavy = functional.binary_cross_entropy_with_logits(4 * x[:, 0], label, pos_weight=torch.tensor(3000.0))
+        return functional.binary_cross_entropy(x.sigmoid().squeeze(1), label), heavy
+
+    module, inputs = Calling(losses).eval(), (torch.tensor([[9.0], [-12], [1], [2]]), torch.tensor([0.0, 1, 1, 0]))
+    want = [each.item() for each in losses(*(each.double() for each in inputs))]
+    if way == "export":
+        assert_close(run(onnxce.torch.export(module, inputs, target=provider), inputs, provider), want, "float16")
+    else:
+        torch.onnx.export(
+            Calling(lambda *both: losses(*both)[0]).eval(), inputs, tmp_path / "model.onnx", verbose=False
+        )
+        assert_close(
+            run(onnxce.lower(tmp_path / "model.onnx", target=provider), inputs, provider)[0], want[0], "float16"
+        )

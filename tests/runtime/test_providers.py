@@ -299,6 +299,14 @@ def test_lowered_models(provider, target, name):
 
 
 @slow
+def test_attaching_with_a_shift(provider):
+    data = random_inputs(Loss(), (2, 6, 9), label_dtype="int32")
+    model = onnxce.attach(identity([2, 6, 9]), shift=True, loss_only=True, target=provider, label_dtype="int32")
+    got = onnxce.Session(model, provider).run(x=data["input"], label=data["label"])["loss"]
+    assert_close(got, onnxce.reference(Loss(), data["input"][:, :-1], data["label"][:, 1:])["loss"], "float16")
+
+
+@slow
 @pytest.mark.parametrize("length", [16384, 128256])
 def test_a_lowered_float16_softmax_sums_to_1(provider, length):
     model = test_lower.parsed(f"(float16[2, {length}] x) => (float16[2, {length}] p) {{ p = Softmax(x) }}")

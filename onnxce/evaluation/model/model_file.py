@@ -61,12 +61,12 @@ class Model:
         self.notes = ModelNotes(self.folder) if self.folder else ModelNotes()
         parsed, self._asked = self.file.parsed, (logits, loss, "--baseline-logits" if is_baseline else "--logits")
         graph, scores = parsed.graph, find_scores(parsed, *self._asked)
-        say_what_was_taken(parsed, scores, shift, "the baseline" if is_baseline else "the model")
-        self.logits_name, self.input_kind = str(scores.value.name), scores.input_kind
+        say_what_was_taken(parsed, scores, loss, shift, "the baseline" if is_baseline else "the model")
+        self.logits_name, self.input_kind = scores.name, scores.input_kind
         self.kind_is_certain = scores.activation is not None
-        self.declared_logits = None if scores.value.shape is None else shape_of(scores.value)
+        self.declared_logits = None if scores.given.shape is None else shape_of(scores.given)
         self.declared_inputs = input_specs(graph)
-        labels = {value.name for value in label_inputs(parsed, scores.value)}
+        labels = {value.name for value in label_inputs(parsed, scores.given)}
         self.inputs = {name: spec for name, spec in self.declared_inputs.items() if name not in labels}
         self.fixed_batch_size = fixed_size(self.inputs, 0)
         # Whether an example's figures depend on the others in its batch.
@@ -84,6 +84,6 @@ class Model:
     def editable(self) -> tuple[ir.Model, ir.Value]:
         """A copy without outputs, and its logits."""
         copy = self.file.parsed.clone()
-        logits = find_scores(copy, *self._asked).value
+        logits = find_scores(copy, *self._asked).to_read(copy)
         remove_own_loss(copy, logits, and_other_outputs=True)
         return copy, logits

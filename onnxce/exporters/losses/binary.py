@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 
 import onnx_ir as ir
 
@@ -24,7 +24,7 @@ _LIGHT = 16.0
 
 
 class Elements:
-    """A binary loss's `Positions`. `loss` is in units of `loss_unit`.
+    """A binary loss's `Positions`. `loss` is in units of `loss_unit`, and of large run-time weights.
 
     A given weight is a vector along the axis, or has another rank and broadcasts as it is.
     """
@@ -54,6 +54,8 @@ class Elements:
         self._weights = {name: self.layout.enter_weights(value) for name, value in weights.items()}
         heaviest = math.prod(op.unit_of(values) for values in loss.weight_lists.values())
         self.loss_unit = max(heaviest / _LIGHT, 1.0) if loss.reduction != "none" else 1.0
+        at_run_time = (weights[name] for name, value in given.items() if value is not None and loss.reduction != "none")
+        self._excesses = list(filter(None, (op.excess_of(each, _LIGHT) for each in at_run_time)))
 
     @cached_property
     def loss(self) -> ir.Value:
@@ -62,7 +64,14 @@ class Elements:
         def term(yes: bool, coefficient: ir.Value) -> ir.Value:
             return predicted.infinite_if_impossible(yes, op.Mul(coefficient, predicted.cost(yes), name="term"))
 
-        return self._guard.settle(op.Add(*self._terms(term, lambda y: op.times(y, 1 / self.loss_unit)), name="loss"))
+        def in_units(label: ir.Value) -> ir.Value:
+            return reduce(op.Div, self._excesses, op.times(label, 1 / self.loss_unit))
+
+        return self._guard.settle(op.Add(*self._terms(term, in_units), name="loss"))
+
+    def full_size(self, total: ir.Value) -> ir.Value:
+        """A total of `loss`, out of its units."""
+        return self.op.times(reduce(self.op.Mul, self._excesses, total), self.loss_unit, "full_size")
 
     @cached_property
     def share(self) -> ir.Value:

@@ -43,7 +43,8 @@ def check_configuration(config: Configuration, sizes_hint: str | None = None) ->
         hint = sizes_hint or "--shape 32,1000"
         raise _refusal(target, f"needs static shapes, not {config.shape}; give each dimension a size, as in {hint}")
     if config.classes is None and not config.loss.binary and has_static_classes_only(target):
-        raise _refusal(target, f"needs a static number of classes, not {config.shape[config.axis]!r}")
+        hint = f"; give each dimension a size, as in {sizes_hint}" if sizes_hint else ""
+        raise _refusal(target, f"needs a static number of classes, not {config.shape[config.axis]!r}{hint}")
 
 
 def check_nodes(target: Target, nodes: Iterable[ir.Node]) -> None:

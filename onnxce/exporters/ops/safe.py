@@ -153,6 +153,14 @@ class Ops(Builder):
         # One term is not zero, so this sum is exact.
         return self.sum(self.Where(is_index(), values, 0.0, name="label_only"), axis)
 
+    def slices_as_float(self, labels: ir.Value) -> bool:
+        return dtype_of(labels) in self.target.refused_types.get("Slice", ()) and self.target.precision == "float32"
+
+    def slice_labels(self, labels: ir.Value, *bounds: object, name: str = "sliced") -> ir.Value:
+        """Float32 holds every class number, for a target that cannot slice integers."""
+        held = self.cast(labels, "float32") if self.slices_as_float(labels) else labels
+        return self.cast(self.Slice(held, *bounds, name=name), dtype_of(labels))
+
     def is_ignored(self, label: ir.Value, ignore_index: int) -> ir.Value:
         if self.target.has("narrow_int64") and not can_hold("int32", ignore_index):
             raise UnsupportedError(
@@ -177,6 +185,13 @@ class Ops(Builder):
         # The reciprocal of a large number is flushed to zero, so both sides shrink first.
         step = choice(self, self.Greater(unit, _LARGE), 1 / _LARGE, 1.0, unit, "step")
         return self.Div(self.Mul(factors, step), self.Mul(unit, step), name="in_own_unit"), unit
+
+    def excess_of(self, factors: ir.Value, limit: float) -> ir.Value | None:
+        """What brings run-time factors down to `limit`, where float16 could not hold their products."""
+        if not self.target.has("float16_range"):
+            return None
+        heaviest = self.ReduceMax(self.Abs(self.Reshape(factors, [-1], name="line")), axes=[0], name="heaviest")
+        return self.Max(self.Mul(heaviest, 1 / limit), 1.0, name="excess")
 
     def log_softmax_may_drift(self, dtype: str, classes: int | None) -> bool:
         """Whether ONNX Runtime's LogSoftmax can leave the tolerance.

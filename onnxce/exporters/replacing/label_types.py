@@ -24,7 +24,7 @@ def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[s
     Any other node that cannot take the new type gets a Cast back.
     """
     readers = set(readers)
-    way = _way_to(op, [node.inputs[1] for node in readers])
+    way = way_to_labels(op, readers)
     inputs = [value for value in op.graph.inputs if value in way and not value.is_initializer()]
     former = {value: dtype_of(value) for value in inputs if dtype_of(value) in LABEL_TYPES}
     for value in former:
@@ -44,15 +44,15 @@ def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[s
     return changed
 
 
-def _way_to(op: Builder, labels: list[ir.Value | None]) -> set[ir.Value]:
-    """The labels, and the tensors that they are taken from."""
+def way_to_labels(op: Builder, readers: Iterable[ir.Node]) -> set[ir.Value]:
+    """The readers' labels, and the tensors that they are taken from."""
     outer = {
         inner: given
         for node in op.graph.all_nodes()
         for body in bodies(node)
         for inner, given in zip(body.inputs[::-1], node.inputs[::-1], strict=False)
     }
-    way, waiting = set(), list(labels)
+    way, waiting = set(), [node.inputs[1] for node in readers]
     while waiting:
         if (value := waiting.pop()) is None or value in way:
             continue

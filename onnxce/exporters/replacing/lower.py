@@ -3,27 +3,35 @@
 import warnings
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import onnx
 import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import LABEL_TYPES, type_name
-from onnxce.errors import InputError, OnnxceWarning, UnsupportedError, blaming
+from onnxce.errors import InputError, OnnxceWarning, UnsupportedError, blaming, brief
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ops.limits import check_inputs
-from onnxce.exporters.replacing.label_types import retype_labels
-from onnxce.exporters.replacing.rules import MARKER_DOMAIN, RULES, has_hard_labels, is_loss
+from onnxce.exporters.replacing.label_types import retype_labels, way_to_labels
+from onnxce.exporters.replacing.rules import LABEL_RULES, MARKER_DOMAIN, RULES, has_hard_labels, is_loss
 from onnxce.exporters.replacing.site import Site
 from onnxce.files import PathLike, check_output
 from onnxce.graph.builder import dtype_of, is_standard
 from onnxce.graph.host import drop_unused, fix_dimensions, inline_functions_with, is_used
 from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, finished, opset_of, read_model
-from onnxce.graph.own_loss import LoweringRecord
+from onnxce.graph.own_loss import LOWERED_KEY, LoweringRecord
 from onnxce.graph.shapes import infer_shapes
 from onnxce.targets import Target, TargetLike, load_target
 from onnxce.targets.target import FIRST_OPSET
+
+
+class Outcome(NamedTuple):
+    """`replaced` has an entry for each node, and `retyped` the names of the inputs whose type changed."""
+
+    model: ir.Model
+    replaced: list[dict[str, Any]]
+    retyped: list[str]
 
 
 def lower(
@@ -49,8 +57,9 @@ def lower(
     sources = files_of_model(model, opened)
     if output is not None:
         check_output(output, [*sources, None if isinstance(target, Target) else target])
-    lower_in_place(opened, device, dims or {}, label_dtype)
-    return finished(opened, output, sources)
+    if not isinstance(dims, Mapping | None):
+        raise InputError(f"dims must map names to sizes, not {brief(dims)}")
+    return finished(lower_opened(opened, device, dims or {}, label_dtype).model, output, sources)
 
 
 def open_to_lower(source: ModelLike, target: Target) -> ir.Model:
@@ -62,23 +71,24 @@ def open_to_lower(source: ModelLike, target: Target) -> ir.Model:
     return model
 
 
-def lower_in_place(
-    model: ir.Model, target: Target, dims: Mapping[str, int], label_dtype: Any
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """Returns an entry for each node that was replaced, and the names of the inputs whose type changed."""
+def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label_dtype: Any) -> Outcome:
+    """Edits the model."""
     record = _record_so_far(model, target)
-    inline_functions_with(model, RULES)
+    untouched = model.clone() if LOWERED_KEY in model.metadata_props else None
+    inline_functions_with(model, RULES.keys() - LABEL_RULES)
     fix_dimensions(model, {name: size for name, size in dims.items() if record.dims.get(name) != size})
     record.dims |= {name: int(size) for name, size in dims.items()}
     infer_shapes(model)
     op = Ops(model.graph, opset_of(model), target.at_any_opset())
-    retyped = _settle_labels(op, record, label_dtype)
+    readers = [node for node in model.graph.all_nodes() if is_loss(node) and has_hard_labels(node)]
+    retyped = _settle_labels(op, readers, record, label_dtype)
+    labels = {value for value in way_to_labels(op, readers) if value.dtype is not None and value.dtype.is_integer()}
 
     replaced = []
     # From the end, so that a loss takes over the LogSoftmax before it, and no one else replaces that.
     for node in reversed(list(model.graph.all_nodes())):
         is_known = is_loss(node) or is_standard(node, *RULES)
-        if is_known and any(map(is_used, node.outputs)) and (entry := _replace(op, model, node)):
+        if is_known and any(map(is_used, node.outputs)) and (entry := _replace(op, model, node, labels)):
             replaced.append(entry)
     replaced.reverse()
     drop_unused(model)
@@ -88,7 +98,9 @@ def lower_in_place(
     _warn_of_the_rest(model, target)
     record.replaced += replaced
     model.metadata_props.update(record.to_metadata())
-    return replaced, retyped
+    if untouched is not None and untouched.metadata_props == model.metadata_props:
+        return Outcome(untouched, [], [])  # Without the shapes that were inferred on the way.
+    return Outcome(model, replaced, retyped)
 
 
 def _record_so_far(model: ir.Model, target: Target) -> LoweringRecord:
@@ -104,8 +116,7 @@ def _record_so_far(model: ir.Model, target: Target) -> LoweringRecord:
     return record
 
 
-def _settle_labels(op: Ops, record: LoweringRecord, asked: Any) -> list[str]:
-    readers = [node for node in op.graph.all_nodes() if is_loss(node) and has_hard_labels(node)]
+def _settle_labels(op: Ops, readers: list[ir.Node], record: LoweringRecord, asked: Any) -> list[str]:
     dtype = None if asked is None else type_name("label_dtype", asked, LABEL_TYPES)
     if not readers:
         if dtype not in (None, record.label_dtype):
@@ -120,11 +131,11 @@ def _settle_labels(op: Ops, record: LoweringRecord, asked: Any) -> list[str]:
     return retype_labels(op, readers, record.label_dtype)
 
 
-def _replace(op: Ops, model: ir.Model, node: ir.Node) -> dict[str, Any] | None:
+def _replace(op: Ops, model: ir.Model, node: ir.Node, labels: set[ir.Value]) -> dict[str, Any] | None:
     assert node.graph is not None
     name = node.name or str(node.outputs[0].name)
-    site = Site(op.before(node, f"{name}/"), model, node, {"node": name, "operators": [node.op_type]})
-    with blaming(f"the {node.op_type} node {name!r}"):
+    site = Site(op.before(node, f"{name}/"), model, node, labels, {"node": name, "operators": [node.op_type]})
+    with blaming(f"the {node.op_type if is_standard(node) else 'loss'} node {name!r}"):
         if (results := RULES[node.op_type](site)) is None:
             return None
         for old, new in zip(node.outputs, results, strict=False):

@@ -1,7 +1,6 @@
 """Which nodes are replaced, and by what. A rule gives the node's new results, or None if the node stays."""
 
 import math
-import re
 import warnings
 from collections.abc import Callable
 
@@ -12,10 +11,10 @@ from onnxce.dtypes import HALF_TYPES
 from onnxce.errors import OnnxceWarning, UnsupportedError
 from onnxce.exporters.ops.limits import has_static_classes_only
 from onnxce.exporters.replacing.site import Site
-from onnxce.graph.builder import dtype_of, fixed, is_standard, operand, resized, shape_of
-from onnxce.graph.host import is_used, uncast
-from onnxce.graph.own_loss import LOSS_OPERATORS
-from onnxce.graph.scores import activation_axis
+from onnxce.graph.activations import activation_behind, class_axis, first_axis, rearranged, way_back
+from onnxce.graph.builder import declare, dtype_of, fixed, is_standard, operand, resized, shape_of
+from onnxce.graph.host import is_used
+from onnxce.graph.own_loss import LOSS_OPERATORS, dropped_smoothing, options_of
 from onnxce.graph.shapes import small_constant
 from onnxce.loss import WEIGHTS, Loss
 
@@ -23,8 +22,6 @@ from onnxce.loss import WEIGHTS, Loss
 MARKER_DOMAIN, MARKER = "onnxce", "MarkedLoss"
 
 _NO_LABEL = 2**63  # No label's type holds it, so nothing is ignored.
-# PyTorch's exporter drops the smoothing, but leaves the call's text on the node.
-_SMOOTHED_CALL = re.compile(r"cross_entropy_loss\.default\]\(args = \((?:[^,()]+, ){5}([\d.e-]+)\)")
 
 Results = list[ir.Value] | None
 
@@ -40,52 +37,52 @@ def has_hard_labels(node: ir.Node) -> bool:
 
 
 def _loss(site: Site) -> Results:
-    node, scores = site.node, operand(site.node)
+    node, scores, label = site.node, operand(site.node), operand(site.node, 1)
     options = {name: attribute.value for name, attribute in node.attributes.items()}
     binary, soft_label = bool(options.get("binary")), not has_hard_labels(node)
     kind = LOSS_OPERATORS.get(node.op_type) or options["input_kind"]
-    earlier = uncast(scores).producer()
-    if (kind == "probs" and is_standard(earlier, "Sigmoid")) or (
-        kind == "log_probs" and is_standard(earlier, "LogSoftmax") and _is_on_class_axis(site, earlier)
+    if scores.shape is None and label.shape is not None:  # As after an operator that ONNX does not know.
+        sizes = shape_of(label)
+        declare(scores, dtype_of(node.outputs[0]), sizes if soft_label else (*sizes[:1], None, *sizes[1:]))
+    earlier, rank = activation_behind(site.model, scores), len(shape_of(scores))
+    if earlier and (kind, earlier.op_type, earlier.axis) in (
+        ("probs", "Sigmoid", None),
+        ("log_probs", "LogSoftmax", min(1 - rank, -1)),
     ):
-        scores, kind = site.absorb(earlier), "logits"
+        scores, kind = rearranged(site.op, site.absorb(earlier), earlier.steps), "logits"
+    if smoothing := dropped_smoothing(node) if is_standard(node) else 0.0:
+        warnings.warn(
+            f"PyTorch's exporter dropped the label_smoothing of {smoothing} from node {node.name!r}; it is restored, "
+            "so the loss is now PyTorch's and not this file's",
+            OnnxceWarning,
+            stacklevel=5,
+        )
     weights = {name: value for name, value in zip(WEIGHTS, node.inputs[2:], strict=False) if value is not None}
     loss = Loss(
         kind,
         axis=-1 if binary else 1,
         soft_label=soft_label,
         ignore_index=Loss.ignore_index if soft_label else options.get("ignore_index", _NO_LABEL),
-        label_smoothing=float(options.get("label_smoothing", 0)) or _dropped_smoothing(node),
+        label_smoothing=float(options.get("label_smoothing", smoothing)),
         reduction=options.get("reduction", "mean"),
         convention="paddle" if binary else "torch",
         binary=binary,
         weight="input" if "weight" in weights else None,
         pos_weight="input" if "pos_weight" in weights else None,
     )
+    site.entry |= {"scores": scores.name, "label": label.name, "result": node.outputs[0].name}
+    site.entry |= {key: getattr(loss, key) for key in ("axis", "input_kind", "binary", "soft_label", "reduction")}
+    site.entry["options"] = {name: value for name, value in options_of(loss).items() if value != _NO_LABEL}
     outputs = ["loss", "log_prob"] if any(map(is_used, node.outputs[1:])) else ["loss"]
-    return site.loss(loss, scores, outputs, label=operand(node, 1), **weights)
+    return site.loss(loss, scores, outputs, label=label, **weights)
 
 
-def _is_on_class_axis(site: Site, activation: ir.Node) -> bool:
-    scores, opset = operand(activation), site.op.opset
-    rank = len(shape_of(scores))
-    return site.axis(activation_axis(activation, opset), scores) == min(1, rank - 1) and (opset >= 13 or rank <= 2)
-
-
-def _dropped_smoothing(node: ir.Node) -> float:
-    call = _SMOOTHED_CALL.search(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
-    if smoothing := float(call[1]) if call else 0.0:
-        warnings.warn(
-            f"PyTorch's exporter dropped the label_smoothing of {smoothing} from node {node.name!r}; it is restored, "
-            "so the loss is now PyTorch's and not this file's",
-            OnnxceWarning,
-            stacklevel=6,
-        )
-    return smoothing
-
-
-def _log_softmax(site: Site) -> Results:
-    return [site.distribution("log_prob", site.node)]
+def _activation(site: Site) -> Results:
+    """Its entry lets `attach` and `eval` still find the logits."""
+    node = site.node
+    site.entry |= {"activation": node.op_type, "scores": operand(node).name, "result": node.outputs[0].name}
+    site.entry["axis"] = class_axis(node, site.op.opset)
+    return [site.distribution("softmax" if node.op_type == "Softmax" else "log_prob", node)]
 
 
 def _softmax(site: Site) -> Results:
@@ -94,7 +91,7 @@ def _softmax(site: Site) -> Results:
     is_listed = target.supports("Softmax", None if scores.dtype is None else dtype_of(scores))
     if is_listed and not (is_half and target.longest_softmax):
         return None
-    sizes = [None] if not scores.shape else shape_of(scores)[site.axis(activation_axis(node, site.op.opset), scores) :]
+    sizes = [None] if not scores.shape else shape_of(scores)[site.axis(first_axis(node, site.op.opset), scores) :]
     length = math.prod(fixed(size) or math.inf for size in sizes[: 1 if site.op.opset >= 13 else None])
     if is_listed and length <= (target.longest_softmax or 0):
         return None
@@ -106,19 +103,24 @@ def _softmax(site: Site) -> Results:
             stacklevel=5,
         )
         return None
-    return [site.distribution("softmax", node)]
+    return _activation(site)
 
 
 def _log(site: Site) -> Results:
     """The logarithm of a probability that has underflowed is infinite, or on QNN a plausible -7.6."""
-    earlier, yes = uncast(operand(site.node)).producer(), True
-    if is_standard(earlier, "Softmax"):
-        site.absorb(earlier)
-        return [site.distribution("log_prob", earlier)]
-    if is_standard(earlier, "Sub") and (one := small_constant(operand(earlier))) is not None and one.size == 1:
-        is_complement = one.numpy().item() == 1 and len(one.shape) <= len(operand(earlier, 1).shape or ())
-        earlier, yes = uncast(operand(earlier, 1)).producer() if is_complement else None, False
-    return [site.log_sigmoid(site.absorb(earlier), yes)] if is_standard(earlier, "Sigmoid") else None
+    (source, steps), yes = way_back(operand(site.node)), True
+    if is_standard(sub := source.producer(), "Sub") and (one := small_constant(operand(sub))) is not None:
+        if one.size != 1 or one.numpy().item() != 1 or len(one.shape) > len(operand(sub, 1).shape or ()):
+            return None
+        (source, before), yes = way_back(operand(sub, 1)), False
+        steps = before + steps
+    earlier = source.producer()
+    if not is_standard(earlier, "Sigmoid", *["Softmax"] * yes) or operand(earlier).shape is None:
+        return None
+    site.entry["operators"].insert(0, earlier.op_type)
+    if earlier.op_type == "Softmax":
+        return [rearranged(site.op, site.distribution("log_prob", earlier), steps)]
+    return [rearranged(site.op, site.log_sigmoid(operand(earlier), yes), steps)]
 
 
 def _reduce_log_sum_exp(site: Site) -> Results:
@@ -144,7 +146,7 @@ def _pad(site: Site) -> Results:
     constants = [each.numpy().ravel().tolist() for each in given if each is not None]
     is_plain = node.attributes.get_string("mode", "constant") == "constant" and not any(node.inputs[3:])
     is_known = len(constants) == len(given) > 0 and values.shape is not None and values.shape.is_static()
-    if op.target.supports("Pad") or values.dtype != ir.DataType.INT32 or not (is_plain and is_known):
+    if op.target.supports("Pad") or node.outputs[0] not in site.labels or not (is_plain and is_known):
         return None
     pads, (filler,), *_ = *constants, [0]
     if min(pads) < 0:
@@ -153,17 +155,29 @@ def _pad(site: Site) -> Results:
     for axis in (axis for axis in range(rank) if pads[axis] or pads[rank + axis]):
         shapes = (resized(shape_of(values), axis, count) for count in (pads[axis], pads[rank + axis]))
         before, after = (
-            [op.constant(np.full(np.array(each), filler), "int32", "filler")] if each[axis] else [] for each in shapes
+            [op.constant(np.full(np.array(each), filler), dtype_of(values), "filler")] if each[axis] else []
+            for each in shapes
         )
         values = op.Concat(*before, values, *after, axis=axis, name="padded")
     return [values]
 
 
+def _slice(site: Site) -> Results:
+    node, values = site.node, operand(site.node)
+    if node.outputs[0] not in site.labels or values.dtype is None or not site.op.slices_as_float(values):
+        return None
+    site.entry["shape"] = values.shape and shape_of(values)
+    return [site.op.slice_labels(values, *node.inputs[1:])]
+
+
+# What carries labels to a loss is mended too, but is no reason to expand a function.
+LABEL_RULES = ("Pad", "Slice")
 RULES: dict[str, Callable[[Site], Results]] = {
     **dict.fromkeys((*LOSS_OPERATORS, MARKER), _loss),
-    "LogSoftmax": _log_softmax,
+    "LogSoftmax": _activation,
     "Softmax": _softmax,
     "ReduceLogSumExp": _reduce_log_sum_exp,
     "Log": _log,
     "Pad": _pad,
+    "Slice": _slice,
 }

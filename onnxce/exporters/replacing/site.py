@@ -1,7 +1,7 @@
 """The place of one node that is being replaced, and the ways to compute its results there."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
@@ -16,29 +16,28 @@ from onnxce.exporters.ports import scores_of
 from onnxce.exporters.schedule.layout import Layout
 from onnxce.exporters.softmax.primitive import Primitive
 from onnxce.exporters.softmax.sigmoid import Sigmoid
+from onnxce.graph.activations import Activation, first_axis
 from onnxce.graph.builder import declare, dtype_of, fixed, operand, shape_of
-from onnxce.graph.scores import activation_axis
 from onnxce.loss import Loss, Shape
 
 
 @dataclass
 class Site:
-    """`op` adds nodes in front of `node`. `entry` is what gets listed of the replacement."""
+    """`op` adds nodes in front of `node`. `labels` carry hard labels to a loss. `entry` lists the replacement."""
 
     op: Ops
     model: ir.Model
     node: ir.Node
-    entry: dict[str, Any] = field(default_factory=dict)
+    labels: Collection[ir.Value]
+    entry: dict[str, Any]
 
-    def absorb(self, earlier: ir.Node) -> ir.Value:
+    def absorb(self, earlier: Activation) -> ir.Value:
         """The input of an earlier node whose work the replacement takes over."""
         self.entry["operators"].insert(0, earlier.op_type)
-        return operand(earlier)
+        return earlier.logits
 
     def loss(self, loss: Loss, scores: ir.Value, outputs: Sequence[str], **given: ir.Value) -> list[ir.Value]:
         """`given` has the label and the weights."""
-        self.entry |= {"scores": scores.name, "label": given["label"].name, "result": self.node.outputs[0].name}
-        self.entry |= {key: getattr(loss, key) for key in ("axis", "input_kind", "binary", "reduction")}
         if len(shape_of(scores)) >= (1 if loss.binary else 2):
             return self._lowered(loss, scores, outputs, given)
         op = self.op  # PyTorch takes one example without a batch axis.
@@ -51,7 +50,7 @@ class Site:
         """`softmax` or `log_prob` over the classes of a Softmax or LogSoftmax node."""
         op, scores = self.op, operand(activation)
         shape = shape_of(scores)
-        axis = self.axis(activation_axis(activation, op.opset), scores)
+        axis = self.axis(first_axis(activation, op.opset), scores)
         if len(shape) > 1 and (op.opset >= 13 or set(shape[axis + 1 :]) <= {1}):
             return self._lowered(Loss(axis=axis), scores, [output], {})[0]
         (flat,) = self._lowered(Loss(), op.Flatten(scores, axis=axis, name="matrix"), [output], {})

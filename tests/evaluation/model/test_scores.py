@@ -136,3 +136,70 @@ def test_binary_scores_and_labels_that_do_not_fit():
         onnxce.evaluate(model, (X, 2 * yes), loss)
     with pytest.raises(onnxce.InputTypeError, match="--soft-label"):
         onnxce.evaluate(model, (X, yes / 2), loss)
+
+
+def parsed(text, inputs="float[n, 5] x", outputs="float[n, 5] out"):
+    imports = '["": 17, "local": 1, "com.microsoft": 1]'
+    return onnx.parser.parse_model(f"<ir_version: 8, opset_import: {imports}> g ({inputs}) => ({outputs}) {text}")
+
+
+HIDDEN = {
+    "reshaped": """<int64[3] a = {-1, 2, 5}, int64[2] b = {-1, 5}>
+        { z = Reshape(x, a) p = Softmax(z) out = Reshape(p, b) }""",
+    "transposed": "{ z = Transpose(x) p = Softmax<axis = 0>(z) out = Transpose(p) }",
+    "in a function": """{ z = Max(x, x) out = local.last(z) }
+        <domain: "local", opset_import: ["": 17]> last (a) => (b) { b = Softmax(a) }""",
+    "in float64": "{ z = Cast<to = 11>(x) p = Softmax(z) out = Cast<to = 1>(p) }",
+}
+
+
+@pytest.mark.parametrize("is_lowered", [False, True])
+@pytest.mark.parametrize("name", HIDDEN)
+def test_an_activation_is_found_behind_what_only_rearranges_it(name, is_lowered):
+    model, cpu = parsed(HIDDEN[name]), onnxce.load_target("cpu")
+    if is_lowered:
+        model = onnxce.lower(model, target=cpu.model_copy(update={"refused_types": {"Softmax": cpu.types}}))
+        assert "Softmax" not in {each.op_type for each in model.graph.node}
+    assert_close(onnxce.evaluate(model, (X, Y)).loss, WANT)
+    for options in ({}, {"loss_only": True}):
+        got = onnxce.Session(onnxce.attach(model, Loss("probs"), **options)).run(x=X, label=Y)["loss"]
+        assert got.dtype == np.float32
+        assert_close(got, WANT)
+
+
+@pytest.mark.parametrize("loss_only", [False, True])
+def test_types_follow_the_output_and_not_the_logits_before_it(loss_only):
+    model = parsed("{ z = Cast<to = 10>(x) p = Softmax(z) out = Cast<to = 1>(p) }")
+    got = onnxce.Session(onnxce.attach(model, Loss("probs", reduction="none"), loss_only=loss_only)).run(x=X, label=Y)
+    assert_close(got["loss"], onnxce.reference(Loss(reduction="none"), X.astype("f2"), Y)["loss"])
+
+
+def test_an_activation_that_must_stay_is_named():
+    with pytest.warns(onnxce.OnnxceWarning, match="own LogSoftmax makes the scores"):
+        onnxce.evaluate(parsed("{ p = LogSoftmax(x) out = Clip(p) }"), (X, Y), Loss("log_probs"))
+    quantised = """<float s = {0.05}, int8 o = {0}>
+        { a = QuantizeLinear(x, s, o) b = com.microsoft.QLinearSigmoid(a, s, o, s, o)
+          out = DequantizeLinear(b, s, o) }"""
+    with pytest.raises(onnxce.InputError, match="--input-kind probs"):
+        onnxce.attach(parsed(quantised), Loss(binary=True))
+
+
+@pytest.mark.parametrize("is_lowered", [False, True])
+def test_options_of_a_models_own_loss_are_named(is_lowered, recwarn):
+    text = "<float[5] w = {9, 1, 1, 1, 1}> { z = Max(x, x) loss = SoftmaxCrossEntropyLoss<ignore_index = 0>(z, y, w) }"
+    model = parsed(text, "float[n, 5] x, int64[n] y", "float loss")
+    model = onnxce.lower(model) if is_lowered else model
+    got = onnxce.evaluate(model, (X, Y), Loss(ignore_index=0, weight=[9, 1, 1, 1, 1])).loss
+    assert_close(got, onnxce.Session(model).run(x=X, y=Y)["loss"])
+    assert not recwarn
+    with pytest.warns(onnxce.OnnxceWarning, match="--ignore-index 0 --weight LIST"):
+        onnxce.evaluate(model, (X, Y))
+
+
+def test_an_output_that_fits_comes_before_what_the_own_loss_reads():
+    inputs, own = "float[n, 5] x, int64[n] y", "loss = SoftmaxCrossEntropyLoss(z, y)"
+    doubled = parsed(f"{{ out = Max(x, x) z = Add(out, out) {own} }}", inputs, "float loss, float[n, 5] out")
+    with pytest.warns(onnxce.OnnxceWarning, match="reads 'z', but 'out' is scored"):
+        assert_close(onnxce.evaluate(doubled, (X, Y)).loss, WANT)
+    features = parsed(f"{{ out = Concat<axis = 1>(x, x) z = Max(x, x) {own} }}", inputs, "float loss, float[n, 10] out")
+    assert onnxce.evaluate(features, (X, Y)).logits == "z"

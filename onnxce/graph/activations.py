@@ -1,0 +1,98 @@
+"""Looking back from a tensor, past nodes that only rearrange it, to the Softmax, LogSoftmax or Sigmoid that made it."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxce.graph.builder import Builder, fixed, is_standard, operand, shape_of
+from onnxce.graph.model_files import opset_of
+from onnxce.graph.own_loss import LoweringRecord
+from onnxce.loss import Shape
+
+GIVES = {"Softmax": "probs", "Sigmoid": "probs", "LogSoftmax": "log_probs"}
+_REARRANGING = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+
+
+class Activation(NamedTuple):
+    """`steps` lead from its result to the tensor in question. `axis` is where its classes end up, if on one axis."""
+
+    op_type: str
+    logits: ir.Value
+    axis: int | None
+    steps: Sequence[ir.Node]
+
+
+def activation_behind(model: ir.Model, value: ir.Value) -> Activation | None:
+    """It may be a node, or one that `lower` has replaced."""
+    record = LoweringRecord.of(model.metadata_props)
+    replaced = {each["result"]: each for each in (record.replaced if record else ()) if "activation" in each}
+    source, steps = way_back(value, stop=replaced)
+    if entry := replaced.get(source.name):
+        values = (*model.graph.inputs, *(each for node in model.graph for each in node.outputs))
+        logits = next((each for each in values if each.name == entry["scores"]), None)
+        op_type, axis = entry["activation"], entry["axis"]
+    elif is_standard(node := source.producer(), *GIVES):
+        logits, op_type = operand(node), node.op_type
+        axis = None if op_type == "Sigmoid" else class_axis(node, opset_of(model))
+    else:
+        return None
+    for step in steps:
+        axis = None if axis is None else _axis_after(step, axis)
+    return None if logits is None else Activation(op_type, logits, axis, steps)
+
+
+def way_back(value: ir.Value, stop: Collection[str | None] = ()) -> tuple[ir.Value, list[ir.Node]]:
+    """The tensor that this one was rearranged from, and the steps. Copies and floating-point casts do not count."""
+    steps: list[ir.Node] = []
+    while value.name not in stop and is_standard(node := value.producer(), "Cast", "Identity", *_REARRANGING):
+        source = operand(node)
+        if node.op_type == "Cast" and not all(
+            each.dtype and each.dtype.is_floating_point() for each in (source, value)
+        ):
+            break
+        steps[:0], value = [node] * (node.op_type in _REARRANGING), source
+    return value, steps
+
+
+def rearranged(op: Builder, value: ir.Value, steps: Sequence[ir.Node]) -> ir.Value:
+    """Another tensor, taken through the same steps."""
+    for step in steps:
+        value, kind = op.replay(step, [value, *step.inputs[1:]]), value.type
+        value.type, value.shape = kind, step.outputs[0].shape
+    return value
+
+
+def first_axis(node: ir.Node, opset: int) -> int:
+    """Before opset 13, Softmax and LogSoftmax work on this axis and all later ones together."""
+    return int(node.attributes.get_int("axis", -1 if opset >= 13 else 1))
+
+
+def class_axis(node: ir.Node, opset: int) -> int | None:
+    """Counted from the back. None where a Softmax or LogSoftmax may work on several axes."""
+    axis, known = first_axis(node, opset), next((each for each in (operand(node), *node.outputs) if each.shape), None)
+    if known is None:
+        return axis if axis == -1 or (axis < 0 and opset >= 13) else None
+    shape = shape_of(known)
+    axis %= len(shape)
+    return axis - len(shape) if opset >= 13 or set(shape[axis + 1 :]) <= {1} else None
+
+
+def _axis_after(step: ir.Node, axis: int) -> int | None:
+    """Where a step leaves an axis whole. Both count from the back."""
+    if not (operand(step).shape and step.outputs[0].shape):
+        return None
+    before, after = shape_of(operand(step)), shape_of(step.outputs[0])
+    if step.op_type == "Transpose":
+        order = list(step.attributes.get_ints("perm", range(len(before))[::-1]))
+        return order.index(axis + len(before)) - len(before)
+    if step.op_type == "Slice":
+        return axis if before[axis] is not None and before[axis] == after[axis] else None
+    same = (each for each in range(-len(after), 0) if after[each] == before[axis] and after[each] is not None)
+    return next((each for each in same if _stride(after, each) == _stride(before, axis)), None)
+
+
+def _stride(shape: Shape, axis: int) -> tuple[int, list[object]]:
+    later = shape[axis:][1:]
+    return math.prod(fixed(size) or 1 for size in later), [size or object() for size in later if not fixed(size)]
