@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar
 
@@ -27,6 +28,7 @@ CONVENTIONS = ("paddle", "torch")
 OUTPUTS = ("loss", "total_weight", "softmax", "log_prob", "grad")
 BINARY_OUTPUTS = ("loss", "total_weight", "grad")
 WEIGHTS = ("weight", "pos_weight")
+NO_LABEL = 2**63  # No label's type holds it, so as `ignore_index` it ignores nothing.
 # Stored only where they are set, so that a record of any other loss stays as the first release wrote it.
 _ADDED_OPTIONS = ("binary", "pos_weight", "temperature")
 
@@ -215,7 +217,8 @@ class Loss:
         else:
             classes = 2 if self.binary else classes
             bad = ((label < 0) | (label >= classes)) & (label != self.ignore_index)
-            allowed = f"[0, {classes}) and is not ignore_index ({self.ignore_index})"
+            allowed = f"[0, {classes})"
+            allowed += f" and is not ignore_index ({self.ignore_index})" * (self.ignore_index != NO_LABEL)
         if bad.any():
             row, *within = position = first_position(bad)
             where = f"row {first_row + row}" + (f", position {(first_row + row, *within)}" if within else "")
@@ -244,13 +247,9 @@ def _weight(what: str, value: object) -> tuple[float, ...] | str | None:
         return None
     if isinstance(value, str) and value.strip().lower() == "input":
         return "input"
-    complaint = InputError(f'{what} must be "input" or one finite number for each class, not {brief(value)}')
-    try:
+    with suppress(ValueError):
         numbers = np.atleast_1d(as_array(value)) if what == "pos_weight" else as_array(value)
-    except ValueError:
-        raise complaint from None
-    if numbers.ndim != 1 or numbers.size == 0 or not (is_float(numbers.dtype) or numbers.dtype.kind in "iu"):
-        raise complaint
-    if not np.isfinite(numbers).all():
-        raise complaint
-    return tuple(numbers.astype(np.float64).tolist())
+        is_list = numbers.ndim == 1 and numbers.size > 0 and (is_float(numbers.dtype) or numbers.dtype.kind in "iu")
+        if is_list and np.isfinite(numbers).all():
+            return tuple(numbers.astype(np.float64).tolist())
+    raise InputError(f'{what} must be "input" or one finite number for each class, not {brief(value)}')

@@ -104,3 +104,12 @@ def test_a_configuration_and_a_profile(cli):
     assert cli("export", "loss.toml", "-o", "new.onnx").status == 0
     assert onnxce.Session("new.onnx").configuration == onnxce.Session("loss.onnx").configuration
     assert len(onnx.load("new.onnx").graph.output) == 2 and onnxce.load_target("profile.toml").row_stacks == 8
+
+
+def test_a_lowered_model_keeps_its_record():
+    data = np.load("data.npz")
+    inputs = {"x": data["x"][:4], "label": np.array([0, 1, -100, 4], np.int32)}
+    own = onnxce.Session("lowered.onnx").run(**inputs)["loss"]
+    assert_close(own, onnxce.evaluate("model.onnx", inputs).loss)
+    assert_close(own, onnxce.evaluate("lowered.onnx", inputs).loss)
+    assert onnxce.lower("lowered.onnx", target="portable", dims={"batch": 4}) == onnx.load("lowered.onnx")

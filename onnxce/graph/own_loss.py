@@ -14,7 +14,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.graph.builder import is_standard, operand
 from onnxce.graph.host import drop_unused, is_used, upstream, within
-from onnxce.loss import WEIGHTS, Loss
+from onnxce.loss import NO_LABEL, WEIGHTS, Loss
 
 LOSS_OPERATORS = {"SoftmaxCrossEntropyLoss": "logits", "NegativeLogLikelihoodLoss": "log_probs"}
 LOWERED_KEY = f"{METADATA_KEY}.lowered"
@@ -49,7 +49,7 @@ class LoweringRecord:
         """Refuse a bad hard label in an input that goes straight to a loss."""
         for each in self.replaced:
             if each.get("label") in inputs and not each["soft_label"] and isinstance(classes := each["shape"][1], int):
-                loss = Loss(ignore_index=each["options"].get("ignore_index", 0))  # Ignoring a class allows no more.
+                loss = Loss(ignore_index=each["options"].get("ignore_index", NO_LABEL))
                 loss.check_label_range(np.atleast_1d(inputs[each["label"]]), classes)
 
     def to_metadata(self) -> dict[str, str]:

@@ -116,6 +116,12 @@ def test_such_a_model_can_be_scored_and_given_another_loss(language_model, is_lo
         onnxce.evaluate(model, (np.asarray(ids), np.asarray(labels)))
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_with_and_without_pytorchs_optimiser(optimize):
+    module, inputs = classifier("smoothing")
+    assert_close(run(onnxce.torch.export(module, inputs, optimize=optimize), inputs)[0], module(*inputs).item())
+
+
 def test_a_small_addend_is_not_optimised_away():
     module = Calling(lambda x, label: functional.nll_loss((x.softmax(1) + 1e-8).log(), label)).eval()
     inputs = torch.tensor([[0.0, 40.0]]), torch.tensor([0])

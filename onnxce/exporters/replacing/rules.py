@@ -16,12 +16,11 @@ from onnxce.graph.builder import declare, dtype_of, fixed, is_standard, operand,
 from onnxce.graph.host import is_used
 from onnxce.graph.own_loss import LOSS_OPERATORS, dropped_smoothing, options_of
 from onnxce.graph.shapes import small_constant
-from onnxce.loss import WEIGHTS, Loss
+from onnxce.loss import NO_LABEL, WEIGHTS, Loss
 
 # What `onnxce.torch` has the exporter write: inputs as `export`'s, and `Loss`'s options as attributes.
 MARKER_DOMAIN, MARKER = "onnxce", "MarkedLoss"
 
-_NO_LABEL = 2**63  # No label's type holds it, so nothing is ignored.
 
 Results = list[ir.Value] | None
 
@@ -41,6 +40,7 @@ def _loss(site: Site) -> Results:
     options = {name: attribute.value for name, attribute in node.attributes.items()}
     binary, soft_label = bool(options.get("binary")), not has_hard_labels(node)
     kind = LOSS_OPERATORS.get(node.op_type) or options["input_kind"]
+    node.outputs[0].type = node.outputs[0].type or scores.type  # Nothing can infer a marker's.
     if scores.shape is None and label.shape is not None:  # As after an operator that ONNX does not know.
         sizes = shape_of(label)
         declare(scores, dtype_of(node.outputs[0]), sizes if soft_label else (*sizes[:1], None, *sizes[1:]))
@@ -62,7 +62,7 @@ def _loss(site: Site) -> Results:
         kind,
         axis=-1 if binary else 1,
         soft_label=soft_label,
-        ignore_index=Loss.ignore_index if soft_label else options.get("ignore_index", _NO_LABEL),
+        ignore_index=Loss.ignore_index if soft_label else options.get("ignore_index", NO_LABEL),
         label_smoothing=float(options.get("label_smoothing", smoothing)),
         reduction=options.get("reduction", "mean"),
         convention="paddle" if binary else "torch",
@@ -72,7 +72,7 @@ def _loss(site: Site) -> Results:
     )
     site.entry |= {"scores": scores.name, "label": label.name, "result": node.outputs[0].name}
     site.entry |= {key: getattr(loss, key) for key in ("axis", "input_kind", "binary", "soft_label", "reduction")}
-    site.entry["options"] = {name: value for name, value in options_of(loss).items() if value != _NO_LABEL}
+    site.entry["options"] = {name: value for name, value in options_of(loss).items() if value != NO_LABEL}
     outputs = ["loss", "log_prob"] if any(map(is_used, node.outputs[1:])) else ["loss"]
     return site.loss(loss, scores, outputs, label=label, **weights)
 
@@ -109,10 +109,8 @@ def _softmax(site: Site) -> Results:
 def _log(site: Site) -> Results:
     """The logarithm of a probability that has underflowed is infinite, or on QNN a plausible -7.6."""
     (source, steps), yes = way_back(operand(site.node)), True
-    if is_standard(sub := source.producer(), "Sub") and (one := small_constant(operand(sub))) is not None:
-        if one.size != 1 or one.numpy().item() != 1 or len(one.shape) > len(operand(sub, 1).shape or ()):
-            return None
-        (source, before), yes = way_back(operand(sub, 1)), False
+    if (subtracted := _subtracted_from_one(source)) is not None:
+        (source, before), yes = way_back(subtracted), False
         steps = before + steps
     earlier = source.producer()
     if not is_standard(earlier, "Sigmoid", *["Softmax"] * yes) or operand(earlier).shape is None:
@@ -121,6 +119,27 @@ def _log(site: Site) -> Results:
     if earlier.op_type == "Softmax":
         return [rearranged(site.op, site.distribution("log_prob", earlier), steps)]
     return [rearranged(site.op, site.log_sigmoid(operand(earlier), yes), steps)]
+
+
+def _subtracted_from_one(value: ir.Value) -> ir.Value | None:
+    """The `p` of `1 - p`, which exporters also write as `-p + 1`."""
+    node = value.producer()
+    if not is_standard(node, "Sub", "Add"):
+        return None
+    first, second = operand(node), operand(node, 1)
+    pairs = [(first, second)]
+    if node.op_type == "Add":
+        makers = ((first, second.producer()), (second, first.producer()))
+        pairs = [(one, operand(maker)) for one, maker in makers if is_standard(maker, "Neg")]
+    for one, rest in pairs:
+        constant = small_constant(one)
+        if (
+            constant is not None
+            and constant.numpy().ravel().tolist() == [1]
+            and len(constant.shape) <= len(rest.shape or ())
+        ):
+            return rest
+    return None
 
 
 def _reduce_log_sum_exp(site: Site) -> Results:
