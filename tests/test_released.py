@@ -108,7 +108,7 @@ def test_a_configuration_and_a_profile(cli):
 
 def test_a_lowered_model_keeps_its_record():
     data = np.load("data.npz")
-    inputs = {"x": data["x"][:4], "label": np.array([0, 1, -100, 4], np.int32)}
+    inputs = {"x": data["x"][:4].astype(np.float32), "label": np.array([0, 1, -100, 4], np.int32)}
     own = onnxce.Session("lowered.onnx").run(**inputs)["loss"]
     assert_close(own, onnxce.evaluate("model.onnx", inputs).loss)
     assert_close(own, onnxce.evaluate("lowered.onnx", inputs).loss)
