@@ -60,8 +60,8 @@ bench: models/generated/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile $(TORCH)
-	$(@D)/bin/pip install -q --no-compile -e ".[dev]"
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q -e ".[dev]"
 	touch $@
 
 # These builds of ONNX Runtime install the same module as the plain one, so they replace it.
@@ -76,8 +76,8 @@ bench: models/generated/ready
 
 .venv-models/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile $(TORCH)
-	$(@D)/bin/pip install -q --no-compile -e ".[text,data]" pytest hypothesis transformers onnxscript "onnxruntime-genai==0.18.*"
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q -e ".[text,data]" pytest hypothesis transformers onnxscript "onnxruntime-genai==0.18.*"
 	touch $@
 
 models/generated/ready: .venv-models/ready
