@@ -152,6 +152,23 @@ def test_after_an_operator_whose_shapes_onnx_does_not_know():
     assert_same_results(original, onnxce.lower(original))
 
 
+@pytest.mark.parametrize("activation", ["Softmax", "Sigmoid"])
+def test_the_log_of_an_activation_of_unknown_shape_is_replaced_or_named(activation):
+    def model(last):
+        result = parsed(
+            f"(float[4, 4] x) => (float[4, 4] a) {{ h = com.microsoft.Gelu(x) p = {activation}(h) {last} }}"
+        )
+        result.opset_import.add(domain="com.microsoft", version=1)
+        return result
+
+    lowered = onnxce.lower(model("a = Log(p)"), target="qnn")
+    assert_same_results(model("a = Log(p)"), lowered)
+    assert (onnxce.Session(lowered).run(x=200 * np.eye(4, dtype="f4"))["a"] > -201).all()
+    assert activation not in {node.op_type for node in lowered.graph.node}
+    with pytest.warns(onnxce.OnnxceWarning, match=f"Log of a {activation} stays.*shape of 'h' is unknown"):
+        onnxce.lower(model("t = Transpose(p) a = Log(t)"), target="qnn")
+
+
 SYMBOLIC = """(float[n, 6] x, int64[n] y, float[6, 5] w) => (float a) {
     z = MatMul(x, w) r = Relu(z) [own_loss] a = SoftmaxCrossEntropyLoss(r, y) }"""
 

@@ -113,12 +113,23 @@ def _log(site: Site) -> Results:
         (source, before), yes = way_back(subtracted), False
         steps = before + steps
     earlier = source.producer()
-    if not is_standard(earlier, "Sigmoid", *["Softmax"] * yes) or operand(earlier).shape is None:
+    if not is_standard(earlier, "Sigmoid", *["Softmax"] * yes):
+        return None
+    scores, result = operand(earlier), site.node.outputs[0]
+    if scores.shape is None and not steps:  # As after an operator that ONNX does not know.
+        scores.type, scores.shape = scores.type or result.type, result.shape
+    if scores.shape is None:
+        warnings.warn(
+            f"the Log of a {earlier.op_type} stays, and is wrong for small probabilities, because the shape of "
+            f"{scores.name!r} is unknown; add it to the value_info",
+            OnnxceWarning,
+            stacklevel=5,
+        )
         return None
     site.entry["operators"].insert(0, earlier.op_type)
     if earlier.op_type == "Softmax":
         return [rearranged(site.op, site.distribution("log_prob", earlier), steps)]
-    return [rearranged(site.op, site.log_sigmoid(operand(earlier), yes), steps)]
+    return [rearranged(site.op, site.log_sigmoid(scores, yes), steps)]
 
 
 def _subtracted_from_one(value: ir.Value) -> ir.Value | None:
