@@ -1,6 +1,7 @@
 """Reading and writing models, without ever loading their external weights."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,8 +10,9 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 
-from onnxce.errors import InputError, brief
+from onnxce.errors import InputError, OnnxceWarning, brief
 from onnxce.files import PathLike, check_output, reading, replacing, write_atomically
+from onnxce.graph.precompiled import BINARY, binaries, binary_files, compiled_parts, place_binaries
 
 ModelLike = onnx.ModelProto | PathLike
 
@@ -25,7 +27,7 @@ def read_model(source: ModelLike, opset: int | None = None) -> ir.Model:
         proto = onnx.ModelProto()
         proto.CopyFrom(source)
         model = _deserialize(proto, opset)
-        if any(external_tensors(model)):
+        if any(external_tensors(model)) or any(binaries(model)):
             raise InputError("this model keeps its weights in other files; pass its path instead")
         return model
     if not isinstance(source, str | os.PathLike):
@@ -42,6 +44,9 @@ def read_model(source: ModelLike, opset: int | None = None) -> ir.Model:
             tensor.base_dir = folder
         for tensor in {tensor.location: tensor for tensor in tensors}.values():
             _check_weights(path, tensor)
+        place_binaries(model, folder)
+        for _, name in binaries(model):
+            _check_beside(path, Path(name), "its precompiled binary is")
     return model
 
 
@@ -75,7 +80,8 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
 
 
 def weight_files(model: ir.Model) -> list[Path]:
-    return sorted({Path(tensor.path) for tensor in external_tensors(model)})
+    """With the binaries of a precompiled model."""
+    return sorted({*(Path(tensor.path) for tensor in external_tensors(model)), *binary_files(model).values()})
 
 
 def files_of_model(source: ModelLike, opened: ir.Model | None = None) -> list[Path]:
@@ -100,6 +106,8 @@ def serialize_in_place(model: ir.Model) -> tuple[bytes, str | None]:
         id(tensor): (os.path.relpath(files[Path(tensor.path)], folder), tensor.offset or 0)
         for tensor in external_tensors(model)
     }
+    for node, file in binary_files(model).items():
+        node.attributes[BINARY] = ir.AttrString(BINARY, os.path.relpath(files[file], folder))
     return _serialize(model, places), folder
 
 
@@ -114,6 +122,13 @@ def serialize_whole(model: ir.Model) -> bytes:
 
 def finished(model: ir.Model, output: PathLike | None, sources: Sequence[PathLike]) -> onnx.ModelProto:
     """The model as a caller gets it: saved if there is an `output`, and else with its external weights read in."""
+    if compiled_parts(model):
+        warnings.warn(
+            "the model is precompiled, so its provider may leave any other node to the CPU, and a binary beside it "
+            "is not copied; add the loss before compiling",
+            OnnxceWarning,
+            stacklevel=3,
+        )
     return onnx.load_model_from_string(
         serialize_whole(model) if output is None else write_model(model, output, sources)
     )
@@ -138,15 +153,19 @@ def write_model(model: ir.Model, path: PathLike, sources: Sequence[PathLike]) ->
     return serialized
 
 
-def _check_weights(model_path: Path, tensor: ir.ExternalTensor) -> None:
-    file = Path(tensor.path)
+def _check_beside(model_path: Path, location: Path, what_is: str) -> None:
+    file = model_path.absolute().parent / location
     # A download cache links both the model and its weights into one other folder.
     folders = (model_path.parent.resolve(), model_path.resolve().parent)
-    location = Path(tensor.location)
     if location.is_absolute() or ".." in location.parts or not any(map(file.resolve().is_relative_to, folders)):
         raise InputError(f"{model_path}: the external data path {str(location)!r} leaves the model's folder")
     if not file.is_file():
-        raise InputError(f"{model_path}: its external weights are missing: there is no file {file}")
+        raise InputError(f"{model_path}: {what_is} missing: there is no file {file}")
+
+
+def _check_weights(model_path: Path, tensor: ir.ExternalTensor) -> None:
+    _check_beside(model_path, Path(tensor.location), "its external weights are")
+    file = Path(tensor.path)
     needed = (tensor.offset or 0) + tensor.nbytes
     if file.stat().st_size < needed:
         raise InputError(f"{file} is truncated: {tensor.name!r} needs it to have {needed:,} bytes")

@@ -4,7 +4,7 @@ import ctypes
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ import onnx
 import onnxruntime as ort
 
 from onnxce.dtypes import Array
-from onnxce.errors import ProviderError
+from onnxce.errors import ProviderError, brief
 from onnxce.files import writing
 from onnxce.runtime.native_output import silenced
 from onnxce.runtime.providers import CPU, Provider, find_backend
@@ -24,6 +24,9 @@ from onnxce.runtime.providers import CPU, Provider, find_backend
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so the log would only repeat them.
 _BFLOAT16 = "tensor(bfloat16)"
 _LARGE_MODEL_BYTES = 2**23
+_MOST_NODES_NAMED = 8
+
+NodeName = tuple[str, str]  # Its operator and its name.
 
 
 class Engine:
@@ -35,54 +38,79 @@ class Engine:
         """`without` names rewrites that ONNX Runtime is not to make."""
         ort.set_default_logger_severity(_FATAL_ONLY)
         self.backend = backend = find_backend(provider)
-        options = ort.SessionOptions()
-        options.log_severity_level = _FATAL_ONLY
-        options.intra_op_num_threads = provider.threads or 0
-        options.enable_mem_pattern = False  # Its one block for a whole run comes on top of the first run's memory.
-        entries = {"session.record_ep_graph_assignment_info": "1"}
-        if not provider.spin:
-            entries["session.intra_op.allow_spinning"] = "0"
-        if weights_folder is not None:
-            entries["session.model_external_initializers_file_folder_path"] = weights_folder
-        if backend.full_name != CPU and not provider.allow_fallback:
-            entries["session.disable_cpu_ep_fallback"] = "1"
+        self._provider, self._folder, self._without = provider, weights_folder, without
+        options = self._options(provider.allow_fallback)
         self._trace: TemporaryDirectory[str] | None = None
         self._ran_on_cpu = 0
         if backend.full_name != CPU and provider.allow_fallback:
             # The assignment report omits float16 nodes that fall to the CPU, so the first run is traced.
             self._trace = TemporaryDirectory(ignore_cleanup_errors=True)
             options.enable_profiling, options.profile_file_prefix = True, f"{self._trace.name}/trace"
-        for key, value in entries.items():
-            options.add_session_config_entry(key, value)
         with _as_file_if_large(model) if weights_folder is None else nullcontext(model) as source:
             try:
-                with nullcontext() if backend.full_name == CPU else silenced():
-                    self._session = self._start(source, options, without)
+                self._session = self._start(source, options)
             except Exception as error:  # ONNX Runtime's errors share no base class.
-                raise ProviderError(self._why_not_loaded(error)) from None
+                if "fallback to CPU EP has been explicitly disabled" in str(error):
+                    raise ProviderError(self._why_not_whole(model, source)) from None
+                raise ProviderError(f"{backend.full_name} cannot load this graph: {str(error).strip()}") from None
         if backend.full_name not in self._session.get_providers():
-            raise ProviderError(f"{backend.full_name} is installed, but did not start; check its drivers")
+            raise ProviderError(self._not_started)
         signature = (*self._session.get_inputs(), *self._session.get_outputs())
         self._has_bfloat16 = any(value.type == _BFLOAT16 for value in signature)
 
-    def _start(self, model: bytes | str, options: Any, without: Sequence[str]) -> Any:
-        backend, providers = self.backend, None
-        if backend.plugin_device is not None:
-            options.add_provider_for_devices([backend.plugin_device], backend.options)
-        else:
-            providers = [(backend.full_name, backend.options)]
-        return ort.InferenceSession(
-            model, options, providers=providers, enable_fallback=False, disabled_optimizers=without
-        )
+    def _options(self, allow_fallback: bool) -> Any:
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.intra_op_num_threads = self._provider.threads or 0
+        options.enable_mem_pattern = False  # Its one block for a whole run comes on top of the first run's memory.
+        entries = {"session.record_ep_graph_assignment_info": "1"}
+        if not self._provider.spin:
+            entries["session.intra_op.allow_spinning"] = "0"
+        if self._folder is not None:
+            entries["session.model_external_initializers_file_folder_path"] = self._folder
+            entries["ep.context_file_path"] = str(Path(self._folder, "model.onnx"))  # A binary is sought beside this.
+        if self.backend.full_name != CPU and not allow_fallback:
+            entries["session.disable_cpu_ep_fallback"] = "1"
+        for key, value in entries.items():
+            options.add_session_config_entry(key, value)
+        return options
 
-    def _why_not_loaded(self, error: Exception) -> str:
-        name = self.backend.full_name
-        if "fallback to CPU EP has been explicitly disabled" in str(error):
-            return (
-                f"{name} cannot run every node of this graph, or did not start; "
-                "--allow-fallback (allow_fallback=True) lets the CPU take the rest"
+    def _start(self, model: bytes | str, options: Any) -> Any:
+        backend, providers = self.backend, None
+        with nullcontext() if backend.full_name == CPU else silenced():
+            if backend.plugin_device is not None:
+                options.add_provider_for_devices([backend.plugin_device], backend.options)
+            else:
+                providers = [(backend.full_name, backend.options)]
+            return ort.InferenceSession(
+                model, options, providers=providers, enable_fallback=False, disabled_optimizers=self._without
             )
-        return f"{name} cannot load this graph: {str(error).strip()}"
+
+    @property
+    def _not_started(self) -> str:
+        return f"{self.backend.full_name} is installed, but did not start on {self.backend.device}; check its drivers"
+
+    def _why_not_whole(self, model: bytes, source: bytes | str) -> str:
+        """ONNX Runtime does not say which nodes are left, so the graph is loaded again, with fallback, and not run."""
+        name, options = self.backend.full_name, self._options(allow_fallback=True)
+        left: list[NodeName] = []
+        taken: list[NodeName] = []
+        with suppress(Exception):  # The first error is the one to report.
+            session = self._start(source, options)
+            if name not in session.get_providers():
+                return self._not_started
+            taken, left = _nodes_on(session, name), _nodes_on(session, CPU)
+            if not left:  # Float16 nodes that fall to the CPU are not reported, so they are those that nobody took.
+                options = self._options(allow_fallback=True)
+                options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+                nodes = Counter((node.op_type, node.name) for node in onnx.load_model_from_string(model).graph.node)
+                nodes -= Counter(_nodes_on(self._start(source, options), name))
+                left = [node for node in nodes.elements() if node[0] != "Constant"]
+        hint = "" if taken else ". It takes none, as when it needs static shapes or did not start"
+        return (
+            f"{name} cannot run every node of this graph{_listed(left)}{hint}; "
+            "--allow-fallback (allow_fallback=True) lets the CPU take the rest"
+        )
 
     @property
     def placement(self) -> dict[str, int]:
@@ -114,6 +142,21 @@ class Engine:
         if self._trace is not None:
             self._read_trace(self._trace)
         return dict(zip(outputs, results, strict=True))
+
+
+def _nodes_on(session: Any, provider: str) -> list[NodeName]:
+    parts = (part for part in session.get_provider_graph_assignment_info() if part.ep_name == provider)
+    return [(node.op_type, node.name) for part in parts for node in part.get_nodes()]
+
+
+def _listed(nodes: Sequence[NodeName]) -> str:
+    """One node of each operator comes first. Quantisers only go where the nodes between them go."""
+    nodes = [node for node in nodes if node[0] not in ("QuantizeLinear", "DequantizeLinear")] or nodes
+    firsts = dict(reversed(nodes))
+    ordered = sorted(nodes, key=lambda node: firsts[node[0]] != node[1])
+    names = [f"{operator} {brief(name)}" if name else operator for operator, name in ordered[:_MOST_NODES_NAMED]]
+    more = f" and {len(nodes) - len(names):,} more" * (len(nodes) > len(names))
+    return f": it leaves {', '.join(names)}{more}" if names else ""
 
 
 @contextmanager

@@ -4,19 +4,18 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import onnx
 import onnxruntime as ort
 
 from onnxce.errors import MissingProviderError, brief, choose, whole_number
 from onnxce.files import PathLike, reading
+from onnxce.runtime.devices import OPENVINO, choose_built_in, narrow_type, refuse_number
 from onnxce.runtime.native_output import silenced
-from onnxce.targets import Target, load_target, target_of_provider
+from onnxce.targets import Target, is_built_in, load_target, target_of_provider
 
 CPU = "CPUExecutionProvider"
 MAX_THREADS = 4096
@@ -36,7 +35,7 @@ KNOWN = {
     "cpu": _Known(CPU, "pip install onnxruntime"),
     "cuda": _Known("CUDAExecutionProvider", _REPLACE.format("gpu")),
     "tensorrt": _Known("TensorrtExecutionProvider", _REPLACE.format("gpu") + "; install TensorRT"),
-    "openvino": _Known("OpenVINOExecutionProvider", _REPLACE.format("openvino")),
+    "openvino": _Known(OPENVINO, _REPLACE.format("openvino")),
     "qnn": _Known("QNNExecutionProvider", "pip install onnxruntime-qnn", "onnxruntime_qnn"),
     "webgpu": _Known(
         "WebGpuExecutionProvider",
@@ -85,10 +84,24 @@ class Provider:
         return short_name(self.name)
 
     @property
+    def text_options(self) -> dict[str, str]:
+        return {str(key): str(value) for key, value in self.options.items()}
+
+    @property
     def target(self) -> Target:
-        """The provider's own target, or `portable` for one that has no profile."""
-        known = KNOWN.get(self.short_name)
-        return target_of_provider(known.full_name if known else self.name) or load_target("portable")
+        """The provider's own target. `portable` stands in where it has none, or is set to compute in float16."""
+        known, narrow = KNOWN.get(self.short_name), narrow_type(self.short_name, self.text_options)
+        own = target_of_provider(known.full_name if known else self.name)
+        if own is None or narrow == "float16":
+            return load_target("portable")
+        return own.model_copy(update={"name": f"{own.name}-{narrow}", "precision": narrow}) if narrow else own
+
+    def profile(self, lowered_for: Target) -> Target:
+        """What is true of this device when it runs a graph for that target, which may be another device's."""
+        is_ours = lowered_for.provider is not None and short_name(lowered_for.provider) == self.short_name
+        if is_ours and not is_built_in(lowered_for):  # The user's own profile knows this provider better than ours do.
+            return lowered_for
+        return self.target if self.short_name in KNOWN else lowered_for
 
 
 ProviderLike = Provider | str
@@ -100,6 +113,7 @@ class Backend:
 
     full_name: str
     options: dict[str, str]
+    device: str
     plugin_device: Any = None
     simulated: bool = False
 
@@ -122,19 +136,18 @@ def find_backend(provider: Provider) -> Backend:
     """Locate a provider, or fail with the list of those that are available."""
     name = provider.short_name
     known = KNOWN.get(name)
-    options = {str(key): str(value) for key, value in provider.options.items()}
     library = None
     if provider.library is not None:
         with reading(provider.library, "an execution provider's library") as library:
             _register(known.full_name if known else provider.name, str(library.absolute()))
     elif name in _built_in():
-        return _built_in_backend(_built_in()[name], options, provider.device)
+        return _built_in_backend(_built_in()[name], provider)
     elif known and known.plugin and importlib.util.find_spec(known.plugin):
         library = Path(importlib.import_module(known.plugin).get_library_path())
         _register(known.full_name, str(library))
 
     if devices := _plugin_devices(name):
-        return _plugin_backend(devices, options, provider.device or 0, library)
+        return _plugin_backend(devices, provider.text_options, provider.device or 0, library)
     if provider.library is not None:
         offered = ", ".join(sorted({device.ep_name for device in ort.get_ep_devices()}))
         raise MissingProviderError(
@@ -159,39 +172,12 @@ def _built_in() -> dict[str, str]:
     return {short_name(name): name for name in names}
 
 
-def _built_in_backend(full_name: str, options: dict[str, str], device: int | None) -> Backend:
-    name = short_name(full_name)
-    if full_name == CPU and (options or device):
-        raise MissingProviderError(f"the CPU provider has one device and no options, not {options or device}")
-    defaults = {} if device is None or full_name == CPU else {"device_id": str(device)}
-    if name in ("cuda", "tensorrt"):
-        with silenced():
-            ort.preload_dlls()
-    if name == "openvino":
-        kind = _best_openvino_device()
-        defaults = {"device_type": kind if device is None else f"{kind}.{device}"}
-    return Backend(full_name, defaults | options)
-
-
-@cache
-def _best_openvino_device() -> str:
-    """Its devices cannot be listed, but it does not start on one that is absent."""
-    name = KNOWN["openvino"].full_name
-    for kind in ("NPU", "GPU"):
-        with silenced(), suppress(Exception):  # ONNX Runtime's errors share no base class.
-            providers = [(name, {"device_type": kind})]
-            session = ort.InferenceSession(
-                one_node_model().SerializeToString(), providers=providers, enable_fallback=False
-            )
-            if name in session.get_providers():
-                return kind
-    return "CPU"
-
-
-def one_node_model() -> onnx.ModelProto:
-    """For finding out whether a provider starts."""
-    header = '<ir_version: 7, opset_import: ["": 13]>'
-    return onnx.parser.parse_model(f"{header} probe (float[2, 2] x) => (float[2, 2] y) {{ y = Add(x, x) }}")
+def _built_in_backend(full_name: str, provider: Provider) -> Backend:
+    if full_name == CPU and (provider.options or provider.device):
+        given = provider.text_options or provider.device
+        raise MissingProviderError(f"the CPU provider has one device and no options, not {given}")
+    choice = choose_built_in(provider.short_name, provider.text_options, provider.device, provider.allow_fallback)
+    return Backend(full_name, choice.options, choice.device)
 
 
 def _plugin_devices(name: str) -> list[Any]:
@@ -207,6 +193,8 @@ def _plugin_backend(devices: list[Any], options: dict[str, str], index: int, lib
     if index >= len(devices):
         raise MissingProviderError(f"{full_name} has {len(devices)} device(s), so there is no device {index}")
     device, name = devices[index], short_name(full_name)
+    if name == "webgpu":  # It lists every adapter, but takes the one that the system prefers.
+        refuse_number(name, index)
     simulated = name in ("qnn", "webgpu") and device.device.type == ort.OrtHardwareDeviceType.CPU
     defaults = {}
     if name == "qnn" and not {"backend_path", "backend_type"} & options.keys():
@@ -215,7 +203,11 @@ def _plugin_backend(devices: list[Any], options: dict[str, str], index: int, lib
         defaults["backend_path"] = str(folder / ("QnnHtp.dll" if os.name == "nt" else "libQnnHtp.so"))
     if name == "qnn" and simulated:
         defaults["soc_model"] = "57"  # The simulator's default chip has no floating point.
-    return Backend(full_name, defaults | options, device, simulated)
+    hardware = device.device
+    described = f"{hardware.vendor} {hardware.type.name} {index}".strip()
+    if name == "webgpu" and len(devices) > 1:
+        described = "the GPU that the system prefers"
+    return Backend(full_name, defaults | options, "a simulator" if simulated else described, device, simulated)
 
 
 @cache

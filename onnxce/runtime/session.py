@@ -47,7 +47,7 @@ class Session:
         serialized, folder = serialize_in_place(opened)
         self._lowered = LoweringRecord.of(opened.metadata_props)
         del opened
-        self._breaks_on_empty = chosen.target.has("empty_tensors")
+        self.profile = chosen.profile(self.configuration.target) if self.configuration else chosen.target
         # Older runtimes merge the Pad of a pooled sum into its AveragePool on the CPU, and then refuse the result.
         may_pool = self._lowered is not None or (
             self.configuration is not None and "float64" not in self.configuration.target.types
@@ -58,6 +58,10 @@ class Session:
     def provider(self) -> str:
         """The provider's full name."""
         return self.engine.backend.full_name
+
+    @property
+    def device(self) -> str:
+        return self.engine.backend.device
 
     @property
     def placement(self) -> dict[str, int]:
@@ -81,7 +85,7 @@ class Session:
     def run_unchecked(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Run without checking the inputs, so that a bad label meets the graph's own guards."""
         config = self.configuration
-        if self._breaks_on_empty and config and self.attached_to is None and inputs["input"].size == 0:
+        if self.profile.has("empty_tensors") and config and self.attached_to is None and inputs["input"].size == 0:
             # There is nothing to compute: every output is zero or empty.
             actual = replace(config, shape=inputs["input"].shape)
             declared = {name: actual.output(name) for name in config.outputs}

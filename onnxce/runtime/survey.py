@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from onnxce.errors import ProviderError
-from onnxce.runtime.providers import KNOWN, Provider, installed_names, one_node_model
+from onnxce.runtime.devices import one_node_model
+from onnxce.runtime.providers import KNOWN, Provider, installed_names
 from onnxce.runtime.session import Session
 
 

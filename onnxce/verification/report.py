@@ -26,6 +26,7 @@ class Report:
     precision: str
     target: str | None
     lowering: str | None
+    device: str | None = None
 
     def __bool__(self) -> bool:
         return not self.failures

@@ -11,7 +11,7 @@ from onnxce.configuration import Configuration
 from onnxce.errors import ProviderError, whole_number
 from onnxce.graph.model_files import ModelLike
 from onnxce.numpy_reference import reference
-from onnxce.runtime.providers import ProviderLike, as_provider
+from onnxce.runtime.providers import ProviderLike
 from onnxce.runtime.session import Session
 from onnxce.verification.cases import Case, hard_cases
 from onnxce.verification.comparison import Check, Comparator, unit_of
@@ -46,10 +46,7 @@ def verify(
     whole_number("seed", seed, 0)
     session = Session(model, provider)
     stated = stated_configuration(session, config)
-    ours, device = session.configuration, as_provider(provider).target
-    if ours is not None and (device.provider is None or ours.target.provider == session.provider):
-        device = ours.target  # The user's own profile knows this provider better than ours do.
-    comparator = Comparator(stated.dtype, device)
+    ours, comparator = session.configuration, Comparator(stated.dtype, session.profile)
     own = [] if data is None else own_cases(stated, comparator.precision, data)
     cases = chain(hard_cases(stated, comparator.precision, seed, guards=ours is not None), own)
     return Report(
@@ -61,6 +58,7 @@ def verify(
         precision=comparator.precision,
         target=ours.target.name if ours else None,
         lowering=ours.lowering if ours else None,
+        device=session.device,
     )
 
 
