@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     )
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.evaluation.perplexity import perplexity
-    from onnxce.evaluation.result import Result
+    from onnxce.evaluation.result import Result, StrictError
     from onnxce.exporters.attach import attach
     from onnxce.exporters.export import export
     from onnxce.exporters.replacing.lower import lower
@@ -41,6 +41,7 @@ __all__ = [
     "Report",
     "Result",
     "Session",
+    "StrictError",
     "Target",
     "UnsupportedError",
     "attach",
@@ -62,6 +63,7 @@ _HOMES = {
     "Report": "verification.report",
     "Result": "evaluation.result",
     "Session": "runtime.session",
+    "StrictError": "evaluation.result",
     "Target": "targets",
     "attach": "exporters.attach",
     "evaluate": "evaluation.evaluate",

@@ -3,13 +3,16 @@
 import importlib
 import inspect
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, TypeVar
 
 _Dataclass = TypeVar("_Dataclass")
+_collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
 class OnnxceError(Exception):
@@ -42,6 +45,22 @@ class OnnxceWarning(UserWarning):
 
 class OnnxceNote(OnnxceWarning):
     """Says what was taken, where the model settled a question. The command line calls it a note."""
+
+
+def warn(message: str, stacklevel: int = 4) -> None:
+    """An `OnnxceWarning` that the result in the making keeps too, whatever Python's filters do with it."""
+    if (collected := _collected.get()) is not None and message not in collected:
+        collected.append(message)
+    warnings.warn(message, OnnxceWarning, stacklevel=stacklevel + 1)
+
+
+@contextmanager
+def collecting_warnings(collected: list[str]) -> Iterator[list[str]]:
+    token = _collected.set(collected)
+    try:
+        yield collected
+    finally:
+        _collected.reset(token)
 
 
 def brief(value: object) -> str:

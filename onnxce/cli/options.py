@@ -101,6 +101,12 @@ class ProviderFlags(Flags):
         options = key_values("--provider-option", self.provider_option)
         return Provider(name or self.provider or "cpu", options, self.provider_library, self.allow_fallback)
 
+    def other(self, name: str) -> "Provider":
+        """A second provider. The options and the library are the first one's alone."""
+        from onnxce.runtime.providers import Provider
+
+        return Provider(name, allow_fallback=self.allow_fallback)
+
 
 def key_values(flag: str, items: list[str] | None) -> dict[str, str]:
     pairs = {}

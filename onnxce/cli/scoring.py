@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from typer import Exit, Option
+
 from onnxce.cli.options import Json, Logits, NoFuse, ProviderFlags, ReportFile, text
 from onnxce.cli.terminal import say, show_json, show_table
 from onnxce.reports.figures import CLASS_HEADINGS, class_rows, headline
@@ -20,12 +22,15 @@ _MOST_CLASSES_SHOWN = 20
 @dataclass
 class ScoringFlags(ProviderFlags):
     baseline: Annotated[Path | None, text("Compare with this model: KL, agreement, change in loss.", "MODEL")] = None
+    baseline_provider: Annotated[str | None, text("Run the baseline there; without one, the model itself.")] = None
     batch_size: Annotated[int | None, text("Examples in a batch (default: to suit the data).", "N")] = None
     top_k: Annotated[int, text("The k of top-k accuracy (default 5).", "N")] = 5
     logits: Logits = None
     baseline_logits: Annotated[str | None, text("The same in the baseline, if its name differs.")] = None
     target: Annotated[str | None, text("What the loss is lowered for (default: the provider's).")] = None
     no_fuse: NoFuse = False
+    no_check: Annotated[bool, Option("--no-check", help="Skip the trials of the device.")] = False
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 if there is a warning.")] = False
     save_rows: Annotated[Path | None, text("Write each row's loss.", "FILE.npy")] = None
     workers: Annotated[int | None, text("Local processes; devices go as --provider cuda:0,cuda:1.", "N")] = None
     threads: Annotated[int | None, text("CPU threads for each session (default: every core).", "N")] = None
@@ -54,16 +59,19 @@ class ScoringFlags(ProviderFlags):
         providers = [replace(self.choose(name), threads=self.threads) for name in (self.provider or "cpu").split(",")]
         same = ("batch_size", "top_k", "logits", "baseline_logits", "target", "save_rows", "workers", "scheduler")
         options = {key: getattr(self, key) for key in (*same, "checkpoint")}
+        options |= {"provider": providers, "fuse": not self.no_fuse, "check": not self.no_check}
+        if self.baseline_provider is not None:
+            options["baseline_provider"] = replace(self.other(self.baseline_provider), threads=self.threads)
         try:
             with _progress_bar() as progress:
-                result = job(
-                    opened, baseline=baseline, provider=providers, fuse=not self.no_fuse, progress=progress, **options
-                )
+                result = job(opened, baseline=baseline, progress=progress, **options)
         except UnsavedError as error:
             if error.result is not None:
                 self._deliver(error.result, model)
             raise
         self._deliver(result, model)
+        if self.strict and result["warnings"]:
+            raise Exit(1)
 
     def _deliver(self, result: "Result", model: Path) -> None:
         """The figures come first, and neither they nor the report are lost with the other."""

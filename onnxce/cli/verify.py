@@ -106,6 +106,7 @@ def _show_report(report: "Report") -> None:
     if report.lowering:
         say(f"graph: {report.dtype}, target {report.target}, lowering {report.lowering}")
     say(f"nodes: {describe_placement(report.placement, report.simulated)}")
+    say(f"device: {report.device}")
     say(f"held to the {report.tolerance_note}")
     if report.advice:
         say(report.advice)

@@ -39,8 +39,9 @@ def evaluate(
         loss: By default, the mean cross-entropy of logits.
         label: The name of the labels' array, if it is not `label` or `labels`.
         shift: Score each position against the next position's label.
-        options: `provider`, `baseline`, `batch_size`, `top_k`, `logits`, `baseline_logits`, `target`, `fuse`,
-            `save_rows`, `workers`, `scheduler`, `checkpoint` and `progress`; docs/evaluation.md explains them.
+        options: `provider`, `baseline`, `baseline_provider`, `batch_size`, `top_k`, `logits`, `baseline_logits`,
+            `target`, `fuse`, `check`, `strict`, `save_rows`, `workers`, `scheduler`, `checkpoint` and `progress`;
+            docs/evaluation.md explains them.
     """
     chosen, loss = from_keywords(Options, options), _checked(Loss() if loss is None else loss)
     setup = Setup(chosen, model, loss, shift)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from onnxce.errors import InputError, blaming, whole_number
+from onnxce.errors import InputError, blaming, collecting_warnings, whole_number
 from onnxce.evaluation.model.feeding import data_inputs
 from onnxce.evaluation.model.model_file import Model, ModelFile
 from onnxce.evaluation.model.scoring_graph import Scoring
@@ -24,12 +24,15 @@ class Options:
     Args:
         provider: Where to run. Several, such as `["cuda:0", "cuda:1"]`, get a worker each.
         baseline: A model to compare with, such as the original of a quantised one.
+        baseline_provider: Where the baseline runs, if elsewhere. Without a baseline, the model itself runs there.
         batch_size: By default the model's own, or one that suits the data.
         top_k: The k of `top_k_accuracy`.
         logits: The tensor that holds the class scores, where the model has several candidates.
         baseline_logits: The same in the baseline, if its name there differs.
         target: What the loss is lowered for; by default the provider's own target.
         fuse: False keeps the model's last layer apart from the loss.
+        check: False skips the trials of a device against the CPU and NumPy.
+        strict: Raise a `StrictError`, which has the result, if there was a warning.
         save_rows: An .npy file for each position's loss.
         workers: How many local processes share the work.
         scheduler: The address of a Dask cluster to share the work instead.
@@ -50,6 +53,9 @@ class Options:
     scheduler: str | None = None
     checkpoint: PathLike | None = None
     progress: Callable[[int, int | None], None] | None = None
+    baseline_provider: ProviderLike | None = None
+    check: bool = True
+    strict: bool = False
 
     def __post_init__(self) -> None:
         whole_number("top_k", self.top_k, 1, MAX_TOP_K)
@@ -93,15 +99,22 @@ class Setup:
 
     def __init__(self, options: Options, model: ModelLike | ModelFile, loss: Loss, shift: bool) -> None:
         self.options = options
-        target = options.providers[0].target if options.target is None else load_target(options.target)
-        self.scoring = Scoring(loss, target, options.fuse)
+        provider, other = options.providers[0], options.baseline_provider
+        target = provider.target if options.target is None else load_target(options.target)
+        self.scoring = Scoring(loss, target, provider.profile(target), options.fuse, options.check)
+        other = None if other is None else as_provider(other)
+        self.baseline_provider = None if other is None or (other,) == options.providers else other
         self.logits = options.logits, options.baseline_logits or options.logits
-        self.model, self.baseline = Model(model, self.logits[0], loss, shift), None
-        if options.baseline is not None:
-            with blaming("the baseline"):
-                self.baseline = Model(options.baseline, self.logits[1], loss, shift, is_baseline=True)
+        with collecting_warnings([]) as self.warnings:
+            self.model = Model(model, self.logits[0], loss, shift)
+            self.baseline = None if other is None else self.model
+            if options.baseline is not None:
+                with blaming("the baseline"):
+                    self.baseline = Model(options.baseline, self.logits[1], loss, shift, is_baseline=True)
         self.models = [each for each in (self.model, self.baseline) if each is not None]
-        self.is_on_cpu = options.providers[0].short_name == "cpu"
+        self.is_on_cpu = provider.is_cpu and (other is None or other.is_cpu)
+        elsewhere = self.baseline_provider
+        self.is_static = self.scoring.is_static or (elsewhere is not None and self.scoring.on(elsewhere).is_static)
 
     def input_names(self, with_own_labels: bool = False) -> tuple[str, ...]:
         """What the data must provide, and if asked also the label inputs of the models' own losses."""
@@ -112,7 +125,7 @@ class Setup:
     def can_regroup(self) -> bool:
         """Whether examples give the same figures, and need no other graph, in batches of any size."""
         rigid = (model.fixed_batch_size or model.mixes_examples for model in self.models)
-        return not self.scoring.is_static and not any(rigid)
+        return not self.is_static and not any(rigid)
 
     def batch_size(self, suitable: int) -> int:
         fixed, asked = (

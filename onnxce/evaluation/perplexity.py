@@ -65,7 +65,7 @@ def perplexity(
     stride = (
         context // 2 if stride is None else whole_number(f"the stride, with context {context},", stride, 1, context)
     )
-    padded_length = fixed_length or (context if setup.scoring.is_static else None)
+    padded_length = fixed_length or (context if setup.is_static else None)
     bos_id = _bos_id(bos, words, notes)
     format = WindowFormat(_roles(specs), context, stride, padded_length, bos_id)
     with ExitStack() as resources:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from onnxce.errors import InputError
+from onnxce.errors import InputError, OnnxceError
 
 
 class Result(dict[str, Any]):
@@ -21,3 +21,14 @@ class UnsavedError(InputError):
     def __init__(self, message: str, result: Result | None = None) -> None:
         super().__init__(message)
         self.result = result
+
+
+class StrictError(OnnxceError):
+    """An evaluation with `strict=True` finished, with this `result`, but gave warnings."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return f"with strict, a warning is a failure: {'; '.join(self.result['warnings'])}"

@@ -161,3 +161,13 @@ def drop_unused(model: ir.Model, keep: Collection[ir.Value] = ()) -> None:
                 del graph.initializers[name]
 
     prune(model.graph)
+
+
+def drop_unused_inputs(model: ir.Model) -> list[str]:
+    """Returns the inputs that are left. With an unused one, OpenVINO binds the others by their old positions."""
+    drop_unused(model)
+    fed = [value for value in model.graph.inputs if not value.is_initializer()]
+    unused = [value for value in fed if not is_used(value)]
+    for value in unused:
+        model.graph.inputs.remove(value)
+    return [str(value.name) for value in fed if value not in unused]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxce.errors import InputError, OnnxceNote, OnnxceWarning
+from onnxce.errors import InputError, OnnxceNote, warn
 from onnxce.graph.activations import GIVES, Activation, activation_behind, rearranged, way_back
 from onnxce.graph.builder import Builder, fixed, is_standard, operand, shape_of
 from onnxce.graph.host import inline_functions_with, origin, upstream
@@ -77,7 +77,7 @@ def find_scores(
 
 def say_what_was_taken(model: ir.Model, scores: Scores, loss: Loss, shift: bool, whose: str = "the model") -> None:
     for message in _doubts(model, scores, loss, shift):
-        warnings.warn(f"{whose}{message}", OnnxceWarning, stacklevel=5)
+        warn(f"{whose}{message}", stacklevel=5)
     if scores.activation is not None:
         note = f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.name!r}"
         warnings.warn(note, OnnxceNote, stacklevel=5)

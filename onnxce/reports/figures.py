@@ -89,6 +89,14 @@ def _throughput(result: Figures) -> str:
     return f"{speed} over {result['seconds']:.1f} s{resumed}"
 
 
+def _device(result: Figures, whose: str = "") -> str:
+    device, kl = result[f"{whose}device"], result.get(f"{whose}device_kl")
+    if result[f"{whose}provider"] == "CPUExecutionProvider":
+        return str(device)
+    check = "unchecked" if kl is None else f"{whose}device_kl {number(kl, 3)} from the CPU on the first batch"
+    return f"{device} of {result[f'{whose}provider']}; {check}"
+
+
 # For each key that a result may have: the name of its line, and the line's text.
 _HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "perplexity": ("perplexity", lambda result: number(result["perplexity"])),
@@ -106,6 +114,9 @@ _HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "batch_size": ("batch size", lambda result: number(result["batch_size"])),
     "rows_per_second": ("throughput", _throughput),
     "placement": ("nodes", lambda result: describe_placement(result["placement"], result["simulated"])),
+    "loss_placement": ("loss ran", lambda result: f"apart, {describe_placement(result['loss_placement'], False)}"),
+    "device": ("device", _device),
+    "baseline_device": ("baseline's device", lambda result: _device(result, "baseline_")),
     "head": ("head", lambda result: result["head"]),
 }
 

@@ -42,7 +42,7 @@ def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: st
     if isinstance(result, Report):
         write_verification([Trial.of(result)], path, subject)
         return
-    sections = [_Section("Figures", rows=figures.headline(result))]
+    sections = [*_warnings(result), _Section("Figures", rows=figures.headline(result))]
     shown = [key for key in _SECTIONS if key in result and _BETTER_SHOWN_BY.get(key) not in result]
     sections += [_SECTIONS[key](result[key]) for key in shown]
     _write(path, "Perplexity" if "perplexity" in result else "Evaluation", subject, sections)
@@ -57,6 +57,11 @@ def write_verification(trials: Sequence[Trial], path: PathLike, subject: str) ->
     for lowering, report in reports.items():
         sections.append(_Section(lowering, report.verdict, "", figures.CHECK_HEADINGS, figures.check_rows(report)))
     _write(path, f"Verification {'passed' if all_right(trials) else 'FAILED'}", subject, sections)
+
+
+def _warnings(result: Mapping[str, Any]) -> list[_Section]:
+    rows = [("warning", message) for message in result.get("warnings", ())]
+    return [_Section("Warnings", rows=rows)] if rows else []
 
 
 def _classes(classes: Sequence[Mapping[str, Any]]) -> _Section:

@@ -84,6 +84,10 @@ class Provider:
         return short_name(self.name)
 
     @property
+    def is_cpu(self) -> bool:
+        return self.short_name == "cpu"
+
+    @property
     def text_options(self) -> dict[str, str]:
         return {str(key): str(value) for key, value in self.options.items()}
 

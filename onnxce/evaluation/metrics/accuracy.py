@@ -50,8 +50,8 @@ class Calibration(Metric):
     calibration: Array = total()
 
     def update(self, scored: Scored) -> None:
-        sure = scored.of(confidence).astype(np.float64)
-        scaled = np.fmax(np.minimum(sure * CALIBRATION_BINS, CALIBRATION_BINS), 1)  # A NaN gets a bin too.
+        sure = scored.confidence
+        scaled = np.fmax(sure * CALIBRATION_BINS, 1)
         bins = np.ceil(scaled, out=scaled).astype(np.int8)
         count, right = _counts(bins, CALIBRATION_BINS + 1, scored.correct)
         self.calibration += np.array([count, np.bincount(bins, sure, CALIBRATION_BINS + 1), right])[:, 1:]

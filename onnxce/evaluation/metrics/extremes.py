@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxce.divergence import SOUND_KL
 from onnxce.dtypes import Array
 from onnxce.evaluation.metrics.baseline import kl_of
 from onnxce.evaluation.metrics.metric import KEPT_RECORDS, Figures, Metric, Record, ranking
@@ -34,18 +35,29 @@ class WorstPositions(_Ranking):
 
     def warnings(self, result: Mapping[str, Any]) -> Iterator[str]:
         if math.isinf(result["loss"]):
-            first = self.worst_rows[0]
-            place = f"{first['file']}, row {first['row']}" + f", position {first['position']}" * bool(first["position"])
-            yield f"the loss is not finite at {place}: its label has probability 0"
+            yield f"the model's loss is not finite at {_place(self.worst_rows[0])}: its label has probability 0"
 
 
 @dataclass
 class Disagreements(_Ranking):
+    """`of_devices` says that the baseline is the model itself, on another provider."""
+
     name, needs, needs_of_baseline = "disagreements", (prediction, confidence, kl), (prediction,)
+    of_devices: bool = False
     disagreements: list[Record] = ranking()
 
     def update(self, scored: Scored) -> None:
         self.disagreements += _highest(scored, kl_of(scored))
+
+    def warnings(self, result: Mapping[str, Any]) -> Iterator[str]:
+        mean, worst = result.get("kl", 0), _place(self.disagreements[0])
+        if math.isinf(mean):
+            yield f"KL is not finite at {worst}: the model gives probability 0 to a class that the baseline does not"
+        elif self.of_devices and mean > SOUND_KL:
+            yield (
+                f"the two providers disagree on this model: kl is {mean:.3g}, and a sound model stays below "
+                f"{SOUND_KL}; it is highest at {worst}; `onnxce diff` names the node at fault"
+            )
 
 
 @dataclass
@@ -66,6 +78,10 @@ class DisagreeingPassages(_Ranking):
         self.disagreeing_passages += _passages(scored, kl_of(scored))
 
 
+def _place(record: Record) -> str:
+    return f"{record['file']}, row {record['row']}" + f", position {record['position']}" * bool(record["position"])
+
+
 def _highest(scored: Scored, score: Array) -> list[Record]:
     least = np.partition(score, -KEPT_RECORDS)[-KEPT_RECORDS] if len(score) > KEPT_RECORDS else -math.inf
     candidates = np.flatnonzero(score >= least)
@@ -75,7 +91,7 @@ def _highest(scored: Scored, score: Array) -> list[Record]:
         "loss": scored.loss,
         "label": scored.label,
         "prediction": scored.of(prediction),
-        "confidence": scored.of(confidence),
+        "confidence": scored.confidence,
     }
     if scored.baseline is not None:
         columns["baseline_prediction"] = scored.baseline.of(prediction)

@@ -1,8 +1,8 @@
-"""Refusing a batch whose labels or losses are not usable, with the row at fault."""
+"""Refusing a batch whose labels are not usable, with the row at fault."""
 
 import numpy as np
 
-from onnxce.dtypes import Array, first_position, is_float
+from onnxce.dtypes import Array
 from onnxce.errors import InputError, InputTypeError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.loss import Loss
@@ -90,27 +90,3 @@ def refuse_other_shape(loss: Loss, batch: Batch, expected: tuple[int, ...], actu
     if actual != expected:
         checked_label(loss, batch, actual)
         raise InputError(f"from row {batch.rows[0]}, the logits have shape {actual}, not the expected {expected}")
-
-
-def _has_nan(array: Array) -> bool:
-    """The maximum is the quickest pass, but for 16-bit types, which NumPy converts one by one."""
-    return bool(np.isnan(array if array.itemsize < 4 else array.max(initial=0)).any())
-
-
-def refuse_nan(batch: Batch, counts: Array, loss: Array, mass: Array | None, input_kind: str) -> None:
-    """A device may lose a NaN, so the data is checked as well as the loss."""
-    for name, array in (*batch.arrays.items(), ("the labels", batch.label)):
-        if is_float(array.dtype) and _has_nan(array):
-            spoilt = np.isnan(array).reshape(len(array), -1).any(axis=1) & counts.reshape(len(array), -1).any(axis=1)
-            if spoilt.any():
-                raise InputError(f"there is a NaN in {name} at row {batch.rows[np.argmax(spoilt)]}")
-    if _has_nan(loss):
-        example, *index = first_position(np.isnan(loss))
-        raise InputError(
-            f"the loss is NaN at {batch.describe(example, index)}: "
-            f"the model's output there is NaN, infinite or not {input_kind}"
-        )
-    # The loss of probabilities reads the label's class alone, but their sum reads every class.
-    if input_kind != "logits" and mass is not None and (spoilt := np.isnan(mass) & counts).any():
-        example, *index = first_position(spoilt)
-        raise InputError(f"there is a NaN in the model's output at {batch.describe(example, index)}")

@@ -1,6 +1,7 @@
 """From a model to a session on a provider: with the loss attached, or alone for a trial."""
 
 import gc
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,17 +10,21 @@ import onnx_ir as ir
 from onnxce.dtypes import Array
 from onnxce.evaluation.model.logits_shape import Sizes, named_sizes
 from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.scoring_graph import Scoring, ScoringGraph
+from onnxce.evaluation.model.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.exporters.schedule.plan import FUSED
-from onnxce.graph.host import drop_unused, fix_dimensions
+from onnxce.graph.builder import dtype_of
+from onnxce.graph.host import drop_unused_inputs, fix_dimensions
 from onnxce.graph.model_files import serialize_in_place
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider
 
 
 class Compiled:
-    """The scoring graph, loaded. On a static target it takes just the shapes of `inputs`."""
+    """The scoring graph, loaded. On a static target it takes just the shapes of `inputs`.
+
+    A provider takes no node beside a precompiled model, so there the loss gets a second session on the same device.
+    """
 
     def __init__(
         self,
@@ -32,12 +37,15 @@ class Compiled:
         baseline_dtype: str | None,
     ) -> None:
         edited, logits = _for_inputs(model, scoring, inputs)
+        self._model_alone = _ModelAlone(edited, logits, provider) if model.is_precompiled else None
+        if self._model_alone is not None:
+            edited, logits = scores_alone(dtype_of(logits), logits_shape, scoring.target.opset)
         self.graph = graph = ScoringGraph(edited, logits, logits_shape, scoring, measurements, baseline_dtype)
-        if scoring.is_static and provider.short_name != "cpu":
+        if scoring.check and not provider.is_cpu:
             from onnxce.evaluation.model.device_check import check_device  # It brings the verifier with it.
 
             check_device(scoring, logits_shape, graph.config.dtype, graph.config.opset, provider)
-        self._taken = _drop_unused(edited)
+        self._taken = drop_unused_inputs(edited)
         serialized, folder = serialize_in_place(edited)
         if not scoring.is_static:  # No other shape will need a graph of its own.
             model.file.release()
@@ -47,27 +55,42 @@ class Compiled:
         self._engine = Engine(serialized, provider, folder)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        if self._model_alone is not None:
+            inputs = {**inputs, SCORES: self._model_alone.run(inputs)}
         return self._engine.run(list(self.graph.outputs.values()), {name: inputs[name] for name in self._taken})
 
     def conditions(self) -> dict[str, Any]:
         """Where and how it runs."""
-        return {
-            "provider": self._engine.backend.full_name,
-            "simulated": self._engine.backend.simulated,
-            "placement": self._engine.placement,
+        backend, placement = self._engine.backend, self._engine.placement
+        conditions = {
+            "provider": backend.full_name,
+            "device": backend.device,
+            "simulated": backend.simulated,
+            "placement": placement,
             "target": self.graph.config.target.name,
             "fused": self.graph.head == FUSED,
             "head": self.graph.head,
         }
+        if self._model_alone is None:
+            return conditions
+        both = Counter(self._model_alone.engine.placement) + Counter(placement)
+        return conditions | {"placement": dict(both), "loss_placement": placement, "head": "plain: it is precompiled"}
+
+
+class _ModelAlone:
+    def __init__(self, edited: ir.Model, logits: ir.Value, provider: Provider) -> None:
+        edited.graph.outputs.append(logits)
+        self._taken, self._logits = drop_unused_inputs(edited), str(logits.name)
+        serialized, folder = serialize_in_place(edited)
+        self.engine = Engine(serialized, provider, folder)
+
+    def run(self, inputs: Mapping[str, Array]) -> Array:
+        return self.engine.run([self._logits], {name: inputs[name] for name in self._taken})[self._logits]
 
 
 def trial_run(model: Model, scoring: Scoring, provider: Provider, inputs: Mapping[str, Array]) -> Array:
     """The logits of the model alone."""
-    edited, logits = _for_inputs(model, scoring, inputs)
-    edited.graph.outputs.append(logits)
-    serialized, folder = serialize_in_place(edited)
-    (values,) = Engine(serialized, provider, folder).run([str(logits.name)], inputs).values()
-    return values
+    return _ModelAlone(*_for_inputs(model, scoring, inputs), provider).run(inputs)
 
 
 def _for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> tuple[ir.Model, ir.Value]:
@@ -78,13 +101,3 @@ def _for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> 
             if value.name in inputs:
                 value.shape = ir.Shape(inputs[str(value.name)].shape)
     return edited, logits
-
-
-def _drop_unused(model: ir.Model) -> list[str]:
-    """Returns the inputs that are left. With an unused one, OpenVINO binds the others by their old positions."""
-    drop_unused(model)
-    fed = [value for value in model.graph.inputs if not value.is_initializer()]
-    for value in fed:
-        if not value.uses():
-            model.graph.inputs.remove(value)
-    return [str(value.name) for value in fed if value.uses()]

@@ -5,13 +5,11 @@ from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
-import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array
 from onnxce.errors import ProviderError
-from onnxce.evaluation.model.scoring_graph import Scoring, ScoringGraph
-from onnxce.graph.builder import Builder
+from onnxce.evaluation.model.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
 from onnxce.graph.host import drop_unused
 from onnxce.graph.model_files import serialize_in_place
 from onnxce.loss import Loss
@@ -28,14 +26,13 @@ _DISTINCT_POSITIONS, _DISTINCT_ELEMENTS = 256, 2**22
 @lru_cache(maxsize=8)  # A baseline usually has the same shape.
 def check_device(scoring: Scoring, shape: tuple[int, ...], dtype: str, opset: int, provider: Provider) -> None:
     """Refuse a device that gets any position's loss wrong on ordinary logits of this shape."""
-    graph = ir.Graph([], [], nodes=[], name="device_check", opset_imports={"": opset})
-    model = ir.Model(graph, ir_version=8)
-    added = ScoringGraph(model, Builder(graph, opset).input("scores", dtype, shape), shape, scoring)
+    model, logits = scores_alone(dtype, shape, opset)
+    added = ScoringGraph(model, logits, shape, scoring)
     drop_unused(model)
-    comparator = Comparator(dtype, provider.target)
+    comparator = Comparator(dtype, scoring.device)
     scores, label, want = _sample(added.config, shape, comparator.precision)
     engine = Engine(serialize_in_place(model)[0], provider)
-    (got,) = engine.run([added.outputs["loss"]], {"scores": scores} | added.feed(label)).values()
+    (got,) = engine.run([added.outputs["loss"]], {SCORES: scores} | added.feed(label)).values()
     check = comparator.compare("ordinary", "loss", got.ravel(), want / added.loss_unit)
     if not check.passed:
         raise ProviderError(

@@ -17,6 +17,11 @@ def prediction(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
     return predicted.op.ArgMax(predicted.scores, axis=predicted.classes.axis, name="prediction")
 
 
+def peak(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
+    """The largest score, which shows an overflow."""
+    return predicted.peak
+
+
 def confidence(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
     """The probability of the likeliest class."""
     assert isinstance(predicted, Primitive)
@@ -56,5 +61,7 @@ def kl(predicted: Distribution, baseline: Sequence[ir.Value]) -> ir.Value:
 
 
 def log_prob(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
-    """One value for each class, which the baseline hands to the model."""
+    """One value for each class, for comparing two models or two devices."""
+    if predicted.config.loss.input_kind == "probs":
+        return predicted.minus_infinity_if_unbounded(predicted.log_prob)
     return predicted.log_prob

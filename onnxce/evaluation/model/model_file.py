@@ -16,6 +16,7 @@ from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import widest_tensor
 from onnxce.graph.model_files import ModelLike, read_model, weight_files
 from onnxce.graph.own_loss import label_inputs, remove_own_loss
+from onnxce.graph.precompiled import compiled_parts
 from onnxce.graph.scores import find_scores, say_what_was_taken
 from onnxce.graph.signature import input_specs
 from onnxce.loss import Loss
@@ -39,7 +40,8 @@ class ModelFile:
         """Not to be edited; `clone` shares its weights."""
         if self._parsed is None:
             self._parsed = read_model(self._source)
-            check_host(self._parsed)
+            if not compiled_parts(self._parsed):  # Its loss is a graph of its own.
+                check_host(self._parsed)
         return self._parsed
 
     def release(self) -> None:
@@ -71,6 +73,8 @@ class Model:
         self.fixed_batch_size = fixed_size(self.inputs, 0)
         # Whether an example's figures depend on the others in its batch.
         self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in graph.all_nodes())
+        self.has_float16 = any(value.dtype == ir.DataType.FLOAT16 for value in all_values(graph))
+        self.is_precompiled = bool(compiled_parts(parsed))
         weights = map(ir.convenience.get_const_tensor, all_values(graph))
         self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.measurements import log_prob, prediction
+from onnxce.evaluation.model.measurements import confidence, log_prob, prediction
 from onnxce.exporters.losses.positions import Measurement
 
 
@@ -17,6 +17,7 @@ class Scored:
     """`counts` marks the positions that are not ignored. Properties give one value for each of those, in order.
 
     `soft_label` has its classes last. `baseline` is the same batch as the baseline scored it.
+    A batch that also ran on the CPU has `device_kl`, and a `finding` if that calls for a warning.
     """
 
     batch: Batch
@@ -24,7 +25,9 @@ class Scored:
     figures: dict[str, Array]
     classes: int
     soft_label: Array | None
-    baseline: "Scored | None"
+    baseline: "Scored | None" = None
+    device_kl: float | None = None
+    finding: str | None = None
 
     @cached_property
     def count(self) -> int:
@@ -47,6 +50,11 @@ class Scored:
     @cached_property
     def correct(self) -> Array:
         return np.asarray(self.of(prediction) == self.label)
+
+    @cached_property
+    def confidence(self) -> Array:
+        """Rounding, or probabilities that do not sum to 1, can leave it beyond 1."""
+        return np.asarray(np.clip(self.of(confidence), 0, 1), np.float64)
 
     def of(self, measurement: Measurement) -> Array:
         """A measurement that the metric names in its `needs`."""

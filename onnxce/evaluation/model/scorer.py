@@ -4,19 +4,21 @@ import threading
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from onnxce.dtypes import Array
+from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.checks import checked_label, refuse_nan, refuse_other_shape
+from onnxce.evaluation.model.checks import checked_label, refuse_other_shape
 from onnxce.evaluation.model.compiling import Compiled, trial_run
 from onnxce.evaluation.model.feeding import Feeder
 from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes, named_sizes
-from onnxce.evaluation.model.measurements import mass
+from onnxce.evaluation.model.measurements import log_prob, mass, peak
 from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.non_finite import broken_positions, cause_in_model, refuse_nan_in_data
+from onnxce.evaluation.model.on_device import Witness
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scoring_graph import GRID, Scoring
 from onnxce.exporters.losses.positions import Measurement
@@ -24,13 +26,30 @@ from onnxce.runtime.providers import Provider
 
 
 class Scorer:
-    """The graph is compiled at the first batch, whose shapes settle what the model leaves open."""
+    """The graph is compiled at the first batch, whose shapes settle what the model leaves open.
+
+    `whose` is what messages call the model.
+    """
 
     def __init__(
-        self, model: Model, scoring: Scoring, measurements: tuple[Measurement, ...], provider: Provider, batch_size: int
+        self,
+        model: Model,
+        scoring: Scoring,
+        measurements: tuple[Measurement, ...],
+        provider: Provider,
+        batch_size: int,
+        whose: str = "the model",
     ) -> None:
         scoring = replace(scoring, loss=replace(scoring.loss, input_kind=model.input_kind))
-        self._model, self._scoring, self._provider = model, scoring, provider
+        self._model, self._scoring, self._provider, self._whose = model, scoring, provider, whose
+        self._witness: Witness | None = None
+        if not provider.is_cpu:
+            cpu = Provider(threads=provider.threads, spin=provider.spin)
+            on_cpu = partial(Scorer, model, scoring.on(cpu), (mass, log_prob), cpu, batch_size, whose)
+            self._witness = Witness(lambda batch: on_cpu().score(batch), whose, provider.short_name, scoring.device)
+        # The graph that is checked is the very one that gives the figures, so it has `log_prob` for every batch.
+        for_trial = [log_prob] if scoring.check and not provider.is_cpu else []
+        measurements = tuple(dict.fromkeys([*measurements, peak, *for_trial]))
         self._compile = partial(Compiled, model, scoring, measurements, provider)
         self._feeder = Feeder(model.inputs, model.notes)
         self._padded_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
@@ -41,17 +60,19 @@ class Scorer:
         self._conditions: dict[str, Any] | None = None
         self._loading = threading.Lock()
 
-    def score(self, batch: Batch, baseline: Scored | None = None) -> Scored:
+    def score(self, batch: Batch, baseline: Array | None = None, is_trial: bool = False) -> Scored:
+        """`baseline` is a baseline's `log p`, for the graph to compare with. A trial runs on the CPU too."""
+        if is_trial and self._scoring.check and self._witness is not None:
+            return self._witness.trial(batch, partial(self.score, batch, baseline), self._model.input_kind == "logits")
         loss, examples = self._scoring.loss, len(batch.label)
         padded = batch.padded(self._padded_size or examples)
         inputs = self._feeder.inputs(padded)
         with self._loading:
             shape = self._logits_shape.of(padded, named_sizes(self._model.inputs, inputs), partial(self._try, padded))
         label, axis = checked_label(loss, padded, shape), loss.class_axis(shape)
-        log_prob = None if baseline is None else baseline.take_log_prob()
         try:
-            compiled = self._compiled_to_fit(inputs, shape, log_prob)
-            results = compiled.run(inputs | compiled.graph.feed(label, log_prob, int(batch.rows[0])))
+            compiled = self._compiled_to_fit(inputs, shape, baseline)
+            results = compiled.run(inputs | compiled.graph.feed(label, baseline, int(batch.rows[0])))
         except ProviderError:
             with suppress(ProviderError), self._loading:  # A stale declaration is the cause to name, if there is one.
                 refuse_other_shape(loss, padded, shape, (len(label), *self._try(padded)))
@@ -66,9 +87,24 @@ class Scorer:
         figures, label = {name: values[:examples] for name, values in figures.items()}, label[:examples]
         classes = label if not loss.soft_label else label > 0.5 if loss.binary else label.argmax(axis)
         counts = np.full(classes.shape, True) if loss.soft_label else classes != loss.ignore_index
-        refuse_nan(batch, counts, figures["loss"], figures.get(mass.__name__), loss.input_kind)
+        refuse_nan_in_data(batch, counts)
+        broken = counts & broken_positions(figures, loss.input_kind, self._scoring.device)
+        if self._witness is not None:
+            self._witness.refuse_what_is_not_finite(batch, broken, counts & np.isinf(figures["loss"]))
+        elif broken.any():
+            self._refuse(batch, first_position(broken), inputs, axis)
         soft_label = np.moveaxis(label, axis, -1) if loss.soft_label and not loss.binary else None
-        return Scored(batch, counts, figures | {"label": classes}, compiled.graph.classes, soft_label, baseline)
+        return Scored(batch, counts, figures | {"label": classes}, compiled.graph.classes, soft_label)
+
+    def _refuse(self, batch: Batch, place: tuple[int, ...], inputs: dict[str, Array], axis: int) -> NoReturn:
+        """The model alone is run again, to see what is wrong with its scores."""
+        loss, (example, *index) = self._scoring.loss, place
+        with self._loading:
+            scores = trial_run(self._model, self._scoring, self._provider, inputs)
+        own = {name: array[example] for name, array in batch.arrays.items()}
+        scores = (scores if loss.binary else np.moveaxis(scores, axis, -1))[place]
+        cause = cause_in_model(self._whose, scores, own, loss.input_kind, self._model.has_float16)
+        raise InputError(f"the loss is NaN at {batch.describe(example, index)}: {cause}")
 
     def conditions(self) -> dict[str, Any]:
         """Where and how the last batch ran."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx_ir as ir
@@ -18,22 +18,30 @@ from onnxce.exporters.ops.limits import needs_static_shapes
 from onnxce.exporters.ops.measuring import MeasuringOps
 from onnxce.exporters.ports import scores_of
 from onnxce.exporters.schedule.plan import choose_head, is_matrix
-from onnxce.graph.builder import declare, dtype_of
+from onnxce.graph.builder import Builder, declare, dtype_of
 from onnxce.graph.model_files import opset_of
 from onnxce.loss import Loss
+from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
 
 # One class of the logits. Positions are flattened, so without it labels of another shape could pass unnoticed.
 GRID = "grid"
+SCORES = "scores"
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """How positions are scored. It is the same for a model and its baseline."""
+    """How positions are scored. The loss is lowered for `target`, and `device` is the profile of where it runs."""
 
     loss: Loss
     target: Target
+    device: Target
     fuse: bool
+    check: bool
+
+    def on(self, provider: Provider) -> "Scoring":
+        """The same on another provider, with that one's own target."""
+        return replace(self, target=provider.target, device=provider.target)
 
     @property
     def is_static(self) -> bool:
@@ -42,6 +50,12 @@ class Scoring:
     def classes(self, logits: tuple[int, ...]) -> int:
         """Under a binary loss, each element is a position with the classes no and yes."""
         return 2 if self.loss.binary else logits[self.loss.axis]
+
+
+def scores_alone(dtype: str, shape: tuple[int, ...], opset: int) -> tuple[ir.Model, ir.Value]:
+    """An empty model, and its input for the logits."""
+    graph = ir.Graph([], [], nodes=[], name="loss", opset_imports={"": opset})
+    return ir.Model(graph, ir_version=8), Builder(graph, opset).input(SCORES, dtype, shape)
 
 
 class ScoringGraph:
@@ -68,7 +82,7 @@ class ScoringGraph:
         declare(logits, config.dtype, shape)
         head, self.head = choose_head(config, logits, scoring.fuse)
         self.config, self._is_matrix = config, binary or head is not None or is_matrix(config, has_extras=True)
-        self.classes = scoring.classes(actual)
+        self.classes, self._device = scoring.classes(actual), scoring.device
 
         op = (MeasuringOps if MeasuringOps.suits(target) else Ops)(model.graph, config.opset, target, "onnxce/")
         label = op.input(op.unique("label"), *config.inputs()["label"])
@@ -108,7 +122,7 @@ class ScoringGraph:
         for name in self.outputs.keys() - {GRID}:
             values = results[self.outputs[name]]
             if name in self._units:
-                values, unit = read_back(self.config.target, values), self._units[name]
+                values, unit = read_back(self._device, values), self._units[name]
                 values = values if unit == 1 else values * unit
             if name == log_prob.__name__:
                 values = np.moveaxis(values, 1 if self._is_matrix else self.config.axis, -1)

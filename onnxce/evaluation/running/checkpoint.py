@@ -4,13 +4,12 @@ import hashlib
 import json
 import os
 import time
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, OnnxceWarning, whole_number
+from onnxce.errors import InputError, warn, whole_number
 from onnxce.evaluation.metrics.loss import MeanLoss
 from onnxce.evaluation.running.fingerprint import differences, fingerprint
 from onnxce.evaluation.running.state import State
@@ -63,11 +62,9 @@ class Checkpoint:
         if MeanLoss.name in lacking:
             raise InputError(f"the checkpoint {self.path} is damaged: it lacks the totals of the loss")
         if lacking:
-            warnings.warn(
+            warn(
                 f"left out, since the checkpoint {self.path} has no totals for them: {', '.join(lacking)}; "
-                "a run from the start gives them",
-                OnnxceWarning,
-                stacklevel=4,
+                "a run from the start gives them"
             )
 
     def _require_ours(self, stored: Any) -> None:

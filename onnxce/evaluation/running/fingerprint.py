@@ -8,6 +8,7 @@ from typing import Any
 
 from onnxce.configuration import LOSS_KEYS
 from onnxce.evaluation.tasks.task import Task
+from onnxce.runtime.providers import Provider
 from onnxce.targets import is_built_in
 
 _BUILT_IN = "target is built in"
@@ -16,7 +17,7 @@ _BUILT_IN = "target is built in"
 def fingerprint(task: Task) -> dict[str, Any]:
     """All that decides the figures, but for the sizes of batch and shard. Workers, devices and paths do not."""
     setup, options, target = task.setup, task.setup.options, task.setup.scoring.target
-    provider, loss = options.providers[0], setup.scoring.loss.record()
+    loss = setup.scoring.loss.record()
     for name, values in setup.scoring.loss.weight_lists.items():
         loss[name] = hashlib.sha256(repr(values).encode()).hexdigest()
     entries = {
@@ -25,11 +26,8 @@ def fingerprint(task: Task) -> dict[str, Any]:
         "data": [_digest(source.snapshot.files) for source in task.sources],
         "array names": [[file.name for file in source.snapshot.files] for source in task.sources if source.is_folder],
         "tokenizer": _digest(task.tokenizer.files),
-        "provider": [
-            provider.short_name,
-            {str(key): str(value) for key, value in provider.options.items()},
-            provider.allow_fallback,
-        ],
+        "provider": _settings(options.providers[0]),
+        "baseline_provider": setup.baseline_provider and _settings(setup.baseline_provider),
         "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
         _BUILT_IN: is_built_in(target),
         "logits": setup.logits,
@@ -40,6 +38,10 @@ def fingerprint(task: Task) -> dict[str, Any]:
         **task.settings,
     }
     return dict(json.loads(json.dumps(entries)))
+
+
+def _settings(provider: Provider) -> list[Any]:
+    return [provider.short_name, provider.text_options, provider.allow_fallback]
 
 
 def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:

@@ -21,6 +21,7 @@ class Job:
     scoring: Scoring
     metrics: Metrics
     providers: tuple[Provider, ...]
+    baseline_provider: Provider | None
     batch_size: int
     side_by_side: SideBySide
     keep_losses: bool
@@ -31,4 +32,5 @@ class ShardResult(NamedTuple):
     file: int
     metrics: Metrics
     conditions: dict[str, Any]
+    findings: dict[str, str]
     losses: list[Array]

@@ -19,7 +19,7 @@ class Lanes:
     def __init__(self, provider: Provider, most: int) -> None:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         cores = provider.threads or usable or 1
-        self.count = min(cores, most) if provider.short_name == "cpu" else 1
+        self.count = min(cores, most) if provider.is_cpu else 1
         # The cores that no lane takes form the session's pool, in which the calling thread counts too.
         self.provider = replace(provider, threads=cores - self.count + 1) if self.count > 1 else provider
         self._threads = ThreadPoolExecutor(self.count)

@@ -1,12 +1,11 @@
 """The files that a run writes. A failure to write them never costs its figures."""
 
-import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, OnnxceWarning
+from onnxce.errors import InputError, warn
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result, UnsavedError
 from onnxce.evaluation.running.checkpoint import Checkpoint, companions
@@ -43,7 +42,7 @@ class Outputs:
     def record(self, losses: Iterable[Array]) -> None:
         """After each shard."""
         for failure in self._failures[self._warned :]:
-            warnings.warn(f"{failure}; the run goes on without that file", OnnxceWarning, stacklevel=4)
+            warn(f"{failure}; the run goes on without that file")
         self._warned = len(self._failures)
         self._save(losses, last=False)
 

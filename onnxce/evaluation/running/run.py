@@ -2,14 +2,13 @@
 
 import gc
 import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from copy import deepcopy
 
-from onnxce.errors import InputError, OnnxceWarning
+from onnxce.errors import InputError, collecting_warnings, warn
 from onnxce.evaluation.metrics.metric import Metrics
-from onnxce.evaluation.result import Result
+from onnxce.evaluation.result import Result, StrictError
 from onnxce.evaluation.running.cluster import on_cluster
 from onnxce.evaluation.running.job import Job, ShardResult
 from onnxce.evaluation.running.local_workers import on_local_workers
@@ -30,9 +29,11 @@ def run(task: Task) -> Result:
     inputs = [*models, *data, task.tokenizer]
     check_output_files(options, [file for each in inputs for file in each.files])
     if options.scheduler is None:
-        find_backend(options.providers[0])
+        for provider in filter(None, (options.providers[0], task.setup.baseline_provider)):
+            find_backend(provider)
 
     with ExitStack() as resources:
+        warned = resources.enter_context(collecting_warnings(task.setup.warnings))
         state = State(Metrics(task.metrics()), task.batch_size, task.shard_size(task.batch_size))
         outputs = Outputs(task, state, resources)
         for snapshot in inputs:
@@ -46,12 +47,23 @@ def run(task: Task) -> Result:
                 for snapshot in (*models, data[shard.file]):
                     snapshot.require_unchanged()
                 state.add(shard)
+                _warn_once(state.findings.values(), warned)  # At once, since the rest may take hours.
                 outputs.record(shard.losses)
                 progress(int(state.totals.examples), task.length)
             seconds = time.perf_counter() - started
+        _warn_once(state.findings.values(), warned)
         result = _result(task, state, seconds, resumed)
+        result["warnings"] = list(warned)
         outputs.finish(result)
+    if options.strict and warned:
+        raise StrictError(result)
     return result
+
+
+def _warn_once(messages: Iterable[str], warned: list[str]) -> None:
+    for message in messages:
+        if message not in warned:
+            warn(message)
 
 
 def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardResult]:
@@ -62,11 +74,12 @@ def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardRe
         setup.scoring,
         state.metrics.fresh(),
         options.providers,
+        setup.baseline_provider,
         state.batch_size,
         task.side_by_side(state.batch_size),
         keep_losses=options.save_rows is not None,
     )
-    shards = task.shards(state.shard_size, state.shards)
+    shards = (shard._replace(may_try=not state.has_trial) for shard in task.shards(state.shard_size, state.shards))
     if not options.is_spread:
         return resources.enter_context(closing(Worker(job, job.providers[0]))).results(shards)
     for model in setup.models:
@@ -87,7 +100,10 @@ def _result(task: Task, state: State, seconds: float, resumed: int) -> Result:
     result = Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
     for metric in metrics:
         for message in metric.warnings(result):
-            warnings.warn(message, OnnxceWarning, stacklevel=4)
+            warn(message)
+    if task.setup.options.check and not (task.setup.is_on_cpu or state.has_trial):
+        warn("the model is unchecked: its checkpoint was finished without a batch on the CPU; run it from the start")
+    result["device_kl"] = None
     speed = {"seconds": seconds, "rows_per_second": (count - resumed) / seconds, "resumed_rows": resumed}
     result.update(state.conditions, logits=task.setup.model.logits_name, batch_size=state.batch_size, **speed)
     return task.finish(result)

@@ -10,6 +10,8 @@ from onnxce.evaluation.metrics.loss import MeanLoss
 from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.running.job import ShardResult
 
+TRIAL_KEYS = ("device_kl", "baseline_device_kl")
+
 
 @dataclass
 class State:
@@ -23,6 +25,7 @@ class State:
     shard_size: int
     shards: int = 0
     conditions: dict[str, Any] = field(default_factory=dict)
+    findings: dict[str, str] = field(default_factory=dict)
     row_count: int = 0
     row_shape: list[int] | None = None
     row_checksum: int | None = 0
@@ -31,9 +34,20 @@ class State:
     def totals(self) -> MeanLoss:
         return next(metric for metric in self.metrics if isinstance(metric, MeanLoss))
 
+    @property
+    def has_trial(self) -> bool:
+        return not self.conditions.keys().isdisjoint(TRIAL_KEYS)
+
     def add(self, shard: ShardResult) -> None:
+        """Several workers may each have made a trial. The earliest shard's counts, as it does with one worker."""
         self.metrics.merge(shard.metrics)
-        self.shards, self.conditions = self.shards + 1, shard.conditions
+        late = TRIAL_KEYS if self.has_trial else ()
+        conditions = {key: value for key, value in shard.conditions.items() if key not in late}
+        for key in ("device", "baseline_device"):
+            if key in self.conditions:
+                conditions[key] = " + ".join(sorted({*self.conditions[key].split(" + "), conditions[key]}))
+        self.shards, self.conditions = self.shards + 1, self.conditions | conditions
+        self.findings = {key: text for key, text in shard.findings.items() if key not in late} | self.findings
 
     def stored(self) -> dict[str, Any]:
         fields = {name: value for metric in self.metrics for name, value in metric.state().items()}
@@ -43,6 +57,7 @@ class State:
             "shards": self.shards,
             "totals": {"sums": sums, "extremes": extremes},
             "conditions": self.conditions,
+            "findings": self.findings,
             "row_count": self.row_count,
             "row_shape": self.row_shape,
         }
@@ -57,5 +72,6 @@ class State:
         for metric in self.metrics:
             vars(metric).update({name: fields[name] for name in metric.state()})
         self.shards, self.conditions = stored["shards"], stored["conditions"]
+        self.findings = stored.get("findings", {})
         self.row_count, self.row_shape = stored["row_count"], stored["row_shape"]
         return lacking

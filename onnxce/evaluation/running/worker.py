@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from onnxce.dtypes import Array
+from onnxce.dtypes import HALF_TYPES, Array
 from onnxce.errors import OnnxceError, blaming
 from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.model.measurements import log_prob
+from onnxce.evaluation.model.pair import Pair, for_kl_on_host
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.running.job import Job, ShardResult
 from onnxce.evaluation.running.lanes import Lanes
@@ -26,13 +27,19 @@ class Worker:
 
     def __init__(self, job: Job, provider: Provider) -> None:
         self.job = job
-        self._lanes, self._files = Lanes(provider, job.side_by_side.most), LastOpened()
-        scorer = partial(Scorer, scoring=job.scoring, provider=self._lanes.provider, batch_size=job.batch_size)
-        needs = dict.fromkeys(need for metric in job.metrics for need in metric.needs)
-        self._scorer, self._baseline = scorer(job.model, measurements=tuple(needs)), None
+        other = job.baseline_provider and replace(job.baseline_provider, threads=provider.threads, spin=provider.spin)
+        self._lanes, self._files = Lanes(provider, 1 if other else job.side_by_side.most), LastOpened()
+        scorer = partial(Scorer, batch_size=job.batch_size)
+        needs, baseline = tuple(need for metric in job.metrics for need in metric.needs), None
+        # A device that computes in 16 bits has more noise than the KL of a well quantised model.
+        kl_on_host = other is not None or job.scoring.device.precision in HALF_TYPES
+        model = scorer(job.model, job.scoring, for_kl_on_host(needs) if kl_on_host else needs, self._lanes.provider)
         if job.baseline is not None:
-            needs = dict.fromkeys(need for metric in job.metrics for need in metric.needs_of_baseline)
-            self._baseline = scorer(job.baseline, measurements=(*needs, log_prob))
+            needs = (*(need for metric in job.metrics for need in metric.needs_of_baseline), log_prob)
+            scoring = job.scoring.on(other) if other else job.scoring
+            baseline = scorer(job.baseline, scoring, needs, other or self._lanes.provider, whose="the baseline")
+        are_logits = all(each.input_kind == "logits" for each in (job.model, job.baseline) if each)
+        self._pair = Pair(model, baseline, kl_on_host, are_logits)
 
     @classmethod
     def among_others(cls, job: Job, number: int) -> "Worker":
@@ -51,7 +58,7 @@ class Worker:
         losses: list[Array] = []
         for shard, of_batch, kept in self._lanes.map(self._score, self._batches(shards)):
             if of_batch is None:
-                yield ShardResult(shard.file, metrics, self._scorer.conditions(), losses)
+                yield ShardResult(shard.file, metrics, self._pair.conditions(), dict(self._pair.findings), losses)
                 metrics, losses = self.job.metrics.fresh(), []
             else:
                 metrics.merge(of_batch)
@@ -69,9 +76,7 @@ class Worker:
         if batch is None:
             return shard, None, []
         with blaming(shard.name):
-            with blaming("the baseline"):
-                baseline = self._baseline.score(batch) if self._baseline else None
-            scored = self._scorer.score(batch, baseline)
+            scored = self._pair.score(batch, shard.name, shard.may_try)
         kept = [batch.losses_to_save(scored.figures["loss"], scored.counts)] if self.job.keep_losses else []
         return shard, self.job.metrics.of_batch(scored, shard.file), kept
 

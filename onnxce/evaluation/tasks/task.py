@@ -24,11 +24,15 @@ from onnxce.files import Snapshot
 
 
 class Shard(NamedTuple):
-    """Consecutive examples of the `file`-th source. An error in them is put down to `name`."""
+    """Consecutive examples of the `file`-th source. An error in them is put down to `name`.
+
+    `may_try` says that, when the shard was handed out, no batch was known to have run on the CPU too.
+    """
 
     file: int
     name: str
     part: Part
+    may_try: bool = False
 
 
 class SideBySide(NamedTuple):
@@ -62,9 +66,9 @@ class Task(ABC):
         metrics += [SoftLabelSums(), WorstPositions()]
         if baseline is not None:
             metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy()]
-            if not baseline.kind_is_certain:
+            if not baseline.kind_is_certain and baseline is not model:
                 metrics.append((BinaryBaselineScoreKind if is_binary else BaselineScoreKind)(baseline.input_kind))
-            metrics.append(Disagreements())
+            metrics.append(Disagreements(of_devices=baseline is model))
         return metrics
 
     @abstractmethod

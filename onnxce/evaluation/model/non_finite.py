@@ -1,0 +1,59 @@
+"""Finding a position whose figures are not numbers, and saying why."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from onnxce.dtypes import Array, is_float, largest
+from onnxce.errors import InputError
+from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.measurements import mass, peak
+from onnxce.targets import Target
+
+
+def refuse_nan_in_data(batch: Batch, counts: Array) -> None:
+    """A device may lose a NaN, so the data is checked as well as the loss."""
+    for name, array in (*batch.arrays.items(), ("the labels", batch.label)):
+        if is_float(array.dtype) and _has_nan(array):
+            spoilt = np.isnan(array).reshape(len(array), -1).any(axis=1) & counts.reshape(len(array), -1).any(axis=1)
+            if spoilt.any():
+                raise InputError(f"there is a NaN in {name} at row {batch.rows[np.argmax(spoilt)]}")
+
+
+def _has_nan(array: Array) -> bool:
+    """The maximum is the quickest pass, but for 16-bit types, which NumPy converts one by one."""
+    return bool(np.isnan(array if array.itemsize < 4 else array.max(initial=0)).any())
+
+
+def broken_positions(figures: Mapping[str, Array], input_kind: str, device: Target) -> Array:
+    """A device without NaN and infinity gives plausible figures there, but its largest score tells."""
+    limit = largest("float16") if device.has("no_infinity") else np.inf
+    highest = figures[peak.__name__]
+    broken = np.isnan(figures["loss"]) | ~((np.abs(highest) if input_kind == "logits" else highest) < limit)
+    # The loss of probabilities reads the label's class alone, but their sum reads every class.
+    if input_kind != "logits" and mass.__name__ in figures:
+        broken |= np.isnan(figures[mass.__name__])
+    return np.asarray(broken)
+
+
+def cause_in_model(whose: str, scores: Array, inputs: Mapping[str, Array], input_kind: str, has_float16: bool) -> str:
+    """`scores` are one position's on the CPU, and `inputs` its example's."""
+    scores = scores.astype(np.float64)
+    if np.isfinite(scores).all():
+        return f"{whose}'s output there, from {scores.min():.4g} to {scores.max():.4g}, is not {input_kind}"
+    kind = "has a NaN" if np.isnan(scores).any() else "has +inf" if np.isposinf(scores).any() else "is all -inf"
+    infinite = [name for name, array in inputs.items() if is_float(array.dtype) and np.isinf(array).any()]
+    why = f", and {infinite[0]} has an infinity" if infinite else ", as after an overflow of float16" * has_float16
+    return f"{whose}'s output there {kind}{why}"
+
+
+def cause_on_device(highest: float, loss: float, device: Target) -> str:
+    """Of a position that has this largest score and loss on the CPU."""
+    found = f"on the CPU the largest score there is {highest:.4g} and the loss {loss:.4g}"
+    if not device.has("float16_range"):
+        why = "so the device is at fault, or a float16 tensor of the model overflows there"
+    elif max(abs(highest), loss) > largest("float16"):
+        why = "an overflow of float16, in which this device computes"
+    else:
+        why = "so the device is at fault, perhaps by an overflow or underflow of float16"
+    return f"{found}, {why}; `onnxce diff` names the node"
