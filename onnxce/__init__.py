@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxce import functional
+    from onnxce.diagnosis.diff import diff
     from onnxce.errors import (
         InputError,
         InputTypeError,
@@ -45,6 +46,7 @@ __all__ = [
     "Target",
     "UnsupportedError",
     "attach",
+    "diff",
     "evaluate",
     "export",
     "functional",
@@ -66,6 +68,7 @@ _HOMES = {
     "StrictError": "evaluation.result",
     "Target": "targets",
     "attach": "exporters.attach",
+    "diff": "diagnosis.diff",
     "evaluate": "evaluation.evaluate",
     "export": "exporters.export",
     "load_target": "targets",

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onnxce.cli import attach, evaluate, export, lower, perplexity, providers, targets, verify
+from onnxce.cli import attach, diff, evaluate, export, lower, perplexity, providers, targets, verify
 from onnxce.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ _COMMANDS = {
     "lower": lower,
     "eval": evaluate,
     "perplexity": perplexity,
+    "diff": diff,
     "targets": targets,
     "providers": providers,
 }

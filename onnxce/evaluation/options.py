@@ -128,10 +128,11 @@ class Setup:
         return not self.is_static and not any(rigid)
 
     def batch_size(self, suitable: int) -> int:
-        fixed, asked = (
-            min(filter(None, (m.fixed_batch_size for m in self.models)), default=None),
-            self.options.batch_size,
-        )
-        if fixed is not None and asked not in (None, fixed):
-            raise InputError(f"the model has a fixed batch size of {fixed}, so batch_size cannot be {asked}")
-        return fixed or asked or suitable
+        return settled_batch_size([model.fixed_batch_size for model in self.models], self.options.batch_size, suitable)
+
+
+def settled_batch_size(of_models: Sequence[int | None], asked: int | None, suitable: int) -> int:
+    fixed = min(filter(None, of_models), default=None)
+    if fixed is not None and asked not in (None, fixed):
+        raise InputError(f"the model has a fixed batch size of {fixed}, so batch_size cannot be {asked}")
+    return fixed or asked or suitable

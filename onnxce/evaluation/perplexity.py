@@ -61,15 +61,24 @@ def perplexity(
         tokenizer_file = locate_tokenizer(tokenizer, setup.model.folder).absolute()
         words, notes = load_tokenizer(tokenizer_file), notes.also_in(tokenizer_file.parent)
 
+    format = window_format(specs, notes, context, stride, _bos_id(bos, words, notes), setup.is_static)
+    with ExitStack() as resources:
+        return run(LanguageModelling(setup, format, sources, words, column or "text", resources))
+
+
+def window_format(
+    specs: Sequence[Mapping[str, TensorSpec]],
+    notes: ModelNotes,
+    context: int | None,
+    stride: int | None,
+    bos: int | None,
+    is_static: bool,
+) -> WindowFormat:
     context, fixed_length = _context(context, specs, notes)
     stride = (
         context // 2 if stride is None else whole_number(f"the stride, with context {context},", stride, 1, context)
     )
-    padded_length = fixed_length or (context if setup.is_static else None)
-    bos_id = _bos_id(bos, words, notes)
-    format = WindowFormat(_roles(specs), context, stride, padded_length, bos_id)
-    with ExitStack() as resources:
-        return run(LanguageModelling(setup, format, sources, words, column or "text", resources))
+    return WindowFormat(_roles(specs), context, stride, fixed_length or (context if is_static else None), bos)
 
 
 def _sources(data: PathLike | Sequence[PathLike] | Array) -> list[Any]:

@@ -19,7 +19,7 @@ from onnxce.loss import NO_LABEL, WEIGHTS, Loss
 LOSS_OPERATORS = {"SoftmaxCrossEntropyLoss": "logits", "NegativeLogLikelihoodLoss": "log_probs"}
 LOWERED_KEY = f"{METADATA_KEY}.lowered"
 _FORMAT_VERSION = 1
-_LABEL_NAMES = ("label", "labels")
+LABEL_NAMES = ("label", "labels")
 # PyTorch's exporter drops the smoothing, but leaves the call's text on the node.
 _SMOOTHED_CALL = re.compile(r"cross_entropy_loss\.default\]\(args = \((?:[^,()]+, ){5}([\d.e-]+)\)")
 
@@ -125,7 +125,7 @@ def loss_outputs(model: ir.Model, logits: ir.Value | None = None) -> list[ir.Val
     if logits is not None:
         only_numbers = all(value.shape is not None and value.shape.rank() == 0 for value in model.graph.outputs)
         fed = (value for value in model.graph.inputs if not value.is_initializer())
-        sources |= {value for value in fed if only_numbers or str(value.name).lower() in _LABEL_NAMES}
+        sources |= {value for value in fed if only_numbers or str(value.name).lower() in LABEL_NAMES}
         sources -= upstream([logits])
     for node in model.graph if sources else ():
         if any(each in sources for inner in within(node) for each in inner.inputs):

@@ -14,6 +14,7 @@ Records = Sequence[Mapping[str, Any]]
 
 _BLUE, _RED, _GREY = "#2563eb", "#dc2626", "#9ca3af"
 _LEAST_RATIO, _GREATEST_RATIO = 1e-6, 1e4
+_LEAST_ERROR, _GREATEST_ERROR = 1e-8, 100
 
 
 def errors_by_family(reports: Mapping[str, Report]) -> str:
@@ -52,6 +53,19 @@ def kl_distribution(bins: Records) -> str:
     upper = np.array([entry["kl_up_to"] for entry in bins])
     axes.bar(upper, [entry["count"] for entry in bins], -0.4 * upper, align="edge", color=_BLUE)
     axes.set_xscale("log")
+    return _image(axes)
+
+
+def error_along_graph(tensors: Records, blamed: int | None) -> str:
+    axes = _axes("tensor, in the graph's order", "relative error (clipped at both ends)")
+    for key, style, colour in (("error", "-", _BLUE), ("own_error", ".", _GREY)):
+        errors = np.array([np.nan if each[key] is None else each[key] for each in tensors])
+        axes.plot(np.clip(errors, _LEAST_ERROR, _GREATEST_ERROR), style, color=colour, label=key.replace("_", " "))
+    if blamed is not None:
+        axes.axvline(blamed, color=_RED, linewidth=1, label="named")
+    axes.set_yscale("log")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.figure.legend(loc="outside upper center", ncols=3, frameon=False)
     return _image(axes)
 
 

@@ -1,4 +1,4 @@
-"""One self-contained HTML page for a verification or an evaluation. Its size does not grow with the data."""
+"""One self-contained HTML page for a verification, an evaluation or a diff. Its size does not grow with the data."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -8,13 +8,14 @@ from typing import Any
 
 from onnxce.errors import InputError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
-from onnxce.reports import charts, figures
+from onnxce.reports import charts, differences, figures
 from onnxce.reports.figures import Row, number, percent
 from onnxce.verification.lowerings import Trial, all_right, reports_of
 from onnxce.verification.report import Report
 
 _MOST_CLASSES = 100
 _MOST_PASSAGES = 10
+_MOST_TENSORS = 5000
 _LONGEST_TOKEN = 200
 
 
@@ -37,10 +38,13 @@ def check_report(path: PathLike, inputs: Sequence[PathLike | None]) -> None:
 
 
 def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: str = "") -> None:
-    """Write what `verify`, `evaluate` or `perplexity` returned as an HTML page about `subject`."""
+    """Write what `verify`, `evaluate`, `perplexity` or `diff` returned as an HTML page about `subject`."""
     check_report(path, [])
     if isinstance(result, Report):
         write_verification([Trial.of(result)], path, subject)
+        return
+    if "tensors" in result:
+        _write(path, f"Diff {'passed' if result['agrees'] else 'FAILED'}", subject, _difference(result))
         return
     sections = [*_warnings(result), _Section("Figures", rows=figures.headline(result))]
     shown = [key for key in _SECTIONS if key in result and _BETTER_SHOWN_BY.get(key) not in result]
@@ -57,6 +61,20 @@ def write_verification(trials: Sequence[Trial], path: PathLike, subject: str) ->
     for lowering, report in reports.items():
         sections.append(_Section(lowering, report.verdict, "", figures.CHECK_HEADINGS, figures.check_rows(report)))
     _write(path, f"Verification {'passed' if all_right(trials) else 'FAILED'}", subject, sections)
+
+
+def _difference(result: Mapping[str, Any]) -> list[_Section]:
+    tensors, first = result["tensors"], result["first"] or {}
+    blamed = next((place for place, each in enumerate(tensors) if each["tensor"] == first.get("tensor")), None)
+    meaning = "A tensor's own error leaves out what it inherits from earlier ones."
+    note = f"The {_MOST_TENSORS:,} of highest own error, of {len(tensors):,}." * (len(tensors) > _MOST_TENSORS)
+    rows = differences.tensor_rows(differences.lossiest(tensors, _MOST_TENSORS))
+    return [
+        *_warnings(result),
+        _Section("Findings", rows=differences.findings(result)),
+        _Section("Error along the graph", meaning, charts.error_along_graph(tensors, blamed)),
+        _Section("Tensors", note, "", differences.TENSOR_HEADINGS, rows),
+    ]
 
 
 def _warnings(result: Mapping[str, Any]) -> list[_Section]:

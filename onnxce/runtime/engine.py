@@ -33,13 +33,19 @@ class Engine:
     """Loads a serialized model on a provider, and runs it on arrays that the caller has checked."""
 
     def __init__(
-        self, model: bytes, provider: Provider, weights_folder: str | None = None, without: Sequence[str] = ()
+        self,
+        model: bytes,
+        provider: Provider,
+        weights_folder: str | None = None,
+        without: Sequence[str] = (),
+        runs_once: bool = False,
     ) -> None:
         """`without` names rewrites that ONNX Runtime is not to make."""
         ort.set_default_logger_severity(_FATAL_ONLY)
         self.backend = backend = find_backend(provider)
         self._provider, self._folder, self._without = provider, weights_folder, without
         options = self._options(provider.allow_fallback)
+        options.enable_cpu_mem_arena = not runs_once  # An output would keep all of the arena alive.
         self._trace: TemporaryDirectory[str] | None = None
         self._ran_on_cpu = 0
         if backend.full_name != CPU and provider.allow_fallback:
@@ -142,6 +148,10 @@ class Engine:
         if self._trace is not None:
             self._read_trace(self._trace)
         return dict(zip(outputs, results, strict=True))
+
+
+def runtime_version() -> str:
+    return str(ort.__version__)
 
 
 def _nodes_on(session: Any, provider: str) -> list[NodeName]:

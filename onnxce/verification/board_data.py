@@ -1,9 +1,7 @@
 """The hard inputs with their expected outputs, in ONNX's test_data_set_N layout, for boards without Python."""
 
 import json
-import shutil
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnx
@@ -11,41 +9,26 @@ import onnx
 from onnxce.configuration import Configuration
 from onnxce.dtypes import TOLERANCES
 from onnxce.errors import InputError
-from onnxce.files import PathLike, writing
+from onnxce.files import PathLike
 from onnxce.numpy_reference import reference
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Comparator, unit_of
+from onnxce.verification.data_sets import MODEL, SETS, replacing_sets, write_set
 
 INDEX = "cases.json"
-_SETS = "test_data_set_*"
 
 
 def check_beside_test_data(output: Path, folder: Path) -> None:
     """Refuse another output that would replace a part of the test data, or be lost with it."""
     output, folder = output.resolve(), folder.resolve()
-    if output in (folder, folder / INDEX) or any(map(output.is_relative_to, folder.glob(_SETS))):
+    if output in (folder, folder / INDEX) or any(map(output.is_relative_to, folder.glob(SETS))):
         raise InputError(f"the output {output} is a part of the test data; choose another name")
 
 
 def write_test_data(model: onnx.ModelProto, config: Configuration, path: PathLike) -> int:
     """Write `model.onnx`, the sets and an index into a folder, and return the number of sets."""
-    folder = Path(path)
-    if folder.exists() and not folder.is_dir():
-        raise InputError(f"cannot write test data to {folder}: it is not a folder")
-    earlier = sorted(folder.glob(_SETS))
-    if (others := [*earlier, *folder.glob("model.onnx")]) and not (folder / INDEX).exists():
-        raise InputError(f"{others[0]} was not written by onnxce; choose another folder for the test data")
-    with (
-        writing(folder),
-        TemporaryDirectory(".partial", ".", folder if folder.exists() else folder.parent) as scratch,
-    ):
-        count = _write(model, config, Path(scratch))
-        folder.mkdir(exist_ok=True)
-        for old in earlier:
-            shutil.rmtree(old)
-        for entry in Path(scratch).iterdir():
-            entry.replace(folder / entry.name)
-    return count
+    with replacing_sets(Path(path), INDEX) as scratch:
+        return _write(model, config, scratch)
 
 
 def _write(model: onnx.ModelProto, config: Configuration, folder: Path) -> int:
@@ -59,13 +42,8 @@ def _write(model: onnx.ModelProto, config: Configuration, folder: Path) -> int:
             continue
         with np.errstate(over="ignore"):
             outputs = {name: values.astype(config.output(name)[0]) for name, values in want.items()}
-        set_folder = folder / f"test_data_set_{len(families)}"
-        set_folder.mkdir()
-        families[set_folder.name] = case.family
-        for kind, arrays in (("input", case.inputs), ("output", outputs)):
-            for index, (name, array) in enumerate(arrays.items()):
-                onnx.save_tensor(onnx.numpy_helper.from_array(array, name), set_folder / f"{kind}_{index}.pb")
-    (folder / "model.onnx").write_bytes(model.SerializeToString())
+        families[write_set(folder, len(families), {"input": case.inputs, "output": outputs})] = case.family
+    (folder / MODEL).write_bytes(model.SerializeToString())
     tolerance = TOLERANCES[precision]._asdict()
     if "grad" in config.outputs:
         tolerance["grad_atol"] = tolerance["atol"] * unit_of(config, "grad")

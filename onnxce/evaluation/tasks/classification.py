@@ -79,9 +79,13 @@ class StreamedClassification(Classification):
             done += len(table)
 
 
+def usual_batch_size(example_bytes: int, labels: int) -> int:
+    return max(min(_USUAL_BATCH, _BATCH_BYTES // max(example_bytes, 1), _BATCH_LABELS // max(labels, 1)), 1)
+
+
 def _suitable_batch_size(setup: Setup, table: Table) -> int:
     example_bytes, labels = max(table.example_bytes, 1), max(table.labels_an_example, 1)
-    size = max(min(_USUAL_BATCH, _BATCH_BYTES // example_bytes, _BATCH_LABELS // labels), 1)
+    size = usual_batch_size(example_bytes, labels)
     if setup.can_regroup and all(model.is_small and model.width for model in setup.models):
         width = sum(model.width or 0 for model in setup.models)
         return max(size, min(_BATCH_BYTES // (example_bytes + 4 * width), _GROWN_LABELS // labels))

@@ -1,12 +1,13 @@
 """A causal language model on text or token ids."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 
@@ -36,6 +37,17 @@ def needs_tokenizer(source: Path | Array) -> bool:
     return isinstance(source, Path) and source.suffix.lower() != ".npy"
 
 
+def tokens_of(source: Path | Array, words: Tokenizer | None, column: str, spool: Callable[[], IO[bytes]]) -> Tokens:
+    """`spool` opens the file that holds a text's tokens."""
+    if not isinstance(source, Path):
+        return given_tokens(StoredArray.holding(source))
+    if needs_tokenizer(source):
+        assert words is not None
+        return tokenise(read_text(source, column), words, spool())
+    with blaming(source):
+        return given_tokens(open_npy(source))
+
+
 class LanguageModelling(Task):
     """Text is tokenised here, once. Its tokens last as long as `resources`."""
 
@@ -49,15 +61,15 @@ class LanguageModelling(Task):
         resources: ExitStack,
     ) -> None:
         super().__init__(setup)
-        self._format, self._words, self._column = format, words, column
+        self._format, self._words = format, words
         # The system removes the file, even after a kill.
-        self._spool = cache(lambda: resources.enter_context(TemporaryFile()))  # noqa: SIM115
+        spool = cache(lambda: resources.enter_context(TemporaryFile()))  # noqa: SIM115
         self.settings = asdict(format) | {"column": column}
         self.tokenizer = words.snapshot if words else Snapshot()
         self.batch_size = setup.batch_size(max(min(_TOKENS_A_BATCH // format.context, _MOST_WINDOWS_A_BATCH), 1))
         self.sources, self._tokens, sizes = [], 0, []
         for source in data:
-            snapshot, tokens = Snapshot(files_of(source)), self._tokens_of(source)
+            snapshot, tokens = Snapshot(files_of(source)), tokens_of(source, words, column, spool)
             self.sources.append(Source(name_of(source), format.count(tokens), partial(format.part, tokens), snapshot))
             self._tokens += tokens.sequences * tokens.length
             sizes.append(tokens.text_bytes)
@@ -66,15 +78,6 @@ class LanguageModelling(Task):
             raise InputError(
                 f"nothing was scored: a sequence needs two tokens or more, and the data has {self._tokens} in all"
             )
-
-    def _tokens_of(self, source: Path | Array) -> Tokens:
-        if not isinstance(source, Path):
-            return given_tokens(StoredArray.holding(source))
-        if needs_tokenizer(source):
-            assert self._words is not None
-            return tokenise(read_text(source, self._column), self._words, self._spool())
-        with blaming(source):
-            return given_tokens(open_npy(source))
 
     def metrics(self) -> list[Metric]:
         compared = [DisagreeingPassages()] if self.setup.baseline is not None else []

@@ -1,0 +1,136 @@
+"""One batch of a data file, as the inputs of a model and of its baseline."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxce.dtypes import Array
+from onnxce.errors import InputError, blaming, whole_number
+from onnxce.evaluation.data.batches import Batch, LastOpened
+from onnxce.evaluation.data.readers import READERS, read_arrays
+from onnxce.evaluation.data.tables import Table, TableFormat
+from onnxce.evaluation.data.tokenizer import load_tokenizer, locate_tokenizer
+from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
+from onnxce.evaluation.model.notes import ModelNotes
+from onnxce.evaluation.options import MAX_BATCH_SIZE, settled_batch_size
+from onnxce.evaluation.perplexity import window_format
+from onnxce.evaluation.tasks.classification import usual_batch_size
+from onnxce.evaluation.tasks.language_modelling import needs_tokenizer, tokens_of
+from onnxce.files import PathLike
+from onnxce.graph.own_loss import LABEL_NAMES
+from onnxce.graph.signature import TensorSpec, input_specs
+from onnxce.loss import Loss
+from onnxce.npy_files import open_mapping, open_npy
+from onnxce.verification.data_sets import read_inputs
+
+Specs = Mapping[str, TensorSpec]
+
+# Enough to show a fault that spares the first example. The logits of more would outweigh the model.
+_WINDOWS = 2
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Which examples to take, and how. docs/diagnosis.md explains the fields."""
+
+    batch_size: int | None
+    row: int
+    label: str | None
+    tokenizer: PathLike | None
+    context: int | None
+    column: str | None
+
+    def __post_init__(self) -> None:
+        whole_number("row", self.row, 0)
+        if self.batch_size is not None:
+            whole_number("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+
+    def refuse(self, data: object, kind: str, *options: str) -> None:
+        for name in (name for name in options if getattr(self, name) not in (None, 0)):
+            raise InputError(f"{name} {getattr(self, name)!r} was given, but {data} is {kind}")
+
+    def rows(self, length: int, size: int) -> tuple[int, int]:
+        if self.row >= length:
+            raise InputError(f"there are {length:,} examples, so none is number {self.row:,}")
+        return self.row, min(self.row + size, length)
+
+
+def first_inputs(
+    models: Sequence[ir.Model], folder: Path | None, data: Path | Mapping[str, Any], reading: Reading, is_static: bool
+) -> tuple[list[dict[str, Array]], int]:
+    """Each model's inputs, and the number of examples in them."""
+    specs, notes = [input_specs(model.graph) for model in models], ModelNotes(*filter(None, [folder]))
+    if isinstance(data, Path) and (data / "input_0.pb").is_file():
+        reading.refuse(data, "a test data set, which is taken whole", *vars(reading))
+        arrays = read_inputs(data, list(specs[0]))
+        return [arrays] * len(models), next((len(array) for array in arrays.values() if array.ndim), 1)
+    fixed = [fixed_size(each, 0) for each in specs]
+    with blaming(data if isinstance(data, Path) else "the data"):
+        if isinstance(data, Path) and _is_text(data, specs[0], reading):
+            size = settled_batch_size(fixed, reading.batch_size, _WINDOWS)
+            batch = _windows(data, specs, notes, folder, reading, size, is_static)
+        else:
+            batch = _examples(data, specs, reading, fixed)
+        batch = batch.padded(max(filter(None, fixed), default=len(batch.label)))
+        return [Feeder(each, notes).inputs(batch) for each in specs], len(batch.label)
+
+
+def _is_text(path: Path, specs: Specs, reading: Reading) -> bool:
+    if path.suffix.lower() == ".npy":
+        return all(spec.dtype.kind in "iu" and spec.dtype.itemsize > 1 for spec in data_inputs(specs).values())
+    return reading.column is not None or (path.is_file() and path.suffix.lower() not in READERS)
+
+
+def _examples(
+    data: Path | Mapping[str, Any], specs: Sequence[Specs], reading: Reading, fixed: list[int | None]
+) -> Batch:
+    """Labels are needed only by a model that takes them, but they have a say in an evaluation's batch size."""
+    reading.refuse("it", "not text", "tokenizer", "context", "column")
+    names = tuple(dict.fromkeys(name for each in specs for name in data_inputs(each)))
+    own_label = next((name for name in names if name.lower() in LABEL_NAMES), None)
+    format = TableFormat(
+        tuple(name for name in names if name != own_label), reading.label, False, False, Loss.ignore_index
+    )
+    with ExitStack() as resources:
+        if isinstance(data, Mapping):
+            openers = open_mapping(data)
+        elif data.suffix.lower() == ".npy":
+            openers = {names[0]: lambda: open_npy(data)}
+        else:
+            openers = read_arrays(data, resources)
+        has_labels = any(str(name).strip().lower() in LABEL_NAMES for name in openers)
+        if not (has_labels or own_label or reading.label):
+            format = replace(format, label=names[0])
+        table = Table(format, openers)
+        usual = usual_batch_size(table.example_bytes, table.labels_an_example if has_labels else 1)
+        size = settled_batch_size(fixed, reading.batch_size, usual)
+        batch = next(table.batches(*reading.rows(len(table), size), size))
+    return replace(batch, arrays=batch.arrays | ({own_label: batch.label} if own_label else {}))
+
+
+def _windows(
+    path: Path,
+    specs: Sequence[Specs],
+    notes: ModelNotes,
+    folder: Path | None,
+    reading: Reading,
+    size: int,
+    static: bool,
+) -> Batch:
+    """A model with a loss gets its tokens as its labels."""
+    reading.refuse("it", "text", "label")
+    words = None
+    if needs_tokenizer(path) or reading.tokenizer is not None:
+        words = load_tokenizer(locate_tokenizer(reading.tokenizer, folder))
+    labels = {name for each in specs for name in each if name.lower() in LABEL_NAMES}
+    plain = [{name: spec for name, spec in each.items() if name not in labels} for each in specs]
+    format = window_format(plain, notes, reading.context, None, None, static)
+    format = replace(format, roles=(*format.roles, *((name, "tokens") for name in labels)))
+    with TemporaryFile() as spool, closing(LastOpened()) as files:
+        tokens = tokens_of(path, words, reading.column or "text", lambda: spool)
+        return next(format.part(tokens, *reading.rows(format.count(tokens), size))(size, files))

@@ -1,0 +1,110 @@
+"""Finding the nodes that spoil a model's outputs, by running some on the device and all others on the reference.
+
+No tensor is exposed but those that leave the device's part, so its compiler fuses what it fuses in the whole model.
+An error counts by what it does to the outputs, so one that is harmless, as a mask's overflow is, is not blamed.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+
+import onnx_ir as ir
+
+from onnxce.diagnosis.dissection import Arrays, Dissection
+from onnxce.diagnosis.gaps import peak_of
+from onnxce.diagnosis.outputs import NOTICEABLE, Expected
+from onnxce.diagnosis.suspect import Suspect
+from onnxce.dtypes import HALF_TYPES, Array, largest
+from onnxce.errors import ProviderError
+from onnxce.runtime.providers import Provider
+from onnxce.verification.cases import rounded
+
+_MOST_TO_PARE = 32
+
+
+class Search:
+    def __init__(self, model: Dissection, expected: Expected, device: Provider, reference: Provider) -> None:
+        self._model, self._expected, self._device, self._reference = model, expected, device, reference
+        self._points = points = model.points
+        self._all = set(points)
+        self._users: dict[ir.Value, list[int]] = {value: [len(points)] * value.is_graph_output() for value in points}
+        for number, value in enumerate(points):
+            for source in self._all.intersection(model.cutter.part([value], self._all).inputs):
+                self._users[source].append(number)
+        self._severity = cache(self._measure)
+
+    def run(self, severity: float) -> Suspect | None:
+        """`severity` is the whole model's. None means that no cut-out graph shows it."""
+        found = self._locate(NOTICEABLE)
+        # Rounding may be noticeable before the fault comes.
+        if (found is None or not found.is_wrong) and (higher := min(severity, 1) / 3) > NOTICEABLE:
+            return self._locate(higher) or found
+        return found
+
+    def _locate(self, limit: float) -> Suspect | None:
+        stop = _first(range(1, len(self._points) + 1), lambda stop: self._severity(0, stop) > limit)
+        if stop is None:
+            return None
+        least = max(min(self._severity(0, stop), 1) / 2, limit / 2)
+        length = _first(range(1, stop + 1), lambda size: self._severity(stop - size, stop) > least, near_start=True)
+        start = stop - (length or stop)
+        suspect = self._pared(self._points[start:stop])
+        if suspect.overflow is not None and suspect.overflow[0] in self._points[:start]:
+            with suppress(ProviderError):
+                return self._examine(self._points[self._points.index(suspect.overflow[0]) : stop])
+        return suspect
+
+    def _measure(self, start: int, stop: int) -> float:
+        """How far the outputs are off when just these points come from the device."""
+        held: Arrays = {}
+        for first, last, provider in (
+            (0, start, self._reference),
+            (start, stop, self._device),
+            (stop, len(self._points), self._reference),
+        ):
+            leaving = [value for value in self._points[first:last] if max(self._users[value], default=0) >= last]
+            held |= self._model.compute(leaving, held, provider)
+        return self._expected.departure(held).severity
+
+    def _pared(self, points: list[ir.Value]) -> Suspect:
+        """Without each point that the fault does not need."""
+        suspect = self._examine(points)
+        for value in points if len(points) <= _MOST_TO_PARE and suspect.is_wrong else ():
+            with suppress(ProviderError):
+                if fewer := [each for each in suspect.points if each is not value]:
+                    smaller = self._examine(fewer)
+                    if smaller.is_wrong and smaller.error >= min(suspect.error, 1) / 2:
+                        suspect = smaller
+        return suspect
+
+    def _examine(self, points: list[ir.Value]) -> Suspect:
+        model, device = self._model, self._device.target
+        inside = {number for number, value in enumerate(self._points) if value in set(points)}
+        leaving = [value for value in points if not inside.issuperset(self._users[value])]
+        part = model.cutter.part(leaving, self._all.difference(points))
+        given = model.inputs | model.compute(self._all.intersection(part.inputs), {}, self._reference)
+        inputs = {value: _as_taken_in(given[value], device.precision) for value in part.inputs}
+        got, want = (model.load(part, provider)(inputs) for provider in (self._device, self._reference))
+        return Suspect(model, device, self._expected.examples, points, part, inputs, got, want)
+
+
+def _as_taken_in(array: Array, precision: str) -> Array:
+    """Rounded as the device will, so that a node is not blamed for being sensitive to that."""
+    if precision not in HALF_TYPES or array.dtype != "float32" or peak_of(array) > largest(precision):
+        return array
+    return rounded(array, precision, "float32").reshape(array.shape)
+
+
+def _first(candidates: Sequence[int], holds: Callable[[int], bool], near_start: bool = False) -> int | None:
+    """The first for which it holds, given that it holds from there on. One that the device refuses is passed over."""
+    left, found, reach = list(candidates), None, 0
+    while left:
+        place = min(reach, len(left) - 1) if near_start and found is None else len(left) // 2
+        try:
+            if holds(left[place]):
+                found, left = left[place], left[:place]
+            else:
+                left, reach = left[place + 1 :], 2 * reach + (left[place] > 1)
+        except ProviderError:
+            del left[place]
+    return found

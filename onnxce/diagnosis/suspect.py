@@ -1,0 +1,121 @@
+"""A few nodes, cut out and given the same inputs on the device and on the reference: are they wrong, and why?"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxce.diagnosis.dissection import Arrays, Dissection
+from onnxce.diagnosis.gaps import Gap, gap, peak_of
+from onnxce.diagnosis.points import Point, node_name
+from onnxce.dtypes import HALF_TYPES, is_float, largest
+from onnxce.graph.cutting import Part
+from onnxce.graph.host import upstream
+from onnxce.targets import Target
+
+# The most that rounding costs one node, with room to spare. Over several nodes it grows as their number's root.
+_COARSE_ROUNDING, _FINE_ROUNDING = 0.05, 0.01
+_FLOAT16_ROUNDING = 0.005
+_FLOAT16 = largest("float16")
+_MOST_EXAMPLES_LISTED = 8
+
+
+def rounding_limit(device: Target, values: Sequence[ir.Value]) -> float:
+    is_coarse = device.precision in HALF_TYPES or any(value.dtype and value.dtype.bitwidth < 32 for value in values)
+    return _COARSE_ROUNDING if is_coarse else _FINE_ROUNDING
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """`points` are those that `part` computes, in order."""
+
+    model: Dissection
+    device: Target
+    examples: int
+    points: list[ir.Value]
+    part: Part
+    inputs: Arrays
+    got: Arrays
+    want: Arrays
+
+    @cached_property
+    def _gaps(self) -> dict[ir.Value, Gap]:
+        points = map(Point, self.part.outputs)
+        return {
+            each.value: gap(each.real(self.got[each.value]), each.real(self.want[each.value]), self.examples, each.step)
+            for each in points
+        }
+
+    @property
+    def _worst(self) -> ir.Value:
+        return max(reversed(self._gaps), key=lambda value: self._gaps[value].error)
+
+    @property
+    def error(self) -> float:
+        return self._gaps[self._worst].error
+
+    @property
+    def is_wrong(self) -> bool:
+        limit = rounding_limit(self.device, [*self.part.inputs, *self.points]) * math.sqrt(len(self.points))
+        return self.error > limit or self.overflow is not None
+
+    @cached_property
+    def overflow(self) -> tuple[ir.Value, float] | None:
+        """Where these nodes meet a value beyond float16: the first tensor on the way here to have one, and its size."""
+        peaks = self.model.peaks | {
+            value: peak_of(value.const_value.numpy())
+            for value in self.part.weights
+            if value.const_value is not None and value.dtype == ir.DataType.FLOAT
+        }
+
+        def overflows(value: ir.Value) -> bool:
+            is_narrow = self.device.has("float16_range") or value.dtype == ir.DataType.FLOAT16
+            return is_narrow and peaks.get(value, 0) > _FLOAT16
+
+        here = [value for value in (*self.part.weights, *self.part.inputs, *self.points) if overflows(value)]
+        # Cut out, a float16 tensor overflows on the CPU as well, so then there is no error to see.
+        if not here or not (self.error > _FLOAT16_ROUNDING or any(math.isinf(peaks[value]) for value in here)):
+            return None
+        before = upstream(here)
+        first = next((value for value in self.model.points if value in before and overflows(value)), here[0])
+        return first, peaks[first]
+
+    def describe(self) -> dict[str, Any]:
+        kind, cause, examples = self._cause()
+        blamed = self.overflow[0] if self.overflow and self.overflow[0].producer() else self._worst
+        hidden = ("Constant", "DequantizeLinear", "QuantizeLinear")
+        nodes = [node for node in self.part.nodes if node.op_type not in hidden] or self.part.nodes
+        return Point(blamed).describe() | {
+            "kind": kind,
+            "cause": cause,
+            "error": self.error,
+            "examples": examples,
+            "nodes": [{"node": node_name(node), "op_type": node.op_type} for node in nodes],
+        }
+
+    def _cause(self) -> tuple[str, str, list[int] | None]:
+        got, want, by_example = self.got[self._worst], self.want[self._worst], self._gaps[self._worst].by_example
+        off = f"off by {self.error:.0%}" if self.error < 10 else f"off by {self.error:.3g} times their size"
+        if self.overflow is not None:
+            value, peak = self.overflow
+            size = "infinity" if math.isinf(peak) else f"{peak:.3g}"
+            return "overflow", f"an overflow of float16: {value.name!r} reaches {size}, and 65,504 is the most", None
+        if not self.is_wrong:
+            return "rounding", "no node is wrong, but rounding up to here is more than the later nodes can bear", None
+        if got.shape != want.shape:
+            return "shape", f"it has shape {got.shape}, not {want.shape}", None
+        if is_float(got.dtype) and (np.isnan(got) & ~np.isnan(want)).any():
+            return "nan", "a NaN, from inputs that give numbers on the CPU", None
+        if peak_of(want) <= _FLOAT16 < peak_of(got) or math.isinf(self.error):
+            return "overflow", "an infinity, as from an overflow of float16 inside the node", None
+        # A fault that spares some examples leaves them far nearer than the others.
+        is_right = by_example <= min(rounding_limit(self.device, self.points), self.error / 20)
+        if is_right.any():
+            wrong = np.flatnonzero(~is_right).tolist()
+            listed = ", ".join(map(str, wrong[:_MOST_EXAMPLES_LISTED])) + ", …" * (len(wrong) > _MOST_EXAMPLES_LISTED)
+            return "examples", f"only some examples of the batch are wrong: {listed} of {len(by_example)}, {off}", wrong
+        return "wrong", f"wrong values from right inputs, {off}", None
