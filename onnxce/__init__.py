@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from onnxce.exporters.replacing.lower import lower
     from onnxce.loss import Loss
     from onnxce.numpy_reference import reference
+    from onnxce.probing.probe import probe
     from onnxce.reports.pages import write_report
     from onnxce.runtime.providers import Provider
     from onnxce.runtime.session import Session
@@ -53,6 +54,7 @@ __all__ = [
     "load_target",
     "lower",
     "perplexity",
+    "probe",
     "reference",
     "verify",
     "write_report",
@@ -74,6 +76,7 @@ _HOMES = {
     "load_target": "targets",
     "lower": "exporters.replacing.lower",
     "perplexity": "evaluation.perplexity",
+    "probe": "probing.probe",
     "reference": "numpy_reference",
     "verify": "verification.verify",
     "write_report": "reports.pages",

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from onnxce.cli import attach, diff, evaluate, export, lower, perplexity, providers, targets, verify
+from onnxce.cli import attach, diff, evaluate, export, lower, perplexity, probe, providers, targets, verify
 from onnxce.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -22,6 +22,7 @@ _COMMANDS = {
     "eval": evaluate,
     "perplexity": perplexity,
     "diff": diff,
+    "probe": probe,
     "targets": targets,
     "providers": providers,
 }

@@ -27,10 +27,13 @@ def run(
     *,
     subject: Annotated[
         Path | None,
-        typer.Argument(metavar="[CONFIG_OR_MODEL]", help="A .toml configuration or an .onnx loss graph."),
+        typer.Argument(
+            metavar="[CONFIG_OR_MODEL]", help="A .toml configuration, an .onnx loss graph, or a --test-data folder."
+        ),
     ] = None,
     data: Annotated[Path | None, text("Also check on this .npz with `input` and `label`.", "FILE")] = None,
     config: Annotated[Path | None, text("The loss that another exporter's graph should be.", "FILE")] = None,
+    results: Annotated[Path | None, text("Judge the outputs that a board wrote here for test data.", "DIR")] = None,
     where: ProviderFlags,
     tensor: InputFlags,
     loss: LossFlags,
@@ -49,6 +52,14 @@ def run(
 
     if report is not None:
         check_report(report, [subject, data, config, graph.target])
+    if results is not None:
+        others = {"data": data, "config": config, "seed": seed} | where.given()
+        for flag in (*filter(others.get, others), *tensor.given(), *loss.given(), *graph.given()):
+            raise InputError(
+                f"--results judges outputs that exist already, so --{flag.replace('_', '-')} means nothing"
+            )
+        if subject is None or not subject.is_dir():
+            raise InputError(f"--results needs the folder that export --test-data wrote, not {subject or 'nothing'}")
     provider = where.choose()
     find_backend(provider)
     every = (graph.lowering or "").strip().lower() == "all"
@@ -65,7 +76,10 @@ def run(
     if every:
         trials = try_lowerings(chosen, provider, data, seed)
     else:
-        result = verify(model or export_configuration(chosen), provider, config=stated, data=data, seed=seed)
+        if results is not None and subject is not None:
+            result = verify(subject, results=results)
+        else:
+            result = verify(model or export_configuration(chosen), provider, config=stated, data=data, seed=seed)
         trials = [Trial.of(result)]
 
     passed = all_right(trials)
@@ -105,8 +119,9 @@ def _show_report(report: "Report") -> None:
     say()
     if report.lowering:
         say(f"graph: {report.dtype}, target {report.target}, lowering {report.lowering}")
-    say(f"nodes: {describe_placement(report.placement, report.simulated)}")
-    say(f"device: {report.device}")
+    if report.placement:
+        say(f"nodes: {describe_placement(report.placement, report.simulated)}")
+    say(f"device: {report.device or report.provider}")
     say(f"held to the {report.tolerance_note}")
     if report.advice:
         say(report.advice)

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -145,45 +145,47 @@ _WITH_IGNORED_ROWS = {
 }
 
 
-def hard_cases(config: Configuration, precision: str, seed: int = 0, guards: bool = True) -> Iterator[Case]:
-    """Every family that applies, rounded to `precision`.
+def hard_cases(
+    config: Configuration, precision: str, seed: int = 0, guards: bool = True, families: Collection[str] | None = None
+) -> Iterator[Case]:
+    """Every family that applies, or those among `families`, rounded to `precision`.
 
     `guards` adds an empty batch and invalid labels, on which only onnxce's own graphs promise anything.
     """
     usual = _sizes(config, _USUAL_ROWS, _USUAL_ELEMENTS)
     check_size(usual)
 
-    def case(family: str, shape: Callable[[_Draft], None] = _ORDINARY, sizes: tuple[int, ...] = usual) -> Case:
+    def cases(family: str, shape: Callable[[_Draft], None] = _ORDINARY, sizes: tuple[int, ...] = usual) -> list[Case]:
+        if families is not None and family not in families:
+            return []
         random = np.random.default_rng([seed, zlib.crc32(family.encode())])
-        inputs = _draw(config, sizes, random, shape, precision)
-        return Case(family, inputs, loss_only=shape is _nan_in_scored)
+        return [Case(family, _draw(config, sizes, random, shape, precision), loss_only=shape is _nan_in_scored)]
 
     loss = config.loss
     ignores = not loss.soft_label and can_hold(config.label_dtype, loss.ignore_index)
     for family, shape in (_FOR_EVERY_LOSS | (_WITH_IGNORED_ROWS if ignores else {})).items():
-        yield case(family, shape)
+        yield from cases(family, shape)
     if loss.binary:
-        yield case("confident and right", _confident)
+        yield from cases("confident and right", _confident)
     elif loss.soft_label or loss.input_kind != "logits":
-        yield case("not normalised", _not_normalised)
+        yield from cases("not normalised", _not_normalised)
     if isinstance(loss.weight, tuple):
-        yield case(
-            "heaviest and lightest class", _at_classes([int(np.argmax(loss.weight)), int(np.argmin(loss.weight))])
-        )
+        ends = [int(np.argmax(loss.weight)), int(np.argmin(loss.weight))]
+        yield from cases("heaviest and lightest class", _at_classes(ends))
     small = _sizes(config, 1, 1)
     if small != usual:
-        yield case("small batch", sizes=small)
+        yield from cases("small batch", sizes=small)
         large = _sizes(config, _LARGE_ROWS, _LARGE_ELEMENTS)
-        yield case("large batch", _some_ignored if ignores else _ORDINARY, large)
-        yield case("large flat batch", _constant(0), large)
+        yield from cases("large batch", _some_ignored if ignores else _ORDINARY, large)
+        yield from cases("large flat batch", _constant(0), large)
         if guards:
-            yield case("empty batch", sizes=_sizes(config, 0, 1))
+            yield from cases("empty batch", sizes=_sizes(config, 0, 1))
     if guards and (loss.binary or not loss.soft_label) and "loss" in config.outputs and 0 not in usual:
         classes = 2 if loss.binary else usual[config.axis]
         for family, invalid in (("negative label", (-1, -2)), ("label too large", (classes, classes + 1))):
-            inputs = case(family).inputs
-            inputs["label"].flat[-1] = next(label for label in invalid if label != loss.ignore_index)
-            yield Case(family, inputs, loss_only=True, must_refuse=True)
+            for case in cases(family):
+                case.inputs["label"].flat[-1] = next(label for label in invalid if label != loss.ignore_index)
+                yield Case(family, case.inputs, loss_only=True, must_refuse=True)
 
 
 def check_size(shape: tuple[int, ...]) -> None:

@@ -1,10 +1,21 @@
 """The result of a verification."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from onnxce.dtypes import TOLERANCES
 from onnxce.verification.comparison import Check
+
+
+def worst_of(checks: Iterable[Check]) -> list[Check]:
+    """The worst for each family and output."""
+    worst: dict[tuple[str, str], Check] = {}
+    for check in checks:
+        key = (check.family, check.output)
+        if key not in worst or check.ratio > worst[key].ratio:
+            worst[key] = check
+    return list(worst.values())
 
 
 @dataclass(frozen=True)

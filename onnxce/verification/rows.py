@@ -9,9 +9,22 @@ from onnxce.configuration import Configuration
 from onnxce.dtypes import ROW_TOLERANCES, Array
 from onnxce.numpy_reference import gradient_scales
 from onnxce.underflow import least_row_scale, scale_that_suffices
-from onnxce.verification.comparison import Check, Comparator
+from onnxce.verification.comparison import Check, Comparator, unit_of
 
 _ROUNDINGS = 4  # A device that computes in float16 rounds a gradient about this often.
+
+
+def compare_output(
+    config: Configuration,
+    comparator: Comparator,
+    family: str,
+    output: str,
+    inputs: Mapping[str, Array],
+    got: Array,
+    want: Array,
+) -> Check:
+    check = comparator.compare(family, output, got, want, config.output(output)[0], unit_of(config, output))
+    return with_whole_rows(check, config, comparator, inputs, got, want)
 
 
 def with_whole_rows(

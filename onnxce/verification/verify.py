@@ -1,23 +1,27 @@
 """Running a graph on hard inputs, and comparing every output with the reference."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
 from onnxce.configuration import Configuration
-from onnxce.errors import ProviderError, whole_number
+from onnxce.errors import InputError, ProviderError, whole_number
+from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
 from onnxce.numpy_reference import reference
 from onnxce.runtime.providers import ProviderLike
 from onnxce.runtime.session import Session
+from onnxce.verification.board_results import verify_results
 from onnxce.verification.cases import Case, hard_cases
-from onnxce.verification.comparison import Check, Comparator, unit_of
+from onnxce.verification.comparison import Check, Comparator
 from onnxce.verification.own_data import Data, own_cases
-from onnxce.verification.report import Report
-from onnxce.verification.rows import with_whole_rows
+from onnxce.verification.report import Report, worst_of
+from onnxce.verification.rows import compare_output
 from onnxce.verification.stated import Stated, input_names, stated_configuration
 
 
@@ -28,6 +32,7 @@ def verify(
     config: Stated | None = None,
     data: Data | None = None,
     seed: int = 0,
+    results: PathLike | None = None,
 ) -> Report:
     """Check a loss graph on a provider against the float64 reference.
 
@@ -38,12 +43,21 @@ def verify(
             A graph from onnxce carries its own.
         data: More to check on: an .npz file or a mapping, with `input` and `label`.
         seed: Chooses the hard inputs.
+        results: A folder of outputs from a board or another runtime. `model` is then the folder that
+            `export --test-data` wrote, and nothing is run.
 
     >>> import onnxce
     >>> bool(verify(onnxce.export(onnxce.Loss(), shape=(8, 10), dtype="float16")))
     True
     """
     whole_number("seed", seed, 0)
+    is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
+    if is_folder != (results is not None):
+        raise InputError("a folder from export --test-data goes with --results, the folder of a board's outputs for it")
+    if results is not None and isinstance(model, str | os.PathLike):
+        if provider != "cpu" or config is not None or data is not None or seed:
+            raise InputError("results are judged as they are, so provider, config, data and seed mean nothing here")
+        return verify_results(Path(model), Path(results))
     session = Session(model, provider)
     stated = stated_configuration(session, config)
     ours, comparator = session.configuration, Comparator(stated.dtype, session.profile)
@@ -63,14 +77,7 @@ def verify(
 
 
 def run_cases(session: Session, config: Configuration, comparator: Comparator, cases: Iterable[Case]) -> list[Check]:
-    """The worst check for each family and output."""
-    worst: dict[tuple[str, str], Check] = {}
-    for case in cases:
-        for check in _run(session, config, comparator, case):
-            key = (check.family, check.output)
-            if key not in worst or check.ratio > worst[key].ratio:
-                worst[key] = check
-    return list(worst.values())
+    return worst_of(check for case in cases for check in _run(session, config, comparator, case))
 
 
 def _run(session: Session, config: Configuration, comparator: Comparator, case: Case) -> Iterator[Check]:
@@ -90,9 +97,7 @@ def _run(session: Session, config: Configuration, comparator: Comparator, case: 
         return
     want = reference(config.loss, **case.inputs, outputs=outputs, grad_scale=config.grad_scale)
     for name in outputs:
-        pair = got[graph_outputs[name]], want[name]
-        check = comparator.compare(case.family, name, *pair, config.output(name)[0], unit_of(config, name))
-        check = with_whole_rows(check, config, comparator, case.inputs, *pair)
+        check = compare_output(config, comparator, case.family, name, case.inputs, got[graph_outputs[name]], want[name])
         if case.inputs["input"].size == 0 and comparator.device.has("empty_tensors"):
             check = replace(check, note="answered by Session; the graph alone fails on this provider")
         yield check

@@ -1,4 +1,7 @@
-"""Arithmetic that is safe on a target. Only this folder asks which faults a device has."""
+"""Arithmetic that is safe on a target. Only this folder asks which faults a device has.
+
+The trial that finds each fault is in `probing/faults.py`, under the same name.
+"""
 
 from onnxce.exporters.ops.class_axis import ClassAxis
 from onnxce.exporters.ops.elementwise import choice, filled_like, is_finite, or_one, weighted

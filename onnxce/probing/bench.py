@@ -1,0 +1,99 @@
+"""The device under trial: it runs a few nodes, or a whole loss graph, in a child process."""
+
+import warnings
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.configuration import Configuration
+from onnxce.dtypes import Array
+from onnxce.errors import OnnxceWarning, ProviderError, UnsupportedError
+from onnxce.exporters.export import export_configuration
+from onnxce.graph.builder import Builder
+from onnxce.graph.host import drop_unused_inputs
+from onnxce.loss import Loss, Shape
+from onnxce.probing.child import Child
+from onnxce.runtime.engine import Engine
+from onnxce.runtime.providers import Provider, find_backend
+from onnxce.runtime.session import Session
+from onnxce.targets import Target
+from onnxce.verification.cases import hard_cases
+from onnxce.verification.comparison import Check, Comparator
+from onnxce.verification.verify import run_cases
+
+# Given a builder and the graph's inputs, it adds the nodes and returns their result.
+Nodes = Callable[..., ir.Value]
+
+
+class LossTrial(NamedTuple):
+    """Without `families`, all the hard inputs are run."""
+
+    loss: Loss
+    shape: Shape
+    dtype: str = "float32"
+    families: Collection[str] | None = None
+    outputs: tuple[str, ...] = ("loss",)
+    lowering: str = "primitive"
+
+    def on(self, target: Target, opset: int | None = None) -> Configuration:
+        dtype = self.dtype if self.dtype in target.types else "float32"
+        return Configuration.of(self.loss, self.shape, dtype, None, target, self.lowering, opset, self.outputs)
+
+
+def small_graph(
+    nodes: Nodes, inputs: Mapping[str, Array], opset: int, symbolic: bool = False, keep_unused: bool = False
+) -> tuple[bytes, dict[str, Array]]:
+    """A model with one output, `result`, and the inputs that it takes."""
+    graph = ir.Graph([], [], nodes=[], name="trial", opset_imports={"": opset})
+    op = Builder(graph, opset)
+    shapes = {name: ("rows", *each.shape[1:]) if symbolic else each.shape for name, each in inputs.items()}
+    op.output(nodes(op, *(op.input(name, inputs[name].dtype.name, shapes[name]) for name in inputs)), "result")
+    model = ir.Model(graph, ir_version=onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)]))
+    taken = list(inputs) if keep_unused else drop_unused_inputs(model)
+    return ir.serde.serialize_model(model).SerializeToString(), {name: inputs[name] for name in taken}
+
+
+def run_graph(provider: Provider, model: bytes, inputs: Mapping[str, Array]) -> Array:
+    return Engine(model, provider).run(["result"], inputs)["result"]
+
+
+class Bench:
+    def __init__(self, provider: Provider, child: Child) -> None:
+        self._provider, self._child = provider, child
+        self.full_name, self.device, self.simulated = child.call(_identify, provider)
+        self.opset = 17
+
+    def run(self, nodes: Nodes, inputs: Mapping[str, Array], **form: bool) -> Array:
+        """Raises `ProviderError` if the device refuses, fails or crashes."""
+        return self._child.call(run_graph, self._provider, *small_graph(nodes, inputs, self.opset, **form))
+
+    def fault_in(self, config: Configuration, families: Collection[str] | None) -> str | None:
+        """What is wrong with this loss graph, if anything."""
+        try:
+            failed = self._child.call(_failures, self._provider, config, families)
+        except (ProviderError, UnsupportedError) as error:
+            return str(error)
+        if not failed:
+            return None
+        worst = max(failed, key=lambda check: check.ratio)
+        outcome = worst.note if worst.got is None else f"is {worst.got:.4g}, not {worst.want:.4g}"
+        return f"at shape {config.shape}, for {worst.family!r} inputs, {worst.output} {outcome}"
+
+    def start_afresh(self) -> None:
+        """After a trial that may have damaged the process without ending it."""
+        self._child.close()
+
+
+def _identify(provider: Provider) -> tuple[str, str, bool]:
+    backend = find_backend(provider)
+    return backend.full_name, backend.device, backend.simulated
+
+
+def _failures(provider: Provider, config: Configuration, families: Collection[str] | None) -> list[Check]:
+    with warnings.catch_warnings(action="ignore", category=OnnxceWarning):
+        session = Session(export_configuration(config), provider)
+    comparator = Comparator(config.dtype, config.target)
+    cases = hard_cases(config, comparator.precision, families=families)
+    return [check for check in run_cases(session, config, comparator, cases) if not check.passed]
