@@ -24,7 +24,7 @@ lint: .venv/ready
 test-providers: test-qnn test-webgpu test-openvino test-gpu-build
 
 # A provider named in ONNXCE_TEST_PROVIDERS fails its tests, rather than skipping them, if it does not load.
-on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/runtime tests/pytorch
+on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/runtime tests/pytorch tests/diagnosis tests/probing
 LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
 
 test-qnn: .venv/ready

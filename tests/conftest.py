@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from onnxce.cli import main
+from tests.support import require
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,6 +34,17 @@ class Outcome(NamedTuple):
         for word in words:
             assert word in self.err
         return True
+
+
+@pytest.fixture(params=["qnn", "webgpu", "openvino", "cuda", "tensorrt"])
+def provider(request):
+    require(request.param)
+    return request.param
+
+
+@pytest.fixture
+def qnn():
+    require("qnn")
 
 
 @pytest.fixture

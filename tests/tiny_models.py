@@ -204,3 +204,37 @@ def save(model, path, external=False):
     path.parent.mkdir(exist_ok=True)
     onnx.save(model, path, save_as_external_data=external, location="weights.bin", size_threshold=100)
     return path
+
+
+def convolutional(gain=1.0, seed=0):
+    """Three convolutions on (3, 12, 12) images. The second's output is `gain` times too large until the third."""
+    random = np.random.default_rng(seed)
+    shapes = {"w1": (8, 3, 3, 3), "w2": (8, 8, 3, 3), "w3": (8, 8, 3, 3), "w4": (288, 10)}
+    gains = {"w1": gain**0.5, "w2": gain**0.5, "w3": gain**-0.5, "w4": 0.3 * gain**-0.5}
+    weights = {name: random.normal(0, 0.2 * gains[name], shape).astype("f4") for name, shape in shapes.items()}
+    nodes = []
+    for layer, source in enumerate(["x", "relu1", "relu2"], 1):
+        nodes += [node("Conv", f"{source} w{layer}", f"conv{layer}"), node("Relu", f"conv{layer}", f"relu{layer}")]
+    nodes += [node("Flatten", "relu3", "flat"), node("MatMul", "flat w4", "logits")]
+    return build(nodes, [tensor("x", "f4", ["n", 3, 12, 12])], [tensor("logits", "f4", ["n", 10])], weights)
+
+
+def images(count=4):
+    random = np.random.default_rng(1)
+    return {"x": random.normal(size=(count, 3, 12, 12)).astype("f4"), "label": random.integers(0, 10, count)}
+
+
+def embedded_and_normalised():
+    """A transformer's first layer, which QNN gets wrong for all but the first of 4 examples; and data for it."""
+    random = np.random.default_rng(0)
+    weights = {"place": (1, 16, 32), "w": (32, 6)}
+    weights = {name: random.normal(size=shape).astype("f4") for name, shape in weights.items()}
+    weights |= {"gain": np.ones(32, "f4"), "bias": np.zeros(32, "f4")}
+    nodes = [
+        node("Tanh", "x", "word"),
+        node("Add", "word place", "sum"),
+        node("LayerNormalization", "sum gain bias", "normal"),
+        node("MatMul", "normal w", "logits"),
+    ]
+    model = build(nodes, [tensor("x", "f4", ["n", 16, 32])], [tensor("logits", "f4", ["n", 16, 6])], weights)
+    return model, {"x": random.normal(size=(4, 16, 32)).astype("f4"), "label": random.integers(0, 6, (4, 16))}

@@ -102,8 +102,7 @@ class Dissection:
             value.replace_all_uses_with(constant)
         drop_unused_inputs(self.model)
         varying = [value for node in self._varying_nodes() for value in node.outputs]
-        points = [value for value in varying if value in surveyed and is_point(value)]
-        self.points = [*(value for value in self.outputs if value not in points), *points]
+        self.points = [value for value in varying if value in surveyed and is_point(value)]
 
     def _varying_nodes(self) -> list[ir.Node]:
         """Those that depend on the inputs."""

@@ -9,8 +9,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxce.dtypes import Array
-from onnxce.errors import InputError, blaming, whole_number
+from onnxce.dtypes import Array, convert
+from onnxce.errors import InputError, blaming, match_name, whole_number
 from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.data.readers import READERS, read_arrays
 from onnxce.evaluation.data.tables import Table, TableFormat
@@ -22,10 +22,10 @@ from onnxce.evaluation.perplexity import window_format
 from onnxce.evaluation.tasks.classification import usual_batch_size
 from onnxce.evaluation.tasks.language_modelling import needs_tokenizer, tokens_of
 from onnxce.files import PathLike
-from onnxce.graph.own_loss import LABEL_NAMES
+from onnxce.graph.own_loss import LABEL_NAMES, own_losses
 from onnxce.graph.signature import TensorSpec, input_specs
-from onnxce.loss import Loss
-from onnxce.npy_files import open_mapping, open_npy
+from onnxce.loss import WEIGHTS, Loss
+from onnxce.npy_files import Openers, open_mapping, open_npy
 from onnxce.verification.data_sets import read_inputs
 
 Specs = Mapping[str, TensorSpec]
@@ -65,10 +65,19 @@ def first_inputs(
 ) -> tuple[list[dict[str, Array]], int]:
     """Each model's inputs, and the number of examples in them."""
     specs, notes = [input_specs(model.graph) for model in models], ModelNotes(*filter(None, [folder]))
+    if not data_inputs(specs[0]):
+        raise InputError("the model has no inputs to give the data to")
     if isinstance(data, Path) and (data / "input_0.pb").is_file():
         reading.refuse(data, "a test data set, which is taken whole", *vars(reading))
         arrays = read_inputs(data, list(specs[0]))
         return [arrays] * len(models), next((len(array) for array in arrays.values() if array.ndim), 1)
+    weights = [
+        {name: spec for name, spec in each.items() if name in WEIGHTS and _has_loss(m)}
+        for m, each in zip(models, specs, strict=True)
+    ]
+    specs = [
+        {name: each[name] for name in each if name not in others} for each, others in zip(specs, weights, strict=True)
+    ]
     fixed = [fixed_size(each, 0) for each in specs]
     with blaming(data if isinstance(data, Path) else "the data"):
         if isinstance(data, Path) and _is_text(data, specs[0], reading):
@@ -77,7 +86,28 @@ def first_inputs(
         else:
             batch = _examples(data, specs, reading, fixed)
         batch = batch.padded(max(filter(None, fixed), default=len(batch.label)))
-        return [Feeder(each, notes).inputs(batch) for each in specs], len(batch.label)
+        pairs = zip(specs, weights, strict=True)
+        return [Feeder(each, notes).inputs(batch) | _whole(data, others) for each, others in pairs], len(batch.label)
+
+
+def _has_loss(model: ir.Model) -> bool:
+    return any(own_losses(model))
+
+
+def _whole(data: Path | Mapping[str, Any], specs: Specs) -> dict[str, Array]:
+    """Class weights, which have no batch axis."""
+    with ExitStack() as resources:
+        openers = _open(data, resources, "") if specs else {}
+        stored = {name: openers[match_name(openers, [name], f"the model's input {name!r}")]() for name in specs}
+        return {
+            name: convert(name, each.rows(0, [*each.shape, 1][0]), specs[name].dtype) for name, each in stored.items()
+        }
+
+
+def _open(data: Path | Mapping[str, Any], resources: ExitStack, lone_name: str) -> Openers:
+    if isinstance(data, Mapping):
+        return open_mapping(data)
+    return {lone_name: lambda: open_npy(data)} if data.suffix.lower() == ".npy" else read_arrays(data, resources)
 
 
 def _is_text(path: Path, specs: Specs, reading: Reading) -> bool:
@@ -97,12 +127,7 @@ def _examples(
         tuple(name for name in names if name != own_label), reading.label, False, False, Loss.ignore_index
     )
     with ExitStack() as resources:
-        if isinstance(data, Mapping):
-            openers = open_mapping(data)
-        elif data.suffix.lower() == ".npy":
-            openers = {names[0]: lambda: open_npy(data)}
-        else:
-            openers = read_arrays(data, resources)
+        openers = _open(data, resources, names[0])
         has_labels = any(str(name).strip().lower() in LABEL_NAMES for name in openers)
         if not (has_labels or own_label or reading.label):
             format = replace(format, label=names[0])

@@ -1,5 +1,6 @@
 """The tensors at which a graph can be cut and compared, without changing what a device makes of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -39,8 +40,14 @@ def _is_dequantising(node: ir.Node | None) -> bool:
     return node is not None and any(each and _is_operator(each.producer(), "DequantizeLinear") for each in node.inputs)
 
 
-def node_name(node: ir.Node) -> str:
-    return node.name or str(node.outputs[0].name)
+def _describe(node: ir.Node) -> dict[str, str]:
+    return {"node": node.name or str(node.outputs[0].name), "op_type": node.op_type}
+
+
+def describe_nodes(nodes: Sequence[ir.Node]) -> list[dict[str, str]]:
+    """Without the constants and quantisers around them."""
+    main = [node for node in nodes if node.op_type not in ("Constant", "DequantizeLinear", "QuantizeLinear")]
+    return list(map(_describe, main or nodes))
 
 
 @dataclass(frozen=True)
@@ -80,7 +87,7 @@ class Point:
         value = self.value if self._quantiser is None else operand(self._quantiser)
         node = value.producer() or self.value.producer()
         assert node is not None
-        return {"node": node_name(node), "op_type": node.op_type, "tensor": str(value.name)}
+        return _describe(node) | {"tensor": str(value.name)}
 
     def real(self, stored: Array) -> Array:
         return stored if self._grid is None else (stored.astype(np.float32) - self._grid[1]) * self._grid[0]

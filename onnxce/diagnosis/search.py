@@ -26,7 +26,7 @@ class Search:
     def __init__(self, model: Dissection, expected: Expected, device: Provider, reference: Provider) -> None:
         self._model, self._expected, self._device, self._reference = model, expected, device, reference
         self._points = points = model.points
-        self._all = set(points)
+        self._all, self._numbers = set(points), {value: number for number, value in enumerate(points)}
         self._users: dict[ir.Value, list[int]] = {value: [len(points)] * value.is_graph_output() for value in points}
         for number, value in enumerate(points):
             for source in self._all.intersection(model.cutter.part([value], self._all).inputs):
@@ -48,10 +48,11 @@ class Search:
         least = max(min(self._severity(0, stop), 1) / 2, limit / 2)
         length = _first(range(1, stop + 1), lambda size: self._severity(stop - size, stop) > least, near_start=True)
         start = stop - (length or stop)
-        suspect = self._pared(self._points[start:stop])
-        if suspect.overflow is not None and suspect.overflow[0] in self._points[:start]:
-            with suppress(ProviderError):
-                return self._examine(self._points[self._points.index(suspect.overflow[0]) : stop])
+        suspect = None
+        with suppress(ProviderError):
+            suspect = self._pared(self._points[start:stop])
+            if suspect.overflow is not None and suspect.overflow[0] in self._points[:start]:
+                suspect = self._examine(self._points[self._numbers[suspect.overflow[0]] : stop])
         return suspect
 
     def _measure(self, start: int, stop: int) -> float:
@@ -79,7 +80,7 @@ class Search:
 
     def _examine(self, points: list[ir.Value]) -> Suspect:
         model, device = self._model, self._device.target
-        inside = {number for number, value in enumerate(self._points) if value in set(points)}
+        inside = {self._numbers[value] for value in points}
         leaving = [value for value in points if not inside.issuperset(self._users[value])]
         part = model.cutter.part(leaving, self._all.difference(points))
         given = model.inputs | model.compute(self._all.intersection(part.inputs), {}, self._reference)

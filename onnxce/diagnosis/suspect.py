@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from onnxce.diagnosis.dissection import Arrays, Dissection
 from onnxce.diagnosis.gaps import Gap, gap, peak_of
-from onnxce.diagnosis.points import Point, node_name
+from onnxce.diagnosis.points import Point, describe_nodes
 from onnxce.dtypes import HALF_TYPES, is_float, largest
 from onnxce.graph.cutting import Part
 from onnxce.graph.host import upstream
@@ -87,14 +87,12 @@ class Suspect:
     def describe(self) -> dict[str, Any]:
         kind, cause, examples = self._cause()
         blamed = self.overflow[0] if self.overflow and self.overflow[0].producer() else self._worst
-        hidden = ("Constant", "DequantizeLinear", "QuantizeLinear")
-        nodes = [node for node in self.part.nodes if node.op_type not in hidden] or self.part.nodes
         return Point(blamed).describe() | {
             "kind": kind,
             "cause": cause,
             "error": self.error,
             "examples": examples,
-            "nodes": [{"node": node_name(node), "op_type": node.op_type} for node in nodes],
+            "nodes": describe_nodes(self.part.nodes),
         }
 
     def _cause(self) -> tuple[str, str, list[int] | None]:

@@ -17,9 +17,11 @@ from onnxce.runtime.providers import Provider
 _BYTES_AT_ONCE, _POINTS_AT_ONCE = 2**26, 64
 
 Record = dict[str, Any]
+# For each of the model's tensors that is compared, the reference's.
+Twins = Mapping[ir.Value, ir.Value]
 
 
-def shared_points(model: Dissection, baseline: Dissection, outputs: Mapping[ir.Value, ir.Value]) -> dict[Any, Any]:
+def shared_points(model: Dissection, baseline: Dissection, outputs: Twins) -> Twins:
     """For each of the model's points, the baseline's of the same name and shape. Each of those is taken once."""
     named = {name: value for value in baseline.points for name in Point(value).names}
     taken: dict[ir.Value, ir.Value] = {}
@@ -31,7 +33,7 @@ def shared_points(model: Dissection, baseline: Dissection, outputs: Mapping[ir.V
 
 
 class Walk:
-    """`twins` has the reference's tensor for each point that is compared.
+    """Runs the model in groups of points, and the reference a point at a time.
 
     `error` is all that has built up. `own_error` is against what the reference makes of the model's own earlier
     tensors, so it leaves out what is inherited.
@@ -41,7 +43,7 @@ class Walk:
         self,
         sides: tuple[Dissection, Dissection],
         providers: tuple[Provider, Provider],
-        twins: Mapping[ir.Value, ir.Value],
+        twins: Twins,
         examples: int,
     ) -> None:
         (self._model, self._reference), (self._device, self._reference_provider) = sides, providers

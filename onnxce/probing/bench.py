@@ -1,5 +1,6 @@
 """The device under trial: it runs a few nodes, or a whole loss graph, in a child process."""
 
+import textwrap
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
@@ -22,6 +23,8 @@ from onnxce.targets import Target
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Check, Comparator
 from onnxce.verification.verify import run_cases
+
+_LONGEST_MESSAGE = 160
 
 # Given a builder and the graph's inputs, it adds the nodes and returns their result.
 Nodes = Callable[..., ir.Value]
@@ -74,16 +77,21 @@ class Bench:
         try:
             failed = self._child.call(_failures, self._provider, config, families)
         except (ProviderError, UnsupportedError) as error:
-            return str(error)
+            return _short(str(error))
         if not failed:
             return None
         worst = max(failed, key=lambda check: check.ratio)
-        outcome = worst.note if worst.got is None else f"is {worst.got:.4g}, not {worst.want:.4g}"
+        outcome = f"fails: {_short(worst.note)}" if worst.got is None else f"is {worst.got:.4g}, not {worst.want:.4g}"
         return f"at shape {config.shape}, for {worst.family!r} inputs, {worst.output} {outcome}"
 
     def start_afresh(self) -> None:
         """After a trial that may have damaged the process without ending it."""
         self._child.close()
+
+
+def _short(message: str) -> str:
+    """Without the advice to allow fallback, and without ONNX Runtime's source lines."""
+    return textwrap.shorten(message.partition("; --allow-fallback")[0], _LONGEST_MESSAGE, placeholder=" …")
 
 
 def _identify(provider: Provider) -> tuple[str, str, bool]:

@@ -112,7 +112,8 @@ def _inputs(dtype: str) -> dict[str, Array]:
 
 def _runs(bench: Bench, nodes: Nodes, dtype: str) -> bool:
     """Some providers decline a graph that does too little, so the operator is also tried between others."""
-    return _gives(bench, nodes, dtype) or _gives(bench, partial(_between_others, nodes), dtype)
+    alone = _gives(bench, nodes, dtype)
+    return bool(_gives(bench, partial(_between_others, nodes), dtype) if alone is None else alone)
 
 
 def _between_others(nodes: Callable[..., ir.Value], op: Builder, x: ir.Value, y: ir.Value, index: ir.Value) -> ir.Value:
@@ -120,10 +121,10 @@ def _between_others(nodes: Callable[..., ir.Value], op: Builder, x: ir.Value, y:
     return op.Mul(result, op.Add(result, 1.0))
 
 
-def _gives(bench: Bench, nodes: Nodes, dtype: str, **form: bool) -> bool:
-    """Whether the device gives what the CPU gives in float32, which has a kernel for everything."""
+def _gives(bench: Bench, nodes: Nodes, dtype: str, **form: bool) -> bool | None:
+    """Whether the device gives what the CPU gives in float32, which has a kernel for everything. None if it refuses."""
     with suppress(ProviderError, UnsupportedError):
         got = bench.run(nodes, _inputs(dtype), **form).astype(np.float64)
         want = run_graph(Provider(), *small_graph(nodes, _inputs("float32"), bench.opset)).astype(np.float64)
         return got.shape == want.shape and np.allclose(got, want, *TOLERANCES["bfloat16"])
-    return False
+    return None

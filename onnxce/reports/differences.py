@@ -46,7 +46,12 @@ def findings(result: Figures) -> list[Row]:
         rows += [("loses most" if result["has_baseline"] else "first", _node(first)), ("cause", first["cause"])]
         if nodes := first.get("nodes"):
             more = f" and {len(nodes) - _MOST_NODES_NAMED:,} more" * (len(nodes) > _MOST_NODES_NAMED)
-            rows.append(("cut out as", ", ".join(map(_node, nodes[:_MOST_NODES_NAMED])) + more))
+            rows.append(
+                (
+                    "made by" if result["has_baseline"] else "cut out as",
+                    ", ".join(map(_node, nodes[:_MOST_NODES_NAMED])) + more,
+                )
+            )
     if result["reproducer"] is not None:
         rows.append(("reproducer", result["reproducer"]))
     return [

@@ -22,7 +22,7 @@ def check_folder(folder: Path, index: str) -> None:
         raise InputError(f"cannot write test data to {folder}: it is not a folder")
     check_output(folder / index if folder.exists() else folder)
     if (others := [*sorted(folder.glob(SETS)), *folder.glob(MODEL)]) and not (folder / index).exists():
-        raise InputError(f"{others[0]} was not written by this command of onnxce; choose another folder")
+        raise InputError(f"{others[0]} was not written by onnxce for this purpose; choose another folder")
 
 
 @contextmanager

@@ -50,6 +50,12 @@ def test_the_kl_of_an_int8_copy_agrees_with_numpy(opening):
     assert result.top1_agreement == np.mean(agreed)
 
 
+def test_diff_finds_that_the_int8_copy_loses_most_in_a_matrix_product(opening):
+    result = onnxce.diff(INT8, opening, baseline=DISTILGPT2, context=64)
+    assert not result and "MatMulInteger" in [each["op_type"] for each in result.first["nodes"]]
+    assert len(result.tensors) > 200 and result.tensors[-1]["tensor"] == "logits"
+
+
 def test_fusing_does_not_change_the_int8_copy(opening):
     fused, plain = (onnxce.perplexity(INT8, opening, fuse=fuse) for fuse in (True, False))
     assert fused.fused and fused.perplexity == pytest.approx(plain.perplexity, rel=1e-5)

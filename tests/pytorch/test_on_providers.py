@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch.nn import functional
 
 import onnxce
@@ -36,6 +37,25 @@ def test_gpt2_called_with_labels_matches(provider, tmp_path):
     model = onnxce.lower(tmp_path / "model.onnx", target=provider)
     dtype = "float16" if provider in ("qnn", "cuda") else "float32"
     assert_close(run(model, inputs, provider)[0], module(*inputs)[0].item(), dtype)
+
+
+def test_diff_on_a_tiny_bert(provider, tmp_path):
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 100, "hidden_size": 32, "intermediate_size": 64, "max_position_embeddings": 16}
+    config = transformers.BertConfig(
+        **sizes, num_hidden_layers=2, num_attention_heads=2, num_labels=5, initializer_range=0.3, return_dict=False
+    )
+    config._attn_implementation = "eager"
+    ids = torch.randint(100, (4, 16), dtype=torch.int32)
+    bert = transformers.BertForSequenceClassification(config).eval()
+    torch.onnx.export(bert, (ids,), tmp_path / "bert.onnx", verbose=False)
+    result = onnxce.diff(tmp_path / "bert.onnx", {"input_ids": ids}, provider)
+    if provider != "qnn":
+        assert result and {each["status"] for each in result.tensors} == {"rounding"}
+        return
+    assert [each["op_type"] for each in result.first["nodes"]] == ["Add", "LayerNormalization"]
+    assert result.first["examples"] == [1, 2, 3]
+    assert [each["op_type"] for each in result.tensors if each["status"] == "departs"] == ["LayerNormalization"]
 
 
 @pytest.mark.parametrize("way", ["export", "lower"])

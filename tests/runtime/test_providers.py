@@ -11,7 +11,9 @@ import onnxce
 from benchmarks.standard_graphs import HARD_INPUTS, hard_input, standard_graph
 from onnxce import Loss
 from onnxce.configuration import read_settings, split_settings
+from onnxce.evaluation.model import device_check
 from onnxce.loss import OUTPUTS
+from onnxce.runtime.devices import one_node_model
 from onnxce.runtime.providers import installed_names
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Comparator
@@ -31,25 +33,13 @@ from tests.support import (
 )
 from tests.tiny_models import identity, statically_quantised
 
-PROVIDERS = ["qnn", "webgpu", "openvino", "cuda", "tensorrt"]
 CONFIGS = sorted((ROOT / "models").rglob("*.toml"))
 slow = pytest.mark.providers
-
-
-@pytest.fixture(params=PROVIDERS)
-def provider(request):
-    require(request.param)
-    return request.param
 
 
 @pytest.fixture(params=["own", "portable"])
 def target(request, provider):
     return provider if request.param == "own" else "portable"
-
-
-@pytest.fixture
-def qnn():
-    require("qnn")
 
 
 @slow
@@ -206,7 +196,7 @@ def test_fallback_is_an_error_unless_allowed(provider, dtype):
         f'<ir_version: 8, opset_import: ["": 17]> g ({element}[2, 2] x) => ({element}[2, 2] y, float d)'
         "{ y = Exp(x) f = Cast<to = 1>(y) s = Cast<to = 8>(f) t = Cast<to = 1>(s) d = Det(t) }"
     )
-    with pytest.raises(onnxce.ProviderError, match="--allow-fallback"):
+    with pytest.raises(onnxce.ProviderError, match=r"it leaves .*Det.*--allow-fallback"):
         onnxce.Session(model, provider)
     session = onnxce.Session(model, onnxce.Provider(provider, allow_fallback=True))
     assert session.placement["CPUExecutionProvider"] > 0
@@ -216,8 +206,10 @@ def test_fallback_is_an_error_unless_allowed(provider, dtype):
 @slow
 def test_a_float16_node_on_the_cpu_is_reported(provider):
     model = onnx.parser.parse_model(
-        '<ir_version: 8, opset_import: ["": 17]> g (float16[2, 2] x) => (float16 y) { a = Exp(x) y = Det(a) }'
+        '<ir_version: 8, opset_import: ["": 17]> g (float16[2, 2] x) => (float16 y) { a = Exp(x) [d] y = Det(a) }'
     )
+    with pytest.raises(onnxce.ProviderError, match="it leaves Det 'd';"):
+        onnxce.Session(model, provider)
     session = onnxce.Session(model, onnxce.Provider(provider, allow_fallback=True))
     session.run(x=np.eye(2, dtype=np.float16))
     assert session.placement["CPUExecutionProvider"] > 0
@@ -266,11 +258,12 @@ def test_evaluating_the_digits(cli, provider, which):
     result = cli("eval", DIGITS / "model.onnx", DIGITS / "test.npz", "--top-k", 2, "--json", *flags).json
     data = np.load(DIGITS / "test.npz")
     log_prob = log_softmax(onnxce.Session(DIGITS / "model.onnx").run(pixels=data["pixels"])["logits"])
-    # CUDA multiplies the model's float32 matrices in TF32, which has float16's precision.
-    dtype = "float16" if provider in ("qnn", "cuda", "tensorrt") else "float32"
+    # TensorRT multiplies the model's float32 matrices in TF32, which has float16's precision.
+    dtype = "float16" if provider in ("qnn", "tensorrt") else "float32"
     assert_close(result["loss"], -log_prob[np.arange(360), data["label"]].mean(), dtype)
     assert result["top_k_accuracy"] == (np.argsort(-log_prob)[:, :2] == data["label"][:, None]).any(1).mean()
     assert (result["count"], result["correct"], result["kl"]) == (360, 350, 0)
+    assert result["device_kl"] < 1e-5 and result["warnings"] == []
     assert list(result["placement"]) == [result["provider"]] != ["CPUExecutionProvider"]
 
 
@@ -336,6 +329,33 @@ def test_qnn_evaluation_is_refused_where_a_profile_misses_a_fault(qnn):
     batch = tuple(random_inputs(loss, (4, 1009)).values())
     with pytest.raises(onnxce.ProviderError, match=r"fails a check on logits of shape \(4, 1009\)"):
         onnxce.evaluate(identity(["n", 1009]), batch, loss, provider="qnn", target=careless, batch_size=4)
+
+
+@slow
+def test_openvino_gets_the_profile_of_the_precision_that_it_really_has():
+    """HETERO leaves a CPU that has bfloat16 at that precision, though no option says so."""
+    require("openvino")
+    device = onnxce.Provider("openvino", {"device_type": "HETERO:CPU,CPU"})
+    session = onnxce.Session(one_node_model("MatMul"), device)
+    is_narrow = session.run(x=np.eye(2, dtype="f4") * np.float32(1 + 2**-13))["y"][0, 0] == 1
+    assert (device.target.precision != "float32") == is_narrow and session.device == "HETERO:CPU,CPU"
+
+
+@slow
+def test_the_loss_is_tried_before_any_evaluation(provider, monkeypatch):
+    """With a reference that is made wrong, since these providers are right."""
+    monkeypatch.setattr(device_check, "_losses", lambda loss, inputs: np.full(len(inputs["input"]), 99.0))
+    batch = tuple(random_inputs(Loss(), (3, 11)).values())
+    with pytest.raises(onnxce.ProviderError, match="fails a check"):
+        onnxce.evaluate(identity(["n", 11]), batch, provider=provider)
+    assert onnxce.evaluate(identity(["n", 11]), batch, provider=provider, check=False).device_kl is None
+
+
+@slow
+def test_device_0_runs_and_an_absent_one_is_refused(provider):
+    assert onnxce.Session(one_node_model(), f"{provider}:0").device
+    with pytest.raises(onnxce.ProviderError):
+        onnxce.Session(one_node_model(), f"{provider}:63")
 
 
 @slow

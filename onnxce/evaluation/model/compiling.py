@@ -2,7 +2,7 @@
 
 import gc
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import onnx_ir as ir
@@ -54,10 +54,12 @@ class Compiled:
             gc.collect()  # A graph refers to itself, and may hold the weights.
         self._engine = Engine(serialized, provider, folder)
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, inputs: Mapping[str, Array], unwanted: Collection[str] = ()) -> dict[str, Array]:
+        """`unwanted` figures stay on the device."""
         if self._model_alone is not None:
             inputs = {**inputs, SCORES: self._model_alone.run(inputs)}
-        return self._engine.run(list(self.graph.outputs.values()), {name: inputs[name] for name in self._taken})
+        wanted = [output for name, output in self.graph.outputs.items() if name not in unwanted]
+        return self._engine.run(wanted, {name: inputs[name] for name in self._taken})
 
     def conditions(self) -> dict[str, Any]:
         """Where and how it runs."""

@@ -47,8 +47,8 @@ class Witness:
         scored.device_kl = float(np.where(np.isnan(kl), np.inf, np.maximum(kl, 0))[scored.counts].mean())
         if scored.device_kl > SOUND_KL:
             scored.finding = (
-                f"{self._whose} does not give on {self._provider} what it gives on the CPU, so these figures are not "
-                f"its own: device_kl is {scored.device_kl:.3g} on the first batch, and a sound model stays below "
+                f"{self._whose} does not give on {self._provider} what it gives on the CPU, so do not trust these "
+                f"figures: device_kl is {scored.device_kl:.3g} on the first batch, and a sound model stays below "
                 f"{SOUND_KL}; `onnxce diff` with --batch-size {len(batch.label)} names the node at fault"
             )
         return scored

@@ -1,6 +1,7 @@
 """One model with the loss attached: a batch goes in, and a few figures for each position come out."""
 
 import threading
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -47,8 +48,9 @@ class Scorer:
             cpu = Provider(threads=provider.threads, spin=provider.spin)
             on_cpu = partial(Scorer, model, scoring.on(cpu), (mass, log_prob), cpu, batch_size, whose)
             self._witness = Witness(lambda batch: on_cpu().score(batch), whose, provider.short_name, scoring.device)
-        # The graph that is checked is the very one that gives the figures, so it has `log_prob` for every batch.
+        # The graph that is checked is the very one that gives the figures, so it computes `log_prob` for every batch.
         for_trial = [log_prob] if scoring.check and not provider.is_cpu else []
+        self._for_trial_alone = [each.__name__ for each in for_trial if each not in measurements]
         measurements = tuple(dict.fromkeys([*measurements, peak, *for_trial]))
         self._compile = partial(Compiled, model, scoring, measurements, provider)
         self._feeder = Feeder(model.inputs, model.notes)
@@ -63,7 +65,10 @@ class Scorer:
     def score(self, batch: Batch, baseline: Array | None = None, is_trial: bool = False) -> Scored:
         """`baseline` is a baseline's `log p`, for the graph to compare with. A trial runs on the CPU too."""
         if is_trial and self._scoring.check and self._witness is not None:
-            return self._witness.trial(batch, partial(self.score, batch, baseline), self._model.input_kind == "logits")
+            return self._witness.trial(batch, partial(self._score, batch, baseline), self._model.input_kind == "logits")
+        return self._score(batch, baseline, self._for_trial_alone)
+
+    def _score(self, batch: Batch, baseline: Array | None, unwanted: Collection[str] = ()) -> Scored:
         loss, examples = self._scoring.loss, len(batch.label)
         padded = batch.padded(self._padded_size or examples)
         inputs = self._feeder.inputs(padded)
@@ -72,7 +77,7 @@ class Scorer:
         label, axis = checked_label(loss, padded, shape), loss.class_axis(shape)
         try:
             compiled = self._compiled_to_fit(inputs, shape, baseline)
-            results = compiled.run(inputs | compiled.graph.feed(label, baseline, int(batch.rows[0])))
+            results = compiled.run(inputs | compiled.graph.feed(label, baseline, int(batch.rows[0])), unwanted)
         except ProviderError:
             with suppress(ProviderError), self._loading:  # A stale declaration is the cause to name, if there is one.
                 refuse_other_shape(loss, padded, shape, (len(label), *self._try(padded)))

@@ -119,7 +119,7 @@ class ScoringGraph:
     def figures(self, results: Mapping[str, Array], positions: tuple[int, ...]) -> dict[str, Array]:
         """Each output in the shape of the positions. `log_prob` gets the classes as a last axis."""
         figures = {}
-        for name in self.outputs.keys() - {GRID}:
+        for name in (name for name, output in self.outputs.items() if name != GRID and output in results):
             values = results[self.outputs[name]]
             if name in self._units:
                 values, unit = read_back(self._device, values), self._units[name]

@@ -1,0 +1,202 @@
+"""Whole models on real providers: the check in an evaluation, and `diff`."""
+
+import numpy as np
+import onnx
+import pytest
+
+import onnxce
+from tests.exporters import test_lower
+from tests.support import DIGITS, assert_close, log_softmax, require
+from tests.tiny_models import (
+    build,
+    convolutional,
+    embedded_and_normalised,
+    identity,
+    images,
+    node,
+    save,
+    statically_quantised,
+    tensor,
+)
+
+slow = pytest.mark.providers
+
+
+def kl(first, second):
+    log_p, log_q = log_softmax(first), log_softmax(second)
+    return (np.exp(log_p) * (log_p - log_q)).sum(-1).mean()
+
+
+def logits_on(provider, model, x):
+    fixed = onnx.ModelProto.FromString(model.SerializeToString())
+    for value in (*fixed.graph.input, *fixed.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = len(x)
+    return onnxce.Session(fixed, provider).run(x=x)["logits"]
+
+
+@pytest.fixture
+def faulty(qnn, cli, tmp_path):
+    model, data = embedded_and_normalised()
+    np.savez("data.npz", **data)
+    save(model, tmp_path / "model.onnx")
+    return kl(*(logits_on(each, model, data["x"]) for each in ("cpu", "qnn")))
+
+
+EVAL = ["eval", "model.onnx", "data.npz", "--provider", "qnn", "--json"]
+
+
+def test_qnn_evaluation_warns_of_a_layer_that_it_gets_wrong(cli, faulty, tmp_path):
+    outcome = cli(*EVAL, "--report", "page.html", "--checkpoint", "state")
+    (warning,) = outcome.json["warnings"]
+    assert outcome.status == 0 and "onnxce diff" in warning and warning in outcome.err
+    assert outcome.json["device_kl"] == pytest.approx(faulty, rel=0.02) and faulty > 0.4
+    assert "onnxce diff" in (tmp_path / "page.html").read_text(encoding="utf-8")
+    resumed = cli(*EVAL, "--checkpoint", "state", "--strict")
+    assert (resumed.status, resumed.json["warnings"], resumed.json["resumed_rows"]) == (1, [warning], 64)
+    unchecked = cli(*EVAL, "--no-check", "--strict", "--checkpoint", "other")
+    assert (unchecked.status, unchecked.json["device_kl"], unchecked.err) == (0, None, "")
+    assert "unchecked" in cli(*EVAL, "--checkpoint", "other").err
+
+
+def test_qnn_against_the_cpu_over_the_whole_data(cli, faulty):
+    result = cli(*EVAL, "--baseline-provider", "cpu", "--no-check").json
+    assert result["kl"] == pytest.approx(faulty, rel=0.02) and "onnxce diff" in result["warnings"][0]
+    assert_close(result["baseline_loss"], onnxce.evaluate("model.onnx", "data.npz").loss)
+    assert (result["baseline_provider"], result["device"]) == ("CPUExecutionProvider", "a simulator")
+
+
+def test_qnn_diff_names_the_pair_and_writes_a_reproducer(cli, faulty):
+    outcome = cli("diff", "model.onnx", "data.npz", "--provider", "qnn", "--reproducer", "out", "--json")
+    first = outcome.json["first"]
+    assert (outcome.status, first["node"], first["examples"]) == (1, "make_normal", [1, 2, 3])
+    assert [each.op_type for each in onnx.load("out/model.onnx").graph.node] == ["Add", "LayerNormalization"]
+    assert cli("diff", "out/model.onnx", "out/test_data_set_0", "--provider", "qnn").status == 1
+
+
+@slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("loss_only", [False, True])
+def test_qnn_diff_finds_it_under_an_attached_loss(faulty, loss_only):
+    model = onnxce.attach("model.onnx", target="qnn", dims={"n": 4}, loss_only=loss_only)
+    assert onnxce.diff(model, "data.npz", "qnn").first["node"] == "make_normal"
+
+
+@slow
+def test_qnn_trials_are_the_same_with_workers_and_cover_the_baseline(cli, faulty):
+    data = dict(np.load("data.npz"))
+    np.savez(
+        "data.npz",
+        x=np.tile(data["x"], (10, 1, 1)) * np.linspace(1, 2, 40)[:, None, None],
+        label=np.tile(data["label"], (10, 1)),
+    )
+    flags = [*EVAL, "--batch-size", 4, "--baseline", "model.onnx"]
+    one, two = cli(*flags).json, cli(*flags, "--workers", 2).json
+    assert one["device_kl"] == two["device_kl"] == two["baseline_device_kl"] > 0.4 and one["kl"] == 0
+    assert one["warnings"] == two["warnings"] and [text[:9] for text in one["warnings"]] == ["the basel", "the model"]
+
+
+@pytest.mark.parametrize("gain", [pytest.param(2e4, marks=slow), 1e5, pytest.param(1e8, marks=slow)])
+def test_qnn_diff_names_the_first_layer_that_overflows(qnn, gain):
+    first = onnxce.diff(convolutional(gain), images(), "qnn").first
+    assert (first["tensor"], first["op_type"], first["kind"]) == ("conv2", "Conv", "overflow")
+
+
+@pytest.mark.parametrize("whose", ["the model", "the baseline"])
+def test_qnn_names_a_row_that_overflows_float16(qnn, whose):
+    ports = [tensor("x", "f4", ["n", 5])], [tensor("logits", "f4", ["n", 5])]
+    large = build([node("Mul", "x gain", "logits")], *ports, {"gain": np.float32(1000)})
+    data = {"x": np.random.default_rng(0).normal(0, 0.001, (8, 5)), "label": np.zeros(8, int)}
+    data["x"][6, 2] = 300
+    model, baseline = (large, None) if whose == "the model" else (identity(["n", 5]), large)
+    with pytest.raises(onnxce.ProviderError, match=rf"{whose}'s output .* row 6: .* 3e\+05 .* overflow of float16"):
+        onnxce.evaluate(model, data, provider="qnn", baseline=baseline, batch_size=4)
+
+
+@slow
+def test_qnn_keeps_an_infinite_loss_that_the_cpu_has_too(qnn):
+    data = {"x": np.array([[0, 1, -np.inf]] * 2), "label": np.array([0, 2])}
+    with pytest.warns(onnxce.OnnxceWarning, match="row 1: its label has probability 0"):
+        result = onnxce.evaluate(identity(["n", 3]), data, provider="qnn")
+    assert result.loss == np.inf and result.device_kl < 1e-4
+
+
+@slow
+@pytest.mark.filterwarnings("error::onnxce.OnnxceWarning")
+@pytest.mark.parametrize("activations", [None, "QUInt8", "QUInt16"])
+def test_sound_models_pass(provider, tmp_path, activations):
+    path, data = save(convolutional(), tmp_path / "model.onnx"), images(8)
+    if activations:
+        statically_quantised(path, path, {"x": data["x"]}, activations)
+    device = onnxce.Provider(provider, allow_fallback=activations is not None and provider != "qnn")
+    result = onnxce.diff(path, data, device)
+    assert result and {each["status"] for each in result.tensors} <= {"rounding", "inherited"}
+    evaluated = onnxce.evaluate(path, data, provider=device, strict=True)
+    assert evaluated.device_kl < 2e-3 and evaluated.device
+
+
+@slow
+@pytest.mark.filterwarnings("ignore")
+def test_attached_and_lowered_models_pass(provider):
+    data = images()
+    attached = onnxce.attach(convolutional(), target=provider, dims={"n": 4}, outputs=["loss", "grad"])
+    lowered = onnxce.lower(onnxce.attach(convolutional(), lowering="sce"), target=provider, dims={"n": 4})
+    for model in (attached, lowered):
+        result = onnxce.diff(model, data, provider)
+        assert result and result.tensors[-1]["tensor"] in ("loss", "grad")
+
+
+@slow
+@pytest.mark.filterwarnings("error::onnxce.OnnxceWarning")
+def test_quantised_probabilities_raise_no_alarm(provider, tmp_path):
+    model = convolutional()
+    model.graph.node.append(node("Softmax", "logits", "probs"))
+    model.graph.output[0].name = "probs"
+    path, data = save(model, tmp_path / "model.onnx"), images(8)
+    statically_quantised(path, path, {"x": data["x"]})
+    data["label"] = onnxce.Session(path).run(x=data["x"])["probs"].argmax(1)
+    device = onnxce.Provider(provider, allow_fallback=provider != "qnn")
+    assert onnxce.evaluate(path, data, onnxce.Loss("probs"), provider=device).device_kl < 0.005
+
+
+@slow
+def test_webgpu_diff_names_a_float16_sum_that_overflows():
+    require("webgpu")
+    model = test_lower.parsed("(float16[2, 128256] x) => (float16[2, 128256] y) { a = Abs(x) y = LogSoftmax(a) }")
+    first = onnxce.diff(model, {"x": np.zeros((2, 128256))}, "webgpu").first
+    assert (first["tensor"], first["kind"]) == ("y", "overflow")
+
+
+def precompile(folder, embedded):
+    import onnxruntime as ort
+
+    from onnxce.runtime.providers import find_backend
+
+    model, backend, options = (
+        onnx.load(DIGITS / "model.onnx"),
+        find_backend(onnxce.Provider("qnn")),
+        ort.SessionOptions(),
+    )
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.shape.dim[0].dim_value = 100
+    options.add_provider_for_devices([backend.plugin_device], backend.options)
+    for key, value in {"enable": 1, "file_path": folder / "compiled.onnx", "embed_mode": int(embedded)}.items():
+        options.add_session_config_entry(f"ep.context_{key}", str(value))
+    ort.InferenceSession(save(model, folder / "source.onnx"), options)
+    return folder / "compiled.onnx"
+
+
+@pytest.mark.parametrize("embedded", [False, pytest.param(True, marks=slow)])
+def test_qnn_runs_a_precompiled_model(qnn, cli, tmp_path, embedded):
+    path, data = precompile(tmp_path / "shipped", embedded), np.load(DIGITS / "test.npz")
+    want = onnxce.Session(DIGITS / "model.onnx").run(pixels=data["pixels"].astype("f4"))["logits"]
+    assert kl(want[:100], onnxce.Session(path, "qnn").run(pixels=data["pixels"][:100].astype("f4"))["logits"]) < 1e-5
+    outcome = cli("eval", path, DIGITS / "test.npz", "--provider", "qnn", "--json")
+    result = outcome.json
+    assert_close(result["loss"], onnxce.reference(onnxce.Loss(), want, data["label"])["loss"], "float16")
+    assert list(result["loss_placement"]) == list(result["placement"]) == ["QNNExecutionProvider"]
+    assert result["device_kl"] is None and len(outcome.err.splitlines()) == 1 and "unchecked" in outcome.err
+    assert cli("diff", path, DIGITS / "test.npz", "--provider", "qnn").refused("precompiled", "--baseline")
+    assert cli("diff", path, DIGITS / "test.npz", "--provider", "qnn", "--baseline", DIGITS / "model.onnx").status == 0
+    for binary in path.parent.glob("*.bin"):
+        binary.unlink()
+        assert cli("eval", path, DIGITS / "test.npz", "--provider", "qnn").refused("binary is missing", binary.name)
