@@ -139,7 +139,11 @@ def test_sound_models_pass(provider, tmp_path, activations):
 def test_attached_and_lowered_models_pass(provider):
     data = images()
     attached = onnxce.attach(convolutional(), target=provider, dims={"n": 4}, outputs=["loss", "grad"])
-    lowered = onnxce.lower(onnxce.attach(convolutional(), lowering="sce"), target=provider, dims={"n": 4})
+    own = convolutional()
+    own.graph.node.append(node("SoftmaxCrossEntropyLoss", "logits label", "loss"))
+    own.graph.input.append(tensor("label", "i4", ["n"]))
+    own.graph.output[0].CopyFrom(tensor("loss", "f4", []))
+    lowered = onnxce.lower(own, target=provider, dims={"n": 4})
     for model in (attached, lowered):
         result = onnxce.diff(model, data, provider)
         assert result and result.tensors[-1]["tensor"] in ("loss", "grad")
