@@ -34,7 +34,10 @@ class Run(NamedTuple):
 def run_process(*arguments: object) -> Run:
     """Run `python ARGUMENTS`, which prints one JSON object, and measure the whole process."""
     command = [sys.executable, "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
-    seconds, peak, output = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    done = subprocess.run(command, stdout=subprocess.PIPE)
+    seconds, peak, output = json.loads(done.stdout)
+    if done.returncode and not output:  # A negative verdict has status 1 too, but prints its result.
+        done.check_returncode()
     return Run(seconds, peak / MIB, json.loads(output))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support import DIGITS, ROOT, availability, require
-from tests.tiny_models import language_model, save, save_tokenizer
+from tests.tiny_models import embedded_and_normalised, language_model, save, save_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -25,6 +25,9 @@ def example_files(cli, tmp_path):
     (tmp_path / "book.txt").write_text(text)
     for name, head in (("lm", "matmul"), ("lm-int8", "int8")):
         save_tokenizer(save(language_model(head), tmp_path / name / "model.onnx").parent, text)
+    model, data = embedded_and_normalised()
+    save(model, tmp_path / "bert.onnx")
+    np.savez("bert.npz", **data)
     np.save("tokens.npy", np.arange(99))
 
 

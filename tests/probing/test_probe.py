@@ -36,6 +36,13 @@ def test_every_hazard_has_a_trial_and_no_trial_knows_a_provider():
     ]
 
 
+def test_the_cpu_has_no_hazard(cli):
+    outcome, found = cli("probe", "--provider", "cpu", "-o", "found.toml"), onnxce.load_target("found.toml")
+    assert outcome.status == 0 and "PASS" in outcome.out
+    assert (found.hazards, found.precision, found.static_shapes, found.opsets[0]) == ((), "float64", False, 11)
+    assert cli("verify", "--shape", "batch,10", "--dtype", "float64", "--target", "found.toml").status == 0
+
+
 class Limited:
     """The CPU, in this process, without some operators. It tests the probe's conclusions, and no provider."""
 
