@@ -4,7 +4,7 @@ import numpy as np
 
 from onnxce.dtypes import Array
 
-# From the CPU's distribution, small sound models are 2e-4 at most, with 8-bit activations too; faulty ones 0.04 or more.
+# From the CPU, small sound models are 2e-4 at most, with 8-bit activations too. Faulty ones gave 0.04 or more.
 SOUND_KL = 0.01
 _ELEMENTS_AT_ONCE = 2**20
 
