@@ -2,11 +2,33 @@
 
 import numpy as np
 
-from onnxce.dtypes import Array
+from onnxce.dtypes import Array, Tolerance
 
 # From the CPU, small sound models are 2e-4 at most, with 8-bit activations too. Faulty ones gave 0.04 or more.
 SOUND_KL = 0.01
+_SOUND_LOSS = Tolerance(rtol=0.02, atol=0.01)
+# Quantised probabilities move in steps of 1/256, and one step down to 0 must not count as an infinite KL.
+_LEAST_PROBABILITY = 2.0**-9
 _ELEMENTS_AT_ONCE = 2**20
+
+
+def why_unsound(kl_name: str, kl: float, loss: float, other_loss: float) -> str | None:
+    """Of one model on two devices. KL alone misses a confident model whose logits shrink."""
+    if kl > SOUND_KL:
+        return f"{kl_name} is {kl:.3g}, where a sound model stays below {SOUND_KL}"
+    if abs(loss - other_loss) > _SOUND_LOSS.atol + _SOUND_LOSS.rtol * abs(other_loss):
+        return f"its loss is {loss:.4g} against {other_loss:.4g}"
+    return None
+
+
+def kl_of_probabilities(first: Array, second: Array) -> Array:
+    log_p, log_q = (np.log(each + np.float32(_LEAST_PROBABILITY)) for each in (first, second))
+    return kl_divergence(log_p, log_q, are_logits=True)
+
+
+def mean_kl(kl: Array) -> float:
+    """A NaN is as far off as can be, and rounding can leave equal distributions just below zero."""
+    return float(np.where(np.isnan(kl), np.inf, np.maximum(kl, 0)).mean())
 
 
 def kl_divergence(first: Array, second: Array, are_logits: bool) -> Array:

@@ -42,7 +42,8 @@ class Comparison:
                     f"the output {value.name!r} has shape {got[value].shape}, but {want[twin].shape} in the baseline"
                 )
         values = {value: Point(twin).real(want[twin]) for value, twin in self._outputs.items()}
-        self._expected = Expected(values, self._ours.scores, examples)
+        scores = self._ours.inner_logits if self._ours.inner_logits in values else self._ours.scores
+        self._expected = Expected(values, scores, self._ours.is_classifier or self._theirs.is_classifier, examples)
         self._departure = self._expected.departure(got)
 
     def run(self) -> Finding:
@@ -93,6 +94,8 @@ class Comparison:
         if spoilt:
             first = self._theirs.first_nan and Point(self._theirs.first_nan).describe()
             where = f"; the first NaN comes from the {first['op_type']} node {first['node']!r}" if first else ""
+            if all(np.isnan(array).all() for array in self._expected.values.values()):
+                raise InputError(f"the reference's outputs are all NaN, so there is nothing to compare with{where}")
             warn(f"the reference itself has NaN in {spoilt[0]!r}, and those values are not compared{where}")
 
 
@@ -100,8 +103,9 @@ def _paired_outputs(ours: Dissection, theirs: Dissection) -> Twins:
     """By name, and else the scores with the scores, or a lone output with a lone output."""
     named = {value.name: value for value in theirs.outputs}
     pairs = {value: named[value.name] for value in ours.outputs if value.name in named}
-    if ours.scores is not None and theirs.scores is not None:
-        pairs.setdefault(ours.scores, theirs.scores)
+    for value, twin in (ours.scores, theirs.scores), (ours.inner_logits, theirs.inner_logits):
+        if value is not None and twin is not None:
+            pairs.setdefault(value, twin)
     if not pairs and len(ours.outputs) == len(theirs.outputs) == 1:
         return {ours.outputs[0]: theirs.outputs[0]}
     if not pairs:

@@ -15,6 +15,7 @@ from onnxce.graph.builder import declare, is_standard
 from onnxce.graph.cutting import Cutter, Part, operands
 from onnxce.graph.host import drop_unused_inputs, fix_dimensions, inline_functions_with
 from onnxce.graph.model_files import all_nodes, serialize_in_place
+from onnxce.graph.own_loss import own_losses
 from onnxce.graph.scores import find_scores
 from onnxce.graph.shapes import infer_shapes
 from onnxce.graph.signature import input_specs
@@ -26,7 +27,7 @@ Arrays = dict[ir.Value, Array]
 
 
 class Dissection:
-    """It edits the model. `outputs` are its numeric ones and its `scores`, if it has any.
+    """It edits the model. `outputs` are its numeric ones, and its logits, which a loss or a Softmax could hide.
 
     Until `survey` has run, the outputs are its only `points`.
     """
@@ -34,9 +35,12 @@ class Dissection:
     def __init__(self, model: ir.Model, inputs: Mapping[str, Array]) -> None:
         inline_functions_with(model, {node.op_type for node in all_nodes(model)})
         self.model, graph = model, model.graph
-        self.scores = _scores_of(model)
+        self.scores, self.inner_logits = _scores_of(model)
+        # A lone output may be anything, such as a depth map.
+        is_named = self.scores is not None and "logit" in str(self.scores.name).lower()
+        self.is_classifier = is_named or self.inner_logits is not None or any(own_losses(model))
         outputs = [value for value in graph.outputs if _is_numeric(value) and value.producer() is not None]
-        self.outputs = list(dict.fromkeys([*outputs, *filter(None, [self.scores])]))
+        self.outputs = list(dict.fromkeys([*outputs, *filter(None, [self.scores, self.inner_logits])]))
         if not self.outputs:
             raise InputError("the model computes no output that is a tensor of numbers")
         graph.outputs.clear()
@@ -136,10 +140,11 @@ def _can_be_held(value: ir.Value) -> bool:
     return bool(value.name) and (bool(value.uses()) or value.is_graph_output()) and _is_numeric(value)
 
 
-def _scores_of(model: ir.Model) -> ir.Value | None:
-    """A loss or a last Softmax would hide how far the logits are off."""
+def _scores_of(model: ir.Model) -> tuple[ir.Value | None, ir.Value | None]:
+    """The tensor that `eval` would take, and the logits before it if it comes from a Softmax."""
     with suppress(InputError):
         scores = find_scores(model, None, Loss())
-        value = scores.given if scores.activation is None else scores.activation.logits
-        return value if value.producer() is not None else None
-    return None
+        found = scores.given, scores.activation and scores.activation.logits
+        given, logits = (value if value is not None and value.producer() else None for value in found)
+        return given, logits
+    return None, None

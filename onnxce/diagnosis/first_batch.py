@@ -69,8 +69,8 @@ def first_inputs(
         raise InputError("the model has no inputs to give the data to")
     if isinstance(data, Path) and (data / "input_0.pb").is_file():
         reading.refuse(data, "a test data set, which is taken whole", *vars(reading))
-        arrays = read_inputs(data, list(specs[0]))
-        return [arrays] * len(models), next((len(array) for array in arrays.values() if array.ndim), 1)
+        inputs = [read_inputs(data, list(each)) for each in specs]
+        return inputs, next((len(array) for array in inputs[0].values() if array.ndim), 1)
     weights = [
         {name: spec for name, spec in each.items() if name in WEIGHTS and _has_loss(m)}
         for m, each in zip(models, specs, strict=True)

@@ -23,7 +23,19 @@ class Gap(NamedTuple):
         return float(self.by_example.max())
 
 
-def gap(got: Array, want: Array, examples: int, slack: float = 0.0, least_size: float = smallest("float16")) -> Gap:
+def are_indices(values: Array) -> bool:
+    """Such as class numbers, which are right or wrong. Narrower integers are quantised sizes."""
+    return not is_float(values.dtype) and (values.dtype == bool or values.dtype.itemsize > 2)
+
+
+def gap(
+    got: Array,
+    want: Array,
+    examples: int,
+    slack: float = 0.0,
+    least_size: float = smallest("float16"),
+    mask: float = MASK,
+) -> Gap:
     """A difference counts beyond `slack`. Values count as no smaller than `least_size`, or than the batch's own."""
     if got.shape != want.shape:
         return Gap(np.array([math.inf]))
@@ -31,24 +43,26 @@ def gap(got: Array, want: Array, examples: int, slack: float = 0.0, least_size: 
         return Gap(np.zeros(1))
     is_batched = want.shape[:1] == (examples,) or (want.ndim == 2 and len(want) % examples == 0)
     got, want = (each.reshape(examples if is_batched else 1, -1) for each in (got, want))
-    if not is_float(want.dtype) and want.dtype.itemsize not in (1, 2):  # Such as class numbers, which are not sizes.
+    if are_indices(want):
         return Gap((got != want).mean(keepdims=True).ravel())
     step = max(_ELEMENTS_AT_ONCE // len(want), 1)
     with np.errstate(all="ignore"):
         starts = range(0, want.shape[1], step)
-        errors, sizes = sum(_squares(got[:, at : at + step], want[:, at : at + step], slack) for at in starts)  # type: ignore[misc]
+        errors, sizes = np.sum(
+            [_squares(got[:, at : at + step], want[:, at : at + step], slack, mask) for at in starts], 0
+        )
     return Gap(np.sqrt(errors / np.maximum(sizes, max(sizes.mean(), want.shape[1] * least_size**2))))
 
 
-def _squares(got: Array, want: Array, slack: float) -> Array:
+def _squares(got: Array, want: Array, slack: float, mask: float) -> Array:
     got, want = got.astype(np.float64), want.astype(np.float64)
-    if not (np.isfinite(got.sum() + want.sum()) and want.min() > MASK):
+    if not (np.isfinite(got.sum() + want.sum()) and want.min() > mask):
         alike = (
             np.isnan(want)
-            | ((want <= MASK) & (got <= _AS_GOOD_AS_MASKED))
+            | ((want <= mask) & (got <= _AS_GOOD_AS_MASKED))
             | (np.isposinf(want) & (got >= largest("float16")))
         )
-        spoilt = ~alike & ~(np.isfinite(got) & np.isfinite(want) & (want > MASK))
+        spoilt = ~alike & ~(np.isfinite(got) & np.isfinite(want) & (want > mask))
         got, want = np.where(spoilt, np.inf, np.where(alike, 0, got)), np.where(alike | spoilt, 0, want)
     difference = np.maximum(np.abs(got - want) - slack, 0) if slack else got - want
     return np.array([np.einsum("ij,ij->i", each, each) for each in (difference, want)])

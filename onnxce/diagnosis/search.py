@@ -13,7 +13,7 @@ import onnx_ir as ir
 from onnxce.diagnosis.dissection import Arrays, Dissection
 from onnxce.diagnosis.gaps import peak_of
 from onnxce.diagnosis.outputs import NOTICEABLE, Expected
-from onnxce.diagnosis.suspect import Suspect
+from onnxce.diagnosis.suspect import Suspect, coarser
 from onnxce.dtypes import HALF_TYPES, Array, largest
 from onnxce.errors import ProviderError
 from onnxce.runtime.providers import Provider
@@ -79,7 +79,7 @@ class Search:
         return suspect
 
     def _examine(self, points: list[ir.Value]) -> Suspect:
-        model, device = self._model, self._device.target
+        model, device = self._model, coarser(self._device, self._reference)
         inside = {self._numbers[value] for value in points}
         leaving = [value for value in points if not inside.issuperset(self._users[value])]
         part = model.cutter.part(leaving, self._all.difference(points))

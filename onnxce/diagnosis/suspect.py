@@ -12,9 +12,10 @@ import onnx_ir as ir
 from onnxce.diagnosis.dissection import Arrays, Dissection
 from onnxce.diagnosis.gaps import Gap, gap, peak_of
 from onnxce.diagnosis.points import Point, describe_nodes
-from onnxce.dtypes import HALF_TYPES, is_float, largest
+from onnxce.dtypes import HALF_TYPES, is_float, largest, smallest
 from onnxce.graph.cutting import Part
 from onnxce.graph.host import upstream
+from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
 
 # The most that rounding costs one node, with room to spare. Over several nodes it grows as their number's root.
@@ -22,6 +23,11 @@ _COARSE_ROUNDING, _FINE_ROUNDING = 0.05, 0.01
 _FLOAT16_ROUNDING = 0.005
 _FLOAT16 = largest("float16")
 _MOST_EXAMPLES_LISTED = 8
+
+
+def coarser(*providers: Provider) -> Target:
+    """The profile of the side that rounds and overflows first, which may be the reference."""
+    return max((provider.target for provider in providers), key=lambda target: target.precision in HALF_TYPES)
 
 
 def rounding_limit(device: Target, values: Sequence[ir.Value]) -> float:
@@ -102,6 +108,10 @@ class Suspect:
             value, peak = self.overflow
             size = "infinity" if math.isinf(peak) else f"{peak:.3g}"
             return "overflow", f"an overflow of float16: {value.name!r} reaches {size}, and 65,504 is the most", None
+        if not self.is_wrong and self.device.has("float16_range"):
+            for value in (*self.part.inputs, *self.points):
+                if 0 < (peak := self.model.peaks.get(value, 0)) < smallest("float16"):
+                    return "underflow", f"an underflow of float16: {value.name!r} reaches only {peak:.3g}", None
         if not self.is_wrong:
             return "rounding", "no node is wrong, but rounding up to here is more than the later nodes can bear", None
         if got.shape != want.shape:

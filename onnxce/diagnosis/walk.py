@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxce.diagnosis.dissection import Arrays, Dissection, spent_after
 from onnxce.diagnosis.gaps import gap
 from onnxce.diagnosis.points import Point
-from onnxce.diagnosis.suspect import rounding_limit
+from onnxce.diagnosis.suspect import coarser, rounding_limit
 from onnxce.errors import ProviderError
 from onnxce.graph.cutting import Part
 from onnxce.runtime.providers import Provider
@@ -47,7 +47,7 @@ class Walk:
         examples: int,
     ) -> None:
         (self._model, self._reference), (self._device, self._reference_provider) = sides, providers
-        self._twins, self._examples = twins, examples
+        self._twins, self._examples, self._coarser = twins, examples, coarser(*providers)
         self._ours = {twin: value for value, twin in twins.items()}
         self._got: Arrays = {}
         self._want: Arrays = {}
@@ -96,7 +96,7 @@ class Walk:
         sources = [(Point(each), Point(self._ours[each])) for each in part.inputs if each in self._ours]
         inputs = {theirs.value: theirs.stored(ours.real(self._got[ours.value])) for theirs, ours in sources}
         own = gap(got, twin.real(run(inputs)[twin.value]), self._examples).error
-        limit = rounding_limit(self._device.target, [value, *(ours.value for _, ours in sources)])
+        limit = rounding_limit(self._coarser, [value, *(ours.value for _, ours in sources)])
         status = "departs" if own > limit else "inherited" if error > limit else "rounding"
         return record | {"error": error, "own_error": own, "status": status}
 

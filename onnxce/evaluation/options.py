@@ -114,6 +114,9 @@ class Setup:
         self.models = [each for each in (self.model, self.baseline) if each is not None]
         self.is_on_cpu = provider.is_cpu and (other is None or other.is_cpu)
         elsewhere = self.baseline_provider
+        # The CPU cannot run a precompiled model, so its original there is the only check that there can be.
+        self.is_checked_by_baseline = self.model.is_precompiled and elsewhere is not None and elsewhere.is_cpu
+        self.wants_trial = options.check and not (self.is_on_cpu or self.is_checked_by_baseline)
         self.is_static = self.scoring.is_static or (elsewhere is not None and self.scoring.on(elsewhere).is_static)
 
     def input_names(self, with_own_labels: bool = False) -> tuple[str, ...]:

@@ -19,6 +19,7 @@ from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
 from onnxce.graph.host import drop_unused, fix_dimensions, free_names
 from onnxce.graph.model_files import ModelLike, files_of_model, finished, opset_of, read_model
 from onnxce.graph.own_loss import label_inputs, loss_outputs, remove_own_loss
+from onnxce.graph.precompiled import warn_if_precompiled
 from onnxce.graph.scores import find_scores, say_what_was_taken
 from onnxce.loss import Loss, require_loss
 from onnxce.targets import TargetLike
@@ -83,6 +84,7 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     """Edit `model` in place. Returns the configuration of the loss that it now has, and the tensor that it reads."""
     require_loss(loss)
     check_host(model)
+    warn_if_precompiled(model)
     fix_dimensions(model, options.dims)
     as_given = loss.input_kind != "logits" and "grad" in checked_outputs(loss, options.outputs)
     scores = find_scores(model, options.logits, loss, as_given=as_given)

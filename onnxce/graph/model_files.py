@@ -1,7 +1,6 @@
 """Reading and writing models, without ever loading their external weights."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import BinaryIO
 import onnx
 import onnx_ir as ir
 
-from onnxce.errors import InputError, OnnxceWarning, brief
+from onnxce.errors import InputError, brief
 from onnxce.files import PathLike, check_output, reading, replacing, write_atomically
-from onnxce.graph.precompiled import BINARY, binaries, binary_files, compiled_parts, place_binaries
+from onnxce.graph.precompiled import BINARY, binaries, binary_files, place_binaries
 
 ModelLike = onnx.ModelProto | PathLike
 
@@ -122,13 +121,6 @@ def serialize_whole(model: ir.Model) -> bytes:
 
 def finished(model: ir.Model, output: PathLike | None, sources: Sequence[PathLike]) -> onnx.ModelProto:
     """The model as a caller gets it: saved if there is an `output`, and else with its external weights read in."""
-    if compiled_parts(model):
-        warnings.warn(
-            "the model is precompiled, so its provider may leave any other node to the CPU, and a binary beside it "
-            "is not copied; add the loss before compiling",
-            OnnxceWarning,
-            stacklevel=3,
-        )
     return onnx.load_model_from_string(
         serialize_whole(model) if output is None else write_model(model, output, sources)
     )

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from onnxce.errors import warn
+
 BINARY = "ep_cache_context"
 _FOLDER = "onnxce.folder"
 
@@ -15,6 +17,15 @@ logging.getLogger("onnx_ir.serde").addFilter(lambda record: BINARY not in record
 
 def compiled_parts(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph if node.op_type == "EPContext"]
+
+
+def warn_if_precompiled(model: ir.Model) -> None:
+    """Before a changed model is handed to its user."""
+    if compiled_parts(model):
+        warn(
+            "the model is precompiled, so its provider may refuse any other node, and a binary beside it "
+            "is not copied; add or lower the loss before compiling"
+        )
 
 
 def binaries(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:

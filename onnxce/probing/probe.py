@@ -36,6 +36,7 @@ _STATIC = (
 )
 _SYMBOLIC = LossTrial(Loss(), ("batch", 40))
 _AT_EACH_OPSET = LossTrial(Loss(weight="input", label_smoothing=0.1), (9, 300), families=["ordinary"], outputs=OUTPUTS)
+_RANK_5 = LossTrial(Loss(axis=2, keepdims=True, reduction="none"), (2, 3, 7, 2, 3), "float32", ["ordinary"], OUTPUTS)
 _STANDARD_LOSSES = {"nll": "NegativeLogLikelihoodLoss", "sce": "SoftmaxCrossEntropyLoss"}
 _ROW_STACKS = 8
 
@@ -96,7 +97,8 @@ class Prober:
         missing, refusals = _lacking(careful)
         target, failures = careful, refusals
         if not refusals:
-            target = self._with_standard_losses(self._with_opsets(self._without_needless_remedies(careful)))
+            target = self._with_sound_labels(self._without_needless_remedies(careful))
+            target = self._with_standard_losses(self._with_opsets(target))
             failures = self._verify(target)
         if failures and not refusals:
             careful = _changed(careful, opsets=target.opsets, wrong_lowerings=target.wrong_lowerings)
@@ -155,6 +157,15 @@ class Prober:
                 continue
             target = keep_unless_faulty(name, bolder, trial(self._bench, bolder))
         return target
+
+    def _with_sound_labels(self, target: Target) -> Target:
+        """int64 is the default for float32 graphs, so it stays only if it works wherever int32 does."""
+        narrow = _changed(target, types=[name for name in target.types if name != "int64"])
+        fault = self._bench.fault_in(_RANK_5.on(target), _RANK_5.families)
+        if not fault or self._bench.fault_in(_RANK_5.on(narrow), _RANK_5.families):
+            return target
+        self._findings["int64"] = fault
+        return narrow
 
     def _with_opsets(self, target: Target) -> Target:
         self._progress("opsets")

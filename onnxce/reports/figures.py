@@ -93,7 +93,9 @@ def _device(result: Figures, whose: str = "") -> str:
     device, kl = result[f"{whose}device"], result.get(f"{whose}device_kl")
     if result[f"{whose}provider"] == "CPUExecutionProvider":
         return str(device)
-    check = "unchecked" if kl is None else f"{whose}device_kl {number(kl, 3)} from the CPU on the first batch"
+    check = (
+        "not tried on the CPU" if kl is None else f"{whose}device_kl {number(kl, 3)} from the CPU on the first batch"
+    )
     return f"{device} of {result[f'{whose}provider']}; {check}"
 
 

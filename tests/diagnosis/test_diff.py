@@ -165,8 +165,40 @@ def test_the_batch_is_chosen_by_row_and_size(spoil):
 
 
 def test_a_nan_of_the_reference_is_named():
-    with pytest.warns(onnxce.OnnxceWarning, match="Log node 'make_t1'"):
-        assert onnxce.diff(chain("Tanh", "Log"), X, DEVICE).warnings
+    with pytest.warns(onnxce.OnnxceWarning, match="Log node 'make_t0'"):
+        assert onnxce.diff(chain("Log"), {"x": [[2.0] * 8, [-1.0] * 8]}, DEVICE).warnings
+    with pytest.raises(onnxce.InputError, match=r"all NaN.*'make_t0'"):
+        onnxce.diff(chain("Log"), {"x": -np.ones((2, 8))}, DEVICE)
+
+
+def test_an_output_that_is_not_logits_has_no_kl(spoil):
+    model = build(
+        [node("Mul", "x far", "depth")],
+        [tensor("x", "f4", [4, 8])],
+        [tensor("depth", "f4", [4, 8])],
+        {"far": np.float32(1e4)},
+    )
+    spoil("depth", 1 + 0.002 * np.arange(8))
+    result = onnxce.diff(model, {"x": np.ones((4, 8))}, DEVICE)
+    assert result and result.kl is None
+
+
+def test_a_flipped_tie_is_rounding_and_a_wrong_index_is_not(spoil):
+    nodes = [node("Abs", "x", "size"), node("Neg", "size", "logits"), node("ArgMax", "logits", "class", axis=1)]
+    outputs = [tensor("class", "i8", [4, 1]), tensor("logits", "f4", [4, 8])]
+    spoil("size", 1 - 1e-4 * np.arange(8))
+    assert onnxce.diff(build(nodes, [tensor("x", "f4", [4, 8])], outputs, {}), {"x": np.ones((4, 8))}, DEVICE)
+    spoil("logits", np.arange(8, 0, -1))
+    assert not onnxce.diff(build(nodes, [tensor("x", "f4", [4, 8])], outputs[:1], {}), X, DEVICE)
+
+
+def test_probabilities_are_compared_with_the_baselines_probabilities():
+    """The model stands for a precompiled one, in which no Softmax can be seen."""
+    model, baseline = classifier(), classifier(softmax=True)
+    model.graph.node.extend([node("Exp", "scores", "e"), node("LpNormalization", "e", "p", p=1)])
+    model.graph.output[0].name = "p"
+    result = onnxce.diff(model, {"x": X["x"][:, :6]}, baseline=baseline)
+    assert result and result.output_error < 1e-5 and result.kl < 1e-9
 
 
 @pytest.fixture

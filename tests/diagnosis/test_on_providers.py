@@ -101,6 +101,21 @@ def test_qnn_diff_names_the_first_layer_that_overflows(qnn, gain):
     assert (first["tensor"], first["op_type"], first["kind"]) == ("conv2", "Conv", "overflow")
 
 
+@slow
+def test_qnn_diff_names_an_underflow_and_an_overflow_in_the_reference(qnn):
+    assert onnxce.diff(convolutional(1e-8), images(), "qnn").first["kind"] == "underflow"
+    assert onnxce.diff(convolutional(1e5), images(), baseline_provider="qnn").first["kind"] == "overflow"
+
+
+def test_qnn_warns_of_a_wrong_loss_that_kl_does_not_show(qnn):
+    nodes = [node("Mul", "x up", "large"), node("Relu", "large", "kept"), node("Mul", "kept down", "logits")]
+    ports = [tensor("x", "f4", ["n", 2])], [tensor("logits", "f4", ["n", 2])]
+    model = build(nodes, *ports, {"up": np.float32(1e4), "down": np.float32(1e-4)})
+    with pytest.warns(onnxce.OnnxceWarning, match=r"its loss is 6\.55\d against 20"):
+        result = onnxce.evaluate(model, (np.array([[20.0, 0]]), np.array([1])), provider="qnn", baseline_provider="cpu")
+    assert result.device_kl < 0.002 and len(result.warnings) == 2
+
+
 @pytest.mark.parametrize("whose", ["the model", "the baseline"])
 def test_qnn_names_a_row_that_overflows_float16(qnn, whose):
     ports = [tensor("x", "f4", ["n", 5])], [tensor("logits", "f4", ["n", 5])]
@@ -201,6 +216,13 @@ def test_qnn_runs_a_precompiled_model(qnn, cli, tmp_path, embedded):
     assert result["device_kl"] is None and len(outcome.err.splitlines()) == 1 and "unchecked" in outcome.err
     assert cli("diff", path, DIGITS / "test.npz", "--provider", "qnn").refused("precompiled", "--baseline")
     assert cli("diff", path, DIGITS / "test.npz", "--provider", "qnn", "--baseline", DIGITS / "model.onnx").status == 0
+    checked = ["eval", path, DIGITS / "test.npz", "--provider", "qnn", "--baseline-provider", "cpu", "--strict"]
+    assert cli(*checked, "--baseline", DIGITS / "model.onnx").status == 0
+    other = onnx.load(DIGITS / "model.onnx")
+    other.graph.node.append(node("Neg", "logits", "negated"))
+    other.graph.output[0].name = "negated"
+    assert "providers disagree" in cli(*checked, "--baseline", save(other, tmp_path / "other.onnx")).err
+    assert "precompiled" in cli("attach", path, "-o", "attached.onnx").err
     for binary in path.parent.glob("*.bin"):
         binary.unlink()
         assert cli("eval", path, DIGITS / "test.npz", "--provider", "qnn").refused("binary is missing", binary.name)

@@ -7,6 +7,7 @@ import pytest
 import onnxce
 from benchmarks.standard_graphs import HARD_INPUTS, hard_input
 from onnxce import Loss
+from onnxce.loss import OUTPUTS
 from onnxce.probing import bench, faults
 from onnxce.probing.child import Child
 from onnxce.probing.probe import Prober
@@ -14,7 +15,8 @@ from onnxce.targets.target import HAZARDS
 from onnxce.verification.comparison import Comparator
 from onnxce.verification.own_data import own_cases
 from onnxce.verification.verify import run_cases
-from tests.support import ROOT
+from tests.runtime.test_providers import LOSSES
+from tests.support import ROOT, assert_verifies
 
 
 def test_a_child_that_crashes_or_hangs_is_replaced():
@@ -91,6 +93,7 @@ def test_a_probed_profile_finds_the_known_faults_and_is_right(cli, provider):
     assert (
         found.supports("Pad") == known.supports("Pad") and found.wrong_lowerings.keys() >= known.wrong_lowerings.keys()
     )
+    assert_verifies(*LOSSES["rank-5"], provider, target=found, outputs=OUTPUTS)
     for name in HARD_INPUTS:
         data = hard_input(name)
         session = onnxce.Session(onnxce.export(Loss(), data["input"].shape, "float16", target=found), provider)

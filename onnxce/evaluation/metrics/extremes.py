@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.divergence import SOUND_KL
+from onnxce.divergence import why_unsound
 from onnxce.dtypes import Array
 from onnxce.evaluation.metrics.baseline import kl_of
 from onnxce.evaluation.metrics.metric import KEPT_RECORDS, Figures, Metric, Record, ranking
@@ -40,7 +40,7 @@ class WorstPositions(_Ranking):
 
 @dataclass
 class Disagreements(_Ranking):
-    """`of_devices` says that the baseline is the model itself, on another provider."""
+    """`of_devices` says that the baseline is the model itself, or its original, on another provider."""
 
     name, needs, needs_of_baseline = "disagreements", (prediction, confidence, kl), (prediction,)
     of_devices: bool = False
@@ -51,13 +51,11 @@ class Disagreements(_Ranking):
 
     def warnings(self, result: Mapping[str, Any]) -> Iterator[str]:
         mean, worst = result.get("kl", 0), _place(self.disagreements[0])
+        why = why_unsound("kl", mean, result["loss"], result.get("baseline_loss", math.nan))
         if math.isinf(mean):
             yield f"KL is not finite at {worst}: the model gives probability 0 to a class that the baseline does not"
-        elif self.of_devices and mean > SOUND_KL:
-            yield (
-                f"the two providers disagree on this model: kl is {mean:.3g}, and a sound model stays below "
-                f"{SOUND_KL}; it is highest at {worst}; `onnxce diff` names the node at fault"
-            )
+        elif self.of_devices and why:
+            yield f"the providers disagree on this model: {why}; KL is highest at {worst}; `onnxce diff` shows where"
 
 
 @dataclass

@@ -39,6 +39,13 @@ def broken_positions(figures: Mapping[str, Array], input_kind: str, device: Targ
 def cause_in_model(whose: str, scores: Array, inputs: Mapping[str, Array], input_kind: str, has_float16: bool) -> str:
     """`scores` are one position's on the CPU, and `inputs` its example's."""
     scores = scores.astype(np.float64)
+    if np.isfinite(scores).all() and input_kind == "logits":
+        return (
+            f"an overflow of float16 inside {whose}, which the CPU escapes only where it computes in float32 "
+            "without storing that tensor, as it may with --no-fuse"
+            if has_float16
+            else f"{whose}'s scores there, from {scores.min():.4g} to {scores.max():.4g}, overflow in the loss"
+        )
     if np.isfinite(scores).all():
         return f"{whose}'s output there, from {scores.min():.4g} to {scores.max():.4g}, is not {input_kind}"
     kind = "has a NaN" if np.isnan(scores).any() else "has +inf" if np.isposinf(scores).any() else "is all -inf"

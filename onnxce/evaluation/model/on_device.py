@@ -6,17 +6,14 @@ from contextlib import suppress
 
 import numpy as np
 
-from onnxce.divergence import SOUND_KL, kl_divergence
+from onnxce.divergence import kl_divergence, kl_of_probabilities, mean_kl, why_unsound
 from onnxce.dtypes import Array, first_position
-from onnxce.errors import ProviderError, blaming
+from onnxce.errors import InputError, ProviderError, blaming
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.measurements import log_prob, peak
 from onnxce.evaluation.model.non_finite import cause_on_device
 from onnxce.evaluation.model.scored import Scored
 from onnxce.targets import Target
-
-# Quantised probabilities move in steps of 1/256, and one step down to 0 must not count as an infinite KL.
-_LEAST_PROBABILITY = 2.0**-9
 
 
 class Witness:
@@ -36,20 +33,21 @@ class Witness:
         """The CPU goes first, so that the two sessions are never held at once."""
         try:
             want = self._on_cpu(batch)
-        except ProviderError as error:
+        except (ProviderError, InputError) as error:  # Bad data is refused on the device too.
             scored = on_device()
-            scored.finding = f"{self._whose} is unchecked on {self._provider}, since the CPU cannot run it: {error}"
+            scored.finding = f"{self._whose} is unchecked on {self._provider}, since it fails on the CPU: {error}"
             return scored
         scored = on_device()
-        kl = _kl(want.take_log_prob(), scored.figures[log_prob.__name__], are_logits)
         if not scored.count:
             return scored
-        scored.device_kl = float(np.where(np.isnan(kl), np.inf, np.maximum(kl, 0))[scored.counts].mean())
-        if scored.device_kl > SOUND_KL:
+        both = want.take_log_prob(), scored.figures[log_prob.__name__]
+        kl = kl_divergence(*both, are_logits=True) if are_logits else kl_of_probabilities(*map(np.exp, both))
+        scored.device_kl = mean_kl(kl[scored.counts])
+        losses = (float(each.loss.sum() / (want.share.sum() or 1)) for each in (scored, want))
+        if why := why_unsound("device_kl", scored.device_kl, *losses):
             scored.finding = (
                 f"{self._whose} does not give on {self._provider} what it gives on the CPU, so do not trust these "
-                f"figures: device_kl is {scored.device_kl:.3g} on the first batch, and a sound model stays below "
-                f"{SOUND_KL}; `onnxce diff` with --batch-size {len(batch.label)} names the node at fault"
+                f"figures: on the first batch {why}; `onnxce diff` with --batch-size {len(batch.label)} names the node"
             )
         return scored
 
@@ -72,9 +70,3 @@ class Witness:
             f"on {self._provider}, {self._whose}'s output or loss is not finite at "
             f"{batch.describe(example, index)}: {cause}"
         )
-
-
-def _kl(want: Array, got: Array, are_logits: bool) -> Array:
-    if not are_logits:
-        want, got = (np.logaddexp(each, np.log(_LEAST_PROBABILITY, dtype=np.float32)) for each in (want, got))
-    return kl_divergence(want, got, are_logits=True)

@@ -43,11 +43,8 @@ class Scorer:
     ) -> None:
         scoring = replace(scoring, loss=replace(scoring.loss, input_kind=model.input_kind))
         self._model, self._scoring, self._provider, self._whose = model, scoring, provider, whose
-        self._witness: Witness | None = None
-        if not provider.is_cpu:
-            cpu = Provider(threads=provider.threads, spin=provider.spin)
-            on_cpu = partial(Scorer, model, scoring.on(cpu), (mass, log_prob), cpu, batch_size, whose)
-            self._witness = Witness(lambda batch: on_cpu().score(batch), whose, provider.short_name, scoring.device)
+        self._batch_size = batch_size
+        self._witness = None if provider.is_cpu else Witness(self._on_cpu, whose, provider.short_name, scoring.device)
         # The graph that is checked is the very one that gives the figures, so it computes `log_prob` for every batch.
         for_trial = [log_prob] if scoring.check and not provider.is_cpu else []
         self._for_trial_alone = [each.__name__ for each in for_trial if each not in measurements]
@@ -100,6 +97,14 @@ class Scorer:
             self._refuse(batch, first_position(broken), inputs, axis)
         soft_label = np.moveaxis(label, axis, -1) if loss.soft_label and not loss.binary else None
         return Scored(batch, counts, figures | {"label": classes}, compiled.graph.classes, soft_label)
+
+    def _on_cpu(self, batch: Batch) -> Scored:
+        """With the head apart, as on a device: fusing would round a float16 model's hidden states."""
+        if self._model.is_precompiled:
+            raise ProviderError("it is precompiled; give its original as --baseline, with --baseline-provider cpu")
+        cpu = Provider(threads=self._provider.threads, spin=self._provider.spin)
+        scoring = replace(self._scoring.on(cpu), fuse=False)
+        return Scorer(self._model, scoring, (mass, log_prob), cpu, self._batch_size, self._whose).score(batch)
 
     def _refuse(self, batch: Batch, place: tuple[int, ...], inputs: dict[str, Array], axis: int) -> NoReturn:
         """The model alone is run again, to see what is wrong with its scores."""

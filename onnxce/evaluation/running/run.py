@@ -79,7 +79,10 @@ def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardRe
         task.side_by_side(state.batch_size),
         keep_losses=options.save_rows is not None,
     )
-    shards = (shard._replace(may_try=not state.has_trial) for shard in task.shards(state.shard_size, state.shards))
+    shards = (
+        shard._replace(may_try=setup.wants_trial and not state.has_trial)
+        for shard in task.shards(state.shard_size, state.shards)
+    )
     if not options.is_spread:
         return resources.enter_context(closing(Worker(job, job.providers[0]))).results(shards)
     for model in setup.models:
@@ -101,7 +104,7 @@ def _result(task: Task, state: State, seconds: float, resumed: int) -> Result:
     for metric in metrics:
         for message in metric.warnings(result):
             warn(message)
-    if task.setup.options.check and not (task.setup.is_on_cpu or state.has_trial):
+    if task.setup.wants_trial and not state.has_trial:
         warn("the model is unchecked: its checkpoint was finished without a batch on the CPU; run it from the start")
     result["device_kl"] = None
     speed = {"seconds": seconds, "rows_per_second": (count - resumed) / seconds, "resumed_rows": resumed}

@@ -68,7 +68,7 @@ class Task(ABC):
             metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy()]
             if not baseline.kind_is_certain and baseline is not model:
                 metrics.append((BinaryBaselineScoreKind if is_binary else BaselineScoreKind)(baseline.input_kind))
-            metrics.append(Disagreements(of_devices=baseline is model))
+            metrics.append(Disagreements(of_devices=baseline is model or self.setup.is_checked_by_baseline))
         return metrics
 
     @abstractmethod

@@ -21,6 +21,7 @@ from onnxce.graph.builder import dtype_of, is_standard
 from onnxce.graph.host import drop_unused, fix_dimensions, inline_functions_with, is_used
 from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, finished, opset_of, read_model
 from onnxce.graph.own_loss import LOWERED_KEY, LoweringRecord
+from onnxce.graph.precompiled import warn_if_precompiled
 from onnxce.graph.shapes import infer_shapes
 from onnxce.targets import Target, TargetLike, load_target
 from onnxce.targets.target import FIRST_OPSET
@@ -74,6 +75,7 @@ def open_to_lower(source: ModelLike, target: Target) -> ir.Model:
 def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label_dtype: Any) -> Outcome:
     """Edits the model."""
     record = _record_so_far(model, target)
+    warn_if_precompiled(model)
     untouched = model.clone() if LOWERED_KEY in model.metadata_props else None
     inline_functions_with(model, RULES.keys() - LABEL_RULES)
     fix_dimensions(model, {name: size for name, size in dims.items() if record.dims.get(name) != size})

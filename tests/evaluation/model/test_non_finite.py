@@ -39,6 +39,14 @@ def test_a_broken_row_is_named_with_its_model_and_cause(whose, model, row, cause
         onnxce.evaluate(models[0], data(row), baseline=models[1])
 
 
+def test_an_overflow_that_only_the_fused_head_meets():
+    nodes = [node("Mul", "x up", "hidden"), node("MatMul", "hidden w", "logits")]
+    weights = {"up": np.float16(1000), "w": np.full((3, 3), 1e-4, "f2")}
+    model = build(nodes, [tensor("x", "f2", ["n", 3])], [tensor("logits", "f2", ["n", 3])], weights)
+    with pytest.raises(onnxce.InputError, match=r"row 4: .*overflow of float16"):
+        onnxce.evaluate(model, data([100, -100, 1]))
+
+
 @pytest.mark.parametrize("provider", [None, ELSEWHERE])
 @pytest.mark.parametrize("whose", ["the model", "the baseline"])
 def test_a_negative_probability_never_becomes_a_kl(whose, provider):
