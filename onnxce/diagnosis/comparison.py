@@ -79,7 +79,7 @@ class Comparison:
         if not self._departure.is_too_much(is_rounding=False):
             return Finding(self._departure, None, tensors)
         value, worst = max(zip(twins, tensors, strict=True), key=lambda pair: pair[1]["own_error"] or 0)
-        error, nodes = worst["own_error"] or 0, describe_nodes(self._ours.cutter.part([value], twins).nodes)
+        error, nodes = worst["own_error"] or 0, describe_nodes(self._ours.cutter.part([value], twins))
         cause = f"the model loses most at {worst['tensor']!r}: {error:.1%} beyond what it inherits"
         first = Point(value).describe() | {"kind": "lossiest", "cause": cause}
         return Finding(self._departure, first | {"error": error, "examples": None, "nodes": nodes}, tensors)

@@ -12,7 +12,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.evaluation.model.logits_shape import named_sizes
 from onnxce.graph.builder import declare, is_standard
-from onnxce.graph.cutting import Cutter, Part, operands
+from onnxce.graph.cutting import Cutter, Part, depending_on
 from onnxce.graph.host import drop_unused_inputs, fix_dimensions, inline_functions_with
 from onnxce.graph.model_files import all_nodes, serialize_in_place
 from onnxce.graph.own_loss import own_losses
@@ -85,7 +85,7 @@ class Dissection:
         infer_shapes(self.model)
         for value in (value for node in graph for value in node.outputs):
             value.shape = None  # A declaration may be stale.
-        steps = [[value for value in node.outputs if _can_be_held(value)] for node in self._varying_nodes()]
+        steps = [[value for value in node.outputs if _can_be_held(value)] for node in depending_on(self.inputs, graph)]
         surveyed = {value for step in steps for value in step}
         parts = [self.cutter.part(step, surveyed) for step in steps if step]
         held: Arrays = {}
@@ -105,17 +105,8 @@ class Dissection:
             graph.register_initializer(constant)
             value.replace_all_uses_with(constant)
         drop_unused_inputs(self.model)
-        varying = [value for node in self._varying_nodes() for value in node.outputs]
+        varying = [value for node in depending_on(self.inputs, graph) for value in node.outputs]
         self.points = [value for value in varying if value in surveyed and is_point(value)]
-
-    def _varying_nodes(self) -> list[ir.Node]:
-        """Those that depend on the inputs."""
-        varying, nodes = set(self.inputs), []
-        for node in self.model.graph:
-            if any(value in varying for value in operands(node)):
-                nodes.append(node)
-                varying.update(node.outputs)
-        return nodes
 
 
 def spent_after(parts: Sequence[Part]) -> list[list[ir.Value]]:

@@ -1,6 +1,5 @@
 """The tensors at which a graph can be cut and compared, without changing what a device makes of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +8,7 @@ import onnx_ir as ir
 
 from onnxce.dtypes import Array
 from onnxce.graph.builder import dtype_of, is_standard, operand
+from onnxce.graph.cutting import Part, depending_on
 
 _QUANTISED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
@@ -44,9 +44,10 @@ def _describe(node: ir.Node) -> dict[str, str]:
     return {"node": node.name or str(node.outputs[0].name), "op_type": node.op_type}
 
 
-def describe_nodes(nodes: Sequence[ir.Node]) -> list[dict[str, str]]:
-    """Without the constants and quantisers around them."""
-    main = [node for node in nodes if node.op_type not in ("Constant", "DequantizeLinear", "QuantizeLinear")]
+def describe_nodes(part: Part) -> list[dict[str, str]]:
+    """Without the quantisers around them, or the nodes that only make constants."""
+    nodes = depending_on(part.inputs, part.nodes)
+    main = [node for node in nodes if node.op_type not in ("DequantizeLinear", "QuantizeLinear")]
     return list(map(_describe, main or nodes))
 
 

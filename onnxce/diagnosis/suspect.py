@@ -98,7 +98,7 @@ class Suspect:
             "cause": cause,
             "error": self.error,
             "examples": examples,
-            "nodes": describe_nodes(self.part.nodes),
+            "nodes": describe_nodes(self.part),
         }
 
     def _cause(self) -> tuple[str, str, list[int] | None]:

@@ -22,6 +22,16 @@ def operands(node: ir.Node) -> Iterator[ir.Value]:
     return (value for inner in within(node) for value in inner.inputs if value and value.graph is node.graph)
 
 
+def depending_on(values: Iterable[ir.Value], nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """Those of some nodes, which are in order, whose results vary with these values."""
+    varying, found = set(values), []
+    for node in nodes:
+        if any(value in varying for value in operands(node)):
+            found.append(node)
+            varying.update(node.outputs)
+    return found
+
+
 class Cutter:
     """For a model whose functions are inlined. A part takes time in proportion to its own size."""
 
