@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxce.configuration import Configuration
-from onnxce.errors import InputError, ProviderError, whole_number
+from onnxce.errors import InputError, ProviderError, brief, whole_number
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
 from onnxce.numpy_reference import reference
@@ -52,8 +52,10 @@ def verify(
     """
     whole_number("seed", seed, 0)
     is_folder = isinstance(model, str | os.PathLike) and Path(model).is_dir()
-    if is_folder != (results is not None):
-        raise InputError("a folder from export --test-data goes with --results, the folder of a board's outputs for it")
+    if is_folder and results is None:
+        raise InputError(f"{model} is a folder; if export --test-data wrote it, give a board's outputs with --results")
+    if results is not None and not is_folder:
+        raise InputError(f"results need the folder that export --test-data wrote, not {brief(model)}")
     if results is not None and isinstance(model, str | os.PathLike):
         if provider != "cpu" or config is not None or data is not None or seed:
             raise InputError("results are judged as they are, so provider, config, data and seed mean nothing here")

@@ -140,7 +140,7 @@ def test_the_builder_checks_each_node():
 
 def test_the_public_names():
     assert set(onnxce.__all__) == {
-        *("Loss", "Provider", "Report", "Result", "Session", "Target", "functional", "lower"),
+        *("Loss", "Provider", "Report", "Result", "Session", "Target", "functional", "lower", "diff", "probe"),
         *("attach", "evaluate", "export", "load_target", "perplexity", "reference", "verify", "write_report"),
         *(
             "InputError",
@@ -149,6 +149,7 @@ def test_the_public_names():
             "OnnxceNote",
             "OnnxceWarning",
             "ProviderError",
+            "StrictError",
             "UnsupportedError",
         ),
     }

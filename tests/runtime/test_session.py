@@ -79,4 +79,4 @@ def test_threads_that_load_at_once_give_the_output_back(capfd):
 
 def test_no_private_name_of_onnxruntime_is_used():
     sources = [path.read_text(encoding="utf-8") for path in (ROOT / "onnxce" / "runtime").rglob("*.py")]
-    assert sources and not re.findall(r"\bort\.(?:capi|_)\S*|session\._\w+", "".join(sources))
+    assert sources and not re.findall(r"\bort\.(?:capi|_(?!_version__))\S*|session\._\w+", "".join(sources))
