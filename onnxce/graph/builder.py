@@ -149,7 +149,7 @@ class Builder:
         array = np.asarray(numbers, dtype=np.dtype(dtype))
         key = (dtype, array.shape, array.tobytes())
         if key not in self._constants:
-            name = self.unique(name or "const_" + "_".join(f"{number:g}" for number in array.flat[:8]))
+            name = self.unique(name or "const_" + "_".join(f"{float(number):g}" for number in array.flat[:8]))
             value = declare(ir.Value(name=name, const_value=ir.tensor(array, name=name)), dtype, array.shape)
             self.graph.register_initializer(value)
             self._constants[key] = value
