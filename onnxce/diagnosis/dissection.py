@@ -10,10 +10,10 @@ from onnxce.diagnosis.gaps import peak_of
 from onnxce.diagnosis.points import NUMERIC, is_point
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.evaluation.model.logits_shape import named_sizes
+from onnxce.evaluation.model.compiling import fix_shapes
 from onnxce.graph.builder import declare, is_standard
 from onnxce.graph.cutting import Cutter, Part, depending_on
-from onnxce.graph.host import drop_unused_inputs, fix_dimensions, inline_functions_with
+from onnxce.graph.host import drop_unused_inputs, inline_functions_with
 from onnxce.graph.model_files import all_nodes, serialize_in_place
 from onnxce.graph.own_loss import own_losses
 from onnxce.graph.scores import find_scores
@@ -56,9 +56,7 @@ class Dissection:
         """The outputs and the nodes' placement. Sizes stay symbolic where an evaluation leaves them so."""
         copy, named = self.model.clone(), {str(value.name): array for value, array in self.inputs.items()}
         if provider.target.static_shapes:
-            fix_dimensions(copy, named_sizes(input_specs(copy.graph), named))
-            for value in (value for value in copy.graph.inputs if value.name in named):
-                value.shape = ir.Shape(named[str(value.name)].shape)
+            fix_shapes(copy, input_specs(copy.graph), named)
         engine = _engine(copy, provider)
         results = engine.run([str(value.name) for value in self.outputs], named)
         return {value: results[str(value.name)] for value in self.outputs}, engine.placement

@@ -16,6 +16,7 @@ from onnxce.exporters.schedule.plan import FUSED
 from onnxce.graph.builder import dtype_of
 from onnxce.graph.host import drop_unused_inputs, fix_dimensions
 from onnxce.graph.model_files import serialize_in_place
+from onnxce.graph.signature import TensorSpec
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider
 
@@ -98,8 +99,13 @@ def trial_run(model: Model, scoring: Scoring, provider: Provider, inputs: Mappin
 def _for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> tuple[ir.Model, ir.Value]:
     edited, logits = model.editable()
     if scoring.is_static:
-        fix_dimensions(edited, named_sizes(model.inputs, inputs))
-        for value in edited.graph.inputs:
-            if value.name in inputs:
-                value.shape = ir.Shape(inputs[str(value.name)].shape)
+        fix_shapes(edited, model.inputs, inputs)
     return edited, logits
+
+
+def fix_shapes(model: ir.Model, specs: Mapping[str, TensorSpec], inputs: Mapping[str, Array]) -> None:
+    """Make the model take just the shapes of these inputs."""
+    fix_dimensions(model, named_sizes(specs, inputs))
+    for value in model.graph.inputs:
+        if value.name in inputs:
+            value.shape = ir.Shape(inputs[str(value.name)].shape)
