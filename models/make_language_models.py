@@ -1,7 +1,6 @@
 """Make the language models that `make test-models` and the benchmarks use, in models/generated/.
 
 Needs torch, transformers, onnxscript and onnxruntime-genai, and downloads two models from huggingface.co.
-A model that is already there is kept.
 """
 
 import shutil
@@ -9,7 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-GENERATED = Path(__file__).parent / "generated"
+from making import GENERATED, make_missing
+
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -67,10 +67,4 @@ if __name__ == "__main__":
         "distilgpt2-int8": quantise_distilgpt2,
         "smollm2-int4": build_smollm2,
     }
-    for name, make in makers.items():
-        if not (GENERATED / name).exists():
-            scratch = GENERATED / f"{name}.partial"
-            shutil.rmtree(scratch, ignore_errors=True)
-            scratch.mkdir(parents=True)
-            make(scratch)
-            scratch.rename(GENERATED / name)
+    make_missing(makers)
