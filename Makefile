@@ -40,7 +40,7 @@ test-gpu-build: .venv-gpu/ready
 	.venv-gpu/bin/pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
 
 test-models: models/generated/ready
-	.venv-models/bin/pytest -q -m models tests/evaluation/test_language_models.py
+	.venv-models/bin/pytest -q -m models tests/evaluation/test_language_models.py tests/evaluation/test_real_classifiers.py
 
 # Needs Chromium on the PATH.
 test-system: .venv/ready
@@ -77,11 +77,12 @@ bench: models/generated/ready
 .venv-models/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(TORCH)
-	$(@D)/bin/pip install -q -e ".[text,data]" pytest hypothesis transformers onnxscript "onnxruntime-genai==0.18.*"
+	$(@D)/bin/pip install -q -e ".[text,data,transformers]" pytest hypothesis onnxscript "onnxruntime-genai==0.18.*" datasets scikit-learn skl2onnx
 	touch $@
 
 models/generated/ready: .venv-models/ready
 	TQDM_DISABLE=1 .venv-models/bin/python models/make_language_models.py
+	TQDM_DISABLE=1 .venv-models/bin/python models/make_classifiers.py
 	touch $@
 
 # Ubuntu 24.04's Python, with each dependency at the lowest version that pyproject.toml allows.

@@ -54,6 +54,10 @@ def warn(message: str, stacklevel: int = 4) -> None:
     warnings.warn(message, OnnxceWarning, stacklevel=stacklevel + 1)
 
 
+def note(message: str) -> None:
+    warnings.warn(message, OnnxceNote, stacklevel=4)
+
+
 @contextmanager
 def collecting_warnings(collected: list[str]) -> Iterator[list[str]]:
     token = _collected.set(collected)

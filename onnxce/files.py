@@ -3,8 +3,9 @@
 import os
 import tomllib
 import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from onnxce.errors import InputError, OnnxceError, choose
 PathLike = str | os.PathLike[str]
 
 MAX_SETTINGS_BYTES = 64 * 2**20
+_POINTER_BYTES = range(126, 200)
 
 
 @contextmanager
@@ -26,12 +28,21 @@ def reading(path: PathLike, kind: str, max_bytes: int | None = None) -> Iterator
         raise InputError(f"{file}: the file is empty; expected {kind}")
     if max_bytes is not None and size > max_bytes:
         raise InputError(f"{file}: {size:,} bytes is above the limit of {max_bytes:,} for {kind}")
+    if size in _POINTER_BYTES:  # As text, it would be read without complaint.
+        refuse_lfs_pointer(file)
     try:
         yield file
     except (OnnxceError, MemoryError):
         raise
     except Exception as error:  # Parsers of damaged files raise types of their own.
+        refuse_lfs_pointer(file)
         raise InputError(f"{file}: cannot be read as {kind}: {str(error)[:300]}") from None
+
+
+def refuse_lfs_pointer(file: Path) -> None:
+    with suppress(OSError), file.open("rb") as stream:
+        if stream.read(len(start := b"version https://git-lfs")) == start:
+            raise InputError(f"{file} is a Git LFS pointer, not the file itself; `git lfs pull` fetches that") from None
 
 
 class Snapshot:
@@ -43,14 +54,18 @@ class Snapshot:
 
     def add(self, files: Iterable[Path]) -> None:
         self._stamps |= {file: _stamp(file) for file in files}
+        self._turns = deque(self._stamps)
 
     @property
     def files(self) -> list[Path]:
         return list(self._stamps)
 
-    def require_unchanged(self) -> None:
-        for file, stamp in self._stamps.items():
-            if _stamp(file) != stamp:
+    def require_unchanged(self, most: int | None = None) -> None:
+        """Of more files than `most`, each call checks the next so many."""
+        for _ in range(min(most or len(self._turns), len(self._turns))):
+            file = self._turns[0]
+            self._turns.rotate(-1)
+            if _stamp(file) != self._stamps[file]:
                 raise InputError(f"{file} changed during the run, so the figures would mix two versions of it")
 
 

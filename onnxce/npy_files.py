@@ -17,26 +17,35 @@ from numpy.typing import ArrayLike
 
 from onnxce.dtypes import Array, as_array
 from onnxce.errors import InputError
-from onnxce.files import PathLike, reading
+from onnxce.files import PathLike, reading, writing
 
 _NPY, _NPZ = "a NumPy .npy file", "a NumPy .npz file"
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array that stays in its file. `rows(start, stop)` reads along the first axis."""
+    """An array that stays in its file. `rows(start, stop)` reads along the first axis.
+
+    If rows `may_vary` in length, `shape` has the first's, and rows of several lengths come as an array of objects.
+    `where` names a row that was just read.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     rows: Callable[[int, int], Array]
+    may_vary: bool = False
+    where: Callable[[int], str] = "row {}".format
 
     @classmethod
     def holding(cls, values: ArrayLike) -> "StoredArray":
         try:
             array = as_array(values)
-        except ValueError as error:
-            raise InputError(f"not an array: {error}") from None
-        return cls(array.shape, array.dtype, lambda start, stop: array[start:stop])
+        except ValueError:  # Rows of different lengths.
+            array = np.fromiter(values, object)  # type: ignore[arg-type]
+        shape = array.shape
+        if array.dtype == object and array.ndim == 1 and len(array):
+            shape += np.asarray(array[0], object).shape
+        return cls(shape, array.dtype, lambda start, stop: array[start:stop], shape != array.shape)
 
 
 # A function that opens each array, by name. Those not needed are never opened, so they may be of any kind.
@@ -45,6 +54,25 @@ Openers = dict[str, Callable[[], StoredArray]]
 
 def open_mapping(arrays: Mapping[str, ArrayLike]) -> Openers:
     return {name: partial(StoredArray.holding, array) for name, array in arrays.items()}
+
+
+def with_axis_first(array: StoredArray, axis: int, resources: ExitStack | None) -> StoredArray:
+    """With `resources` it is a file, which is copied once to where it can be mapped."""
+    if resources is None:
+        return StoredArray.holding(np.moveaxis(array.rows(0, array.shape[0]), axis, 0))
+
+    @cache
+    def copy() -> IO[bytes]:
+        spool = resources.enter_context(TemporaryFile())  # noqa: SIM115
+        with writing("a copy of the data to a temporary file"):
+            spool.writelines(array.rows(row, row + 1).tobytes() for row in range(array.shape[0]))
+            spool.flush()
+        return spool
+
+    def rows(start: int, stop: int) -> Array:
+        return np.array(np.moveaxis(np.memmap(copy(), array.dtype, "r", 0, array.shape), axis, 0)[start:stop])
+
+    return StoredArray((array.shape[axis], *array.shape[:axis], *array.shape[axis + 1 :]), array.dtype, rows)
 
 
 def open_npy(path: PathLike) -> StoredArray:

@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from onnxce.cli.options import Json, Logits, NoFuse, ProviderFlags, ReportFile, text
 from onnxce.cli.terminal import say, show_json, show_table
-from onnxce.reports.figures import CLASS_HEADINGS, class_rows, headline
+from onnxce.reports.classes import class_tables, worst_examples
+from onnxce.reports.figures import headline
 
 if TYPE_CHECKING:
     from onnxce.evaluation.result import Result
 
-_MOST_CLASSES_SHOWN = 20
+_MOST_CLASSES_SHOWN, _WIDEST_MATRIX, _WORST_SHOWN = 20, 12, 5
 
 
 @dataclass
@@ -29,9 +30,12 @@ class ScoringFlags(ProviderFlags):
     baseline_logits: Annotated[str | None, text("The same in the baseline, if its name differs.")] = None
     target: Annotated[str | None, text("What the loss is lowered for (default: the provider's).")] = None
     no_fuse: NoFuse = False
-    no_check: Annotated[bool, Option("--no-check", help="Skip the trials of the device.")] = False
+    no_check: Annotated[bool, Option("--no-check", help="Skip the trials of the model and device.")] = False
     strict: Annotated[bool, Option("--strict", help="Exit with 1 if there is a warning.")] = False
     save_rows: Annotated[Path | None, text("Write each row's loss.", "FILE.npy")] = None
+    save_predictions: Annotated[Path | None, text("Write each row's label, prediction and loss.", "FILE.parquet")] = (
+        None
+    )
     workers: Annotated[int | None, text("Local processes; devices go as --provider cuda:0,cuda:1.", "N")] = None
     threads: Annotated[int | None, text("CPU threads for each session (default: every core).", "N")] = None
     scheduler: Annotated[str | None, text("Use this Dask cluster.", "ADDRESS")] = None
@@ -55,10 +59,10 @@ class ScoringFlags(ProviderFlags):
 
             models = [file for each in (opened, baseline) if each for file in each.snapshot.files]
             check_report(self.report, [*models, *(file for each in inputs for file in files_of(each)), self.target])
-            check_outputs([self.report, self.save_rows, self.checkpoint], [])
+            check_outputs([self.report, self.save_rows, self.save_predictions, self.checkpoint], [])
         providers = [replace(self.choose(name), threads=self.threads) for name in (self.provider or "cpu").split(",")]
         same = ("batch_size", "top_k", "logits", "baseline_logits", "target", "save_rows", "workers", "scheduler")
-        options = {key: getattr(self, key) for key in (*same, "checkpoint")}
+        options = {key: getattr(self, key) for key in (*same, "checkpoint", "save_predictions")}
         options |= {"provider": providers, "fuse": not self.no_fuse, "check": not self.no_check}
         if self.baseline_provider is not None:
             options["baseline_provider"] = replace(self.other(self.baseline_provider), threads=self.threads)
@@ -101,9 +105,9 @@ def _progress_bar() -> Iterator[Callable[[int, int | None], None] | None]:
 
 def _show(result: "Result") -> None:
     show_table(None, headline(result))
-    classes: list[Any] = result.get("per_class", [])
-    if classes:
+    for table in (*class_tables(result, _MOST_CLASSES_SHOWN, _WIDEST_MATRIX), *worst_examples(result, _WORST_SHOWN)):
         say()
-        if len(classes) > _MOST_CLASSES_SHOWN:
-            say(f"the {_MOST_CLASSES_SHOWN} classes of highest loss; --json has all {len(classes):,}")
-        show_table(CLASS_HEADINGS, class_rows(classes, _MOST_CLASSES_SHOWN))
+        if table.note:
+            say(table.note)
+        if table.rows:
+            show_table(table.headings, table.rows)

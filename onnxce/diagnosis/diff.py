@@ -72,7 +72,7 @@ def diff(
             raise InputError("a reproducer shows a device's fault in one model, so it cannot go with --baseline")
         check_reproducer(Path(reproducer), [*files, *([source] if isinstance(source, Path) else [])])
     is_static = device.target.static_shapes or reference.target.static_shapes
-    inputs, examples = first_inputs(opened, files[0].parent if files else None, source, reading, is_static)
+    inputs, examples = first_inputs(opened, files[0] if files else None, source, reading, is_static)
     with collecting_warnings([]) as warned:
         if baseline is None and device == reference:
             warn(f"the model is compared with itself on {device.short_name}; give --provider or --baseline", 2)

@@ -7,12 +7,20 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, match_name, whole_number
 from onnxce.evaluation.data.batches import Batch, LastOpened
+from onnxce.evaluation.data.classes import Classes
+from onnxce.evaluation.data.delimited import DELIMITED_SUFFIXES
+from onnxce.evaluation.data.json_lines import JSON_LINES_SUFFIXES
+from onnxce.evaluation.data.labels import LabelFormat
 from onnxce.evaluation.data.readers import READERS, read_arrays
+from onnxce.evaluation.data.rows import suffix_of
+from onnxce.evaluation.data.sequences import roles_of
+from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tables import Table, TableFormat
 from onnxce.evaluation.data.tokenizer import load_tokenizer, locate_tokenizer
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
@@ -24,8 +32,8 @@ from onnxce.evaluation.tasks.language_modelling import needs_tokenizer, tokens_o
 from onnxce.files import PathLike
 from onnxce.graph.own_loss import LABEL_NAMES, own_losses
 from onnxce.graph.signature import TensorSpec, input_specs
-from onnxce.loss import WEIGHTS, Loss
-from onnxce.npy_files import Openers, open_mapping, open_npy
+from onnxce.loss import WEIGHTS
+from onnxce.npy_files import Openers, StoredArray, open_mapping, open_npy
 from onnxce.verification.data_sets import read_inputs
 
 Specs = Mapping[str, TensorSpec]
@@ -61,10 +69,10 @@ class Reading:
 
 
 def first_inputs(
-    models: Sequence[ir.Model], folder: Path | None, data: Path | Mapping[str, Any], reading: Reading, is_static: bool
+    models: Sequence[ir.Model], file: Path | None, data: Path | Mapping[str, Any], reading: Reading, is_static: bool
 ) -> tuple[list[dict[str, Array]], int]:
     """Each model's inputs, and the number of examples in them."""
-    specs, notes = [input_specs(model.graph) for model in models], ModelNotes(*filter(None, [folder]))
+    specs, notes = [input_specs(model.graph) for model in models], ModelNotes.beside(file)
     if not data_inputs(specs[0]):
         raise InputError("the model has no inputs to give the data to")
     if isinstance(data, Path) and (data / "input_0.pb").is_file():
@@ -82,9 +90,9 @@ def first_inputs(
     with blaming(data if isinstance(data, Path) else "the data"):
         if isinstance(data, Path) and _is_text(data, specs[0], reading):
             size = settled_batch_size(fixed, reading.batch_size, _WINDOWS)
-            batch = _windows(data, specs, notes, folder, reading, size, is_static)
+            batch = _windows(data, specs, notes, reading, size, is_static)
         else:
-            batch = _examples(data, specs, reading, fixed)
+            batch = _examples(data, specs, notes, reading, fixed)
         batch = batch.padded(max(filter(None, fixed), default=len(batch.label)))
         pairs = zip(specs, weights, strict=True)
         return [Feeder(each, notes).inputs(batch) | _whole(data, others) for each, others in pairs], len(batch.label)
@@ -113,36 +121,51 @@ def _open(data: Path | Mapping[str, Any], resources: ExitStack, lone_name: str) 
 def _is_text(path: Path, specs: Specs, reading: Reading) -> bool:
     if path.suffix.lower() == ".npy":
         return all(spec.dtype.kind in "iu" and spec.dtype.itemsize > 1 for spec in data_inputs(specs).values())
+    if suffix_of(path) in DELIMITED_SUFFIXES:
+        return False
+    if suffix_of(path) in JSON_LINES_SUFFIXES:
+        return "tokens" in roles_of(data_inputs(specs)).values()
     return reading.column is not None or (path.is_file() and path.suffix.lower() not in READERS)
 
 
 def _examples(
-    data: Path | Mapping[str, Any], specs: Sequence[Specs], reading: Reading, fixed: list[int | None]
+    data: Path | Mapping[str, Any], specs: Sequence[Specs], notes: ModelNotes, reading: Reading, fixed: list[int | None]
 ) -> Batch:
     """Labels are needed only by a model that takes them, but they have a say in an evaluation's batch size."""
-    reading.refuse("it", "not text", "tokenizer", "context", "column")
-    names = tuple(dict.fromkeys(name for each in specs for name in data_inputs(each)))
-    own_label = next((name for name in names if name.lower() in LABEL_NAMES), None)
-    format = TableFormat(
-        tuple(name for name in names if name != own_label), reading.label, False, False, Loss.ignore_index
+    is_delimited = isinstance(data, Path) and suffix_of(data) in DELIMITED_SUFFIXES
+    reading.refuse("it", "not text", "context", *(() if is_delimited else ("tokenizer", "column")))
+    own_label = next((name for each in specs for name in each if name.lower() in LABEL_NAMES), None)
+    models = tuple({name: spec for name, spec in data_inputs(each).items() if name != own_label} for each in specs)
+    labels, side = (
+        LabelFormat(classes=Classes.beside(notes) if own_label else None),
+        SideFiles(notes, reading.tokenizer),
     )
+    format = TableFormat(models, side, reading.label, tuple(filter(None, [reading.column])), labels)
     with ExitStack() as resources:
-        openers = _open(data, resources, names[0])
-        has_labels = any(str(name).strip().lower() in LABEL_NAMES for name in openers)
-        if not (has_labels or own_label or reading.label):
-            format = replace(format, label=names[0])
-        table = Table(format, openers)
-        usual = usual_batch_size(table.example_bytes, table.labels_an_example if has_labels else 1)
-        size = settled_batch_size(fixed, reading.batch_size, usual)
-        batch = next(table.batches(*reading.rows(len(table), size), size))
-    return replace(batch, arrays=batch.arrays | ({own_label: batch.label} if own_label else {}))
+        openers = _open(data, resources, next(iter(models[0]), ""))
+        if not (own_label or reading.label or any(str(name).strip().lower() in LABEL_NAMES for name in openers)):
+            rows = _any_input(openers, models[0]).shape[:1]
+            openers["label"] = lambda: StoredArray.holding(np.broadcast_to(0, rows))
+        table = Table(format, openers, resources)
+        side.refuse_unused()
+        size = settled_batch_size(fixed, reading.batch_size, usual_batch_size(table))
+        start, stop = reading.rows(len(table), size)
+        if own_label is None:
+            return replace(table.assembly.inputs(start, stop), label=np.zeros(stop - start))
+        batch = next(table.batches(start, stop, size))
+    return replace(batch, arrays=batch.arrays | {own_label: batch.label})
+
+
+def _any_input(openers: Openers, specs: Specs) -> StoredArray:
+    inputs = {name.lower() for name in specs}
+    names = [name for name in openers if str(name).strip().lower() in inputs] or list(openers)
+    return openers[match_name(names[:1], names[:1], f"the model's inputs {list(specs)}")]()
 
 
 def _windows(
     path: Path,
     specs: Sequence[Specs],
     notes: ModelNotes,
-    folder: Path | None,
     reading: Reading,
     size: int,
     static: bool,
@@ -151,7 +174,7 @@ def _windows(
     reading.refuse("it", "text", "label")
     words = None
     if needs_tokenizer(path) or reading.tokenizer is not None:
-        words = load_tokenizer(locate_tokenizer(reading.tokenizer, folder))
+        words = load_tokenizer(locate_tokenizer(reading.tokenizer, notes))
     labels = {name for each in specs for name in each if name.lower() in LABEL_NAMES}
     plain = [{name: spec for name, spec in each.items() if name not in labels} for each in specs]
     format = window_format(plain, notes, reading.context, None, None, static)

@@ -7,18 +7,27 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, from_keywords
+from onnxce.errors import InputError, collecting_warnings, from_keywords, whole_number
+from onnxce.evaluation.data.classes import ClassesLike
+from onnxce.evaluation.data.labels import LabelFormat
+from onnxce.evaluation.data.layout import BatchAxes
+from onnxce.evaluation.data.readers import sources_of
+from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tables import TableFormat
+from onnxce.evaluation.model.feeding import data_inputs
 from onnxce.evaluation.model.model_file import ModelFile
 from onnxce.evaluation.options import Options, Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.run import run
 from onnxce.evaluation.tasks.classification import Classification, StreamedClassification
+from onnxce.evaluation.tasks.naming import classes_of, label_count
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
-from onnxce.loss import Loss, require_loss
+from onnxce.loss import Loss, flag, require_loss
 
 Data = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Mapping[str, Any] | Sequence[Any]]
+
+_MOST_OFFSET = 2**31
 
 
 def evaluate(
@@ -28,6 +37,12 @@ def evaluate(
     *,
     label: str | None = None,
     shift: bool = False,
+    column: str | Sequence[str] | None = None,
+    tokenizer: PathLike | None = None,
+    preprocessor: PathLike | None = None,
+    classes: ClassesLike | None = None,
+    label_offset: int = 0,
+    upsample: bool = False,
     **options: Any,
 ) -> Result:
     """Stream labelled data through a model, with the loss inside the graph.
@@ -37,15 +52,36 @@ def evaluate(
         data: One or more files or folders; one batch; or an iterable of batches. A batch is a
             mapping of arrays, or a tuple of the model's inputs and then the labels.
         loss: By default, the mean cross-entropy of logits.
-        label: The name of the labels' array, if it is not `label` or `labels`.
+        label: The labels' column, if it is not `label` or `labels`; or several, parted by commas.
         shift: Score each position against the next position's label.
+        column: The text to tokenise, or a pair; or the columns of the model's only input, in order.
+        tokenizer: A tokenizer.json, its folder or a hub name; by default the one beside the model.
+        preprocessor: For images, a preprocessor_config.json or its folder; by default the one beside the model.
+        classes: The classes in the model's order, or a file with one in each line; by default the model's own.
+        label_offset: Added to every label that is not ignored.
+        upsample: Enlarge segmentation logits to the size of the labels, bilinearly.
         options: `provider`, `baseline`, `baseline_provider`, `batch_size`, `top_k`, `logits`, `baseline_logits`,
-            `target`, `fuse`, `check`, `strict`, `save_rows`, `workers`, `scheduler`, `checkpoint` and `progress`;
-            docs/evaluation.md explains them.
+            `target`, `fuse`, `check`, `strict`, `save_rows`, `save_predictions`, `workers`, `scheduler`,
+            `checkpoint` and `progress`; docs/evaluation.md explains them.
     """
     chosen, loss = from_keywords(Options, options), _checked(Loss() if loss is None else loss)
-    setup = Setup(chosen, model, loss, shift)
-    format = TableFormat(setup.input_names(), label, shift, loss.soft_label, loss.ignore_index)
+    if whole_number("label_offset", label_offset, -_MOST_OFFSET, _MOST_OFFSET) and loss.soft_label:
+        raise InputError(f"label_offset {label_offset} moves class numbers, but the labels are soft")
+    setup = Setup(chosen, model, loss, shift, flag("upsample", upsample))
+    with collecting_warnings(setup.warnings):
+        named = classes_of(setup, classes)
+    are_of_labels = not loss.binary or (named and len(named.names) == 2 and not label_count(setup))
+    side = SideFiles(setup.model.notes, tokenizer, preprocessor)
+    format = TableFormat(
+        tuple(data_inputs(each.inputs) for each in setup.models),
+        side,
+        label,
+        (column,) if isinstance(column, str) else tuple(column or ()),
+        LabelFormat(loss.soft_label, loss.ignore_index, named if are_of_labels else None, label_offset),
+        shift,
+        loss.binary,
+        BatchAxes(setup.model.batch_axes, setup.model.logits_batch_axis),
+    )
 
     is_one_batch = isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data)
     items: Iterator[Any] = iter([data] if is_one_batch or isinstance(data, str | os.PathLike | Mapping) else data)
@@ -53,10 +89,11 @@ def evaluate(
     if first is None:
         raise InputError("nothing was scored: no data was given")
     if isinstance(data, Mapping):
-        return run(Classification(setup, format, [data]))
+        return run(Classification(setup, format, named, [data]))
     if isinstance(first, str | os.PathLike):
-        return run(Classification(setup, format, [Path(path) for path in chain([first], items)]))
-    return run(StreamedClassification(setup, format, chain([first], items)))
+        paths = [source for path in chain([first], items) for source in sources_of(Path(path))]
+        return run(Classification(setup, format, named, paths))
+    return run(StreamedClassification(setup, format, named, chain([first], items)))
 
 
 def _checked(loss: Loss) -> Loss:

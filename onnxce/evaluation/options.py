@@ -1,7 +1,7 @@
 """The options that `evaluate` and `perplexity` share, and the models that they name."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from onnxce.errors import InputError, blaming, collecting_warnings, whole_number
 from onnxce.evaluation.model.feeding import data_inputs
@@ -31,9 +31,10 @@ class Options:
         baseline_logits: The same in the baseline, if its name there differs.
         target: What the loss is lowered for; by default the provider's own target.
         fuse: False keeps the model's last layer apart from the loss.
-        check: False skips the trials of a device against the CPU and NumPy.
+        check: False skips the trials of the model and of its device, and the check against chance.
         strict: Raise a `StrictError`, which has the result, if there was a warning.
         save_rows: An .npy file for each position's loss.
+        save_predictions: A .parquet file for each scored position's label, prediction, confidence and loss.
         workers: How many local processes share the work.
         scheduler: The address of a Dask cluster to share the work instead.
         checkpoint: A file that records progress, and from which a second run continues.
@@ -56,6 +57,7 @@ class Options:
     baseline_provider: ProviderLike | None = None
     check: bool = True
     strict: bool = False
+    save_predictions: PathLike | None = None
 
     def __post_init__(self) -> None:
         whole_number("top_k", self.top_k, 1, MAX_TOP_K)
@@ -97,11 +99,13 @@ class Options:
 class Setup:
     """The options, with the target loaded and the models read."""
 
-    def __init__(self, options: Options, model: ModelLike | ModelFile, loss: Loss, shift: bool) -> None:
+    def __init__(
+        self, options: Options, model: ModelLike | ModelFile, loss: Loss, shift: bool, upsample: bool = False
+    ) -> None:
         self.options = options
         provider, other = options.providers[0], options.baseline_provider
         target = provider.target if options.target is None else load_target(options.target)
-        self.scoring = Scoring(loss, target, provider.profile(target), options.fuse, options.check)
+        self.scoring = Scoring(loss, target, provider.profile(target), options.fuse, options.check, upsample)
         other = None if other is None else as_provider(other)
         self.baseline_provider = None if other is None or (other,) == options.providers else other
         self.logits = options.logits, options.baseline_logits or options.logits
@@ -118,6 +122,11 @@ class Setup:
         self.is_checked_by_baseline = self.model.is_precompiled and elsewhere is not None and elsewhere.is_cpu
         self.wants_trial = options.check and not (self.is_on_cpu or self.is_checked_by_baseline)
         self.is_static = self.scoring.is_static or (elsewhere is not None and self.scoring.on(elsewhere).is_static)
+
+    def ignore(self, label: int) -> None:
+        """Have the loss ignore this label, in place of the data's own."""
+        if label != self.scoring.loss.ignore_index:
+            self.scoring = replace(self.scoring, loss=replace(self.scoring.loss, ignore_index=label))
 
     def input_names(self, with_own_labels: bool = False) -> tuple[str, ...]:
         """What the data must provide, and if asked also the label inputs of the models' own losses."""

@@ -10,9 +10,10 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, from_keywords, whole_number
+from onnxce.evaluation.data.sequences import ROLES, roles_of
 from onnxce.evaluation.data.texts import has_columns
 from onnxce.evaluation.data.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
-from onnxce.evaluation.data.windows import IGNORED, ROLES, WindowFormat
+from onnxce.evaluation.data.windows import IGNORED, WindowFormat
 from onnxce.evaluation.model.feeding import data_inputs, fixed_size
 from onnxce.evaluation.model.model_file import ModelFile
 from onnxce.evaluation.model.notes import ModelNotes
@@ -58,7 +59,7 @@ def perplexity(
     if column is not None and not any(isinstance(source, Path) and has_columns(source) for source in sources):
         raise InputError(f"column {column!r} was given, but no file is JSON Lines or Parquet")
     if any(map(needs_tokenizer, sources)) or tokenizer is not None or bos is True:
-        tokenizer_file = locate_tokenizer(tokenizer, setup.model.folder).absolute()
+        tokenizer_file = locate_tokenizer(tokenizer, notes).absolute()
         words, notes = load_tokenizer(tokenizer_file), notes.also_in(tokenizer_file.parent)
 
     format = window_format(specs, notes, context, stride, _bos_id(bos, words, notes), setup.is_static)
@@ -112,16 +113,13 @@ def _context(asked: int | None, specs: Sequence[Mapping[str, TensorSpec]], notes
 def _roles(specs: Sequence[Mapping[str, TensorSpec]]) -> tuple[tuple[str, str], ...]:
     roles: dict[str, str] = {}
     for inputs in map(data_inputs, specs):
-        own = {name: ROLES.get(name.lower()) for name in inputs}
-        unknown = [name for name, role in own.items() if role is None]
-        if "tokens" not in own.values() and len(unknown) == 1 and inputs[unknown[0]].dtype.kind in "iu":
-            own[unknown.pop()] = "tokens"
-        if unknown or "tokens" not in own.values():
+        own = roles_of(inputs)
+        if own.keys() != inputs.keys() or "tokens" not in own.values():
             raise InputError(
                 f"this does not look like a causal language model: its inputs are {list(inputs)}, "
                 f"and onnxce can make {', '.join(ROLES)} and an empty past_key_values"
             )
-        roles |= {name: str(role) for name, role in own.items()}
+        roles |= {name: own[name] for name in inputs}
     return tuple(roles.items())
 
 

@@ -16,6 +16,7 @@ from onnxce.exporters.ports import add_label_inputs, add_outputs, scores_of
 from onnxce.exporters.schedule.plan import choose_head
 from onnxce.files import PathLike
 from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
+from onnxce.graph.classical import note_if_unzipped
 from onnxce.graph.host import drop_unused, fix_dimensions, free_names
 from onnxce.graph.model_files import ModelLike, files_of_model, finished, opset_of, read_model
 from onnxce.graph.own_loss import label_inputs, loss_outputs, remove_own_loss
@@ -85,6 +86,7 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     require_loss(loss)
     check_host(model)
     warn_if_precompiled(model)
+    note_if_unzipped(model)
     fix_dimensions(model, options.dims)
     as_given = loss.input_kind != "logits" and "grad" in checked_outputs(loss, options.outputs)
     scores = find_scores(model, options.logits, loss, as_given=as_given)

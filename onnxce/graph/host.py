@@ -105,12 +105,18 @@ def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
             )
 
 
+def forget_shapes(model: ir.Model) -> list[ir.Value]:
+    """Of every computed tensor, since a declaration may be stale. Returns those tensors."""
+    computed = [value for node in model.graph.all_nodes() for value in node.outputs if value.name]
+    for value in computed:
+        value.shape = None
+    return computed
+
+
 def widest_tensor(model: ir.Model) -> int | None:
     """The most numbers that any tensor holds for one example, if every size can be inferred. It edits the model."""
     drop_unused(model)
-    computed = [value for node in model.graph.all_nodes() for value in node.outputs if value.name]
-    for value in computed:
-        value.shape = None  # A declaration may be stale.
+    computed = forget_shapes(model)
     for value in model.graph.inputs:
         if value.shape and not value.is_initializer():
             value.shape = ir.Shape([_MANY_EXAMPLES, *value.shape[1:]])

@@ -10,8 +10,10 @@ import onnx
 import onnx_ir as ir
 
 from onnxce.errors import InputError, brief
-from onnxce.files import PathLike, check_output, reading, replacing, write_atomically
+from onnxce.files import PathLike, check_output, reading, refuse_lfs_pointer, replacing, write_atomically
+from onnxce.graph.classical import ZIPPED, unzip
 from onnxce.graph.precompiled import BINARY, binaries, binary_files, place_binaries
+from onnxce.targets.target import FIRST_OPSET
 
 ModelLike = onnx.ModelProto | PathLike
 
@@ -54,11 +56,16 @@ def _deserialize(proto: onnx.ModelProto, opset: int | None) -> ir.Model:
         raise InputError(
             f"the model has a sparse initializer, {proto.graph.sparse_initializer[0].values.name!r}; make it dense"
         )
+    zipped = unzip(proto.graph)
+    if zipped and not any(each.domain in ("", "ai.onnx") for each in proto.opset_import):
+        proto.opset_import.add(domain="", version=FIRST_OPSET)
     try:
         converted = proto if opset is None else onnx.version_converter.convert_version(proto, opset)
     except Exception as error:  # The converter's errors share no base class.
         raise InputError(f"the model cannot be converted to opset {opset}: {error}") from None
-    return ir.serde.deserialize_model(converted)
+    model = ir.serde.deserialize_model(converted)
+    model.meta[ZIPPED] = zipped
+    return model
 
 
 def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
@@ -147,9 +154,11 @@ def write_model(model: ir.Model, path: PathLike, sources: Sequence[PathLike]) ->
 
 def _check_beside(model_path: Path, location: Path, what_is: str) -> None:
     file = model_path.absolute().parent / location
-    # A download cache links both the model and its weights into one other folder.
+    # A download cache links both the model and its weights into one other folder, or into its stores of blobs.
     folders = (model_path.parent.resolve(), model_path.resolve().parent)
-    if location.is_absolute() or ".." in location.parts or not any(map(file.resolve().is_relative_to, folders)):
+    is_cached = model_path.is_symlink() and "blobs" in file.resolve().parent.parts
+    is_beside = is_cached or any(map(file.resolve().is_relative_to, folders))
+    if location.is_absolute() or ".." in location.parts or not is_beside:
         raise InputError(f"{model_path}: the external data path {str(location)!r} leaves the model's folder")
     if not file.is_file():
         raise InputError(f"{model_path}: {what_is} missing: there is no file {file}")
@@ -160,6 +169,7 @@ def _check_weights(model_path: Path, tensor: ir.ExternalTensor) -> None:
     file = Path(tensor.path)
     needed = (tensor.offset or 0) + tensor.nbytes
     if file.stat().st_size < needed:
+        refuse_lfs_pointer(file)
         raise InputError(f"{file} is truncated: {tensor.name!r} needs it to have {needed:,} bytes")
 
 

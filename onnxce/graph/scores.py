@@ -12,6 +12,7 @@ from onnxce.graph.builder import Builder, fixed, is_standard, operand, shape_of
 from onnxce.graph.host import inline_functions_with, origin, upstream
 from onnxce.graph.model_files import opset_of
 from onnxce.graph.own_loss import OwnLoss, loss_outputs, own_losses
+from onnxce.graph.quantised import dequantised
 from onnxce.graph.shapes import infer_shapes
 from onnxce.loss import Loss
 
@@ -116,9 +117,11 @@ def _stands_for(activation: Activation, given: ir.Value, loss: Loss) -> bool:
 def _chosen(model: ir.Model, name: str | None, loss: Loss, flag: str) -> ir.Value:
     graph, of_loss = model.graph, loss_outputs(model)
     candidates = [value for value in graph.outputs if _may_be_scores(value, loss) and value not in of_loss]
+    if not candidates and name is None:
+        candidates = list(filter(None, (dequantised(model, value) for value in graph.outputs)))
     if name is not None:
-        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
-        found = [value for value in values if value.name == name]
+        values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
+        found = [dequantised(model, value) or value for value in values if value.name == name]
         problem = f"the model has no tensor named {name!r}"
     else:
         found = [value for value in candidates if _looks_like(model, value, loss)]

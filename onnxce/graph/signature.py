@@ -17,6 +17,10 @@ class TensorSpec(NamedTuple):
     dtype: np.dtype[Any]
     shape: Shape | None
 
+    @property
+    def is_text(self) -> bool:
+        return self.dtype.kind in "OSU"
+
     def fits(self, shape: Sequence[int]) -> bool:
         if self.shape is None:
             return True

@@ -1,5 +1,6 @@
 """Results as rows of text, the same in the terminal and on a page."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,6 @@ Figures = Mapping[str, Any]
 
 CHECK_HEADINGS = ("inputs", "output", "got", "want", "worst error", "of tolerance", "result")
 TRIAL_HEADINGS = ("lowering", "loads", "right", "nodes", "detail")
-CLASS_HEADINGS = ("class", "count", "loss", "accuracy", "precision")
 
 
 def number(value: float | None, digits: int = 6) -> str:
@@ -106,8 +106,12 @@ _HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "loss": ("loss", _loss),
     "accuracy": ("accuracy", lambda result: f"{percent(result['accuracy'])} ({result['correct']:,} right)"),
     "top_k_accuracy": ("top-{top_k} accuracy", lambda result: percent(result["top_k_accuracy"])),
+    "macro_f1": ("macro F1", lambda result: percent(result["macro_f1"])),
+    "mean_iou": ("mean IoU", lambda result: percent(result["mean_iou"])),
+    "auroc": ("AUROC", lambda result: number(result["auroc"], 4) + ", of all labels pooled" * ("per_label" in result)),
     "calibration_error": ("calibration error", lambda result: number(result["calibration_error"], 3)),
     "count": ("count", _count),
+    "truncated": ("texts cut", lambda result: f"{result['truncated']:,}, to {result['max_tokens']:,} tokens"),
     "context": ("windows", _windows),
     "kl": ("kl", _kl),
     "top1_agreement": ("top-1 agreement", lambda result: percent(result["top1_agreement"])),
@@ -125,21 +129,7 @@ _HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
 
 def headline(result: Figures) -> list[Row]:
     """An evaluation's main figures, as pairs of name and value."""
-    lines = (line for key, line in _HEADLINE.items() if result.get(key) is not None)
+    is_certain = result.get("class_count", math.inf) <= result.get("top_k", 0)  # Every class is among the top k.
+    hidden = "top_k_accuracy" if is_certain else None
+    lines = (line for key, line in _HEADLINE.items() if result.get(key) is not None and key != hidden)
     return [(name.format_map(result), text(result)) for name, text in lines]
-
-
-def class_rows(classes: Sequence[Mapping[str, Any]], most: int) -> list[Row]:
-    """Every class in order, or if there are too many, those of highest loss."""
-    if len(classes) > most:
-        classes = sorted(classes, key=lambda entry: -(entry["loss"] or 0))[:most]
-    return [
-        (
-            str(c["class"]),
-            number(c["count"]),
-            number(c["loss"], 4),
-            percent(c["accuracy"]),
-            percent(c["precision"]),
-        )
-        for c in classes
-    ]

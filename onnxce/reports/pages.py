@@ -9,11 +9,12 @@ from typing import Any
 from onnxce.errors import InputError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
 from onnxce.reports import charts, differences, figures
+from onnxce.reports.classes import class_tables, example_in, name_in
 from onnxce.reports.figures import Row, number, percent
 from onnxce.verification.lowerings import Trial, all_right, reports_of
 from onnxce.verification.report import Report
 
-_MOST_CLASSES = 100
+_MOST_CLASSES, _WIDEST_MATRIX = 100, 20
 _MOST_PASSAGES = 10
 _MOST_TENSORS = 5000
 _LONGEST_TOKEN = 200
@@ -48,6 +49,8 @@ def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: st
         return
     sections = [*_warnings(result), _Section("Figures", rows=figures.headline(result))]
     shown = [key for key in _SECTIONS if key in result and _BETTER_SHOWN_BY.get(key) not in result]
+    for title, note, headings, rows in class_tables(result, _MOST_CLASSES, _WIDEST_MATRIX):
+        sections.append(_Section(title, note and f"{note[0].upper()}{note[1:]}.", "", headings, rows))
     sections += [_SECTIONS[key](result[key]) for key in shown]
     _write(path, "Perplexity" if "perplexity" in result else "Evaluation", subject, sections)
 
@@ -82,17 +85,11 @@ def _warnings(result: Mapping[str, Any]) -> list[_Section]:
     return [_Section("Warnings", rows=rows)] if rows else []
 
 
-def _classes(classes: Sequence[Mapping[str, Any]]) -> _Section:
-    note = f"The {_MOST_CLASSES} of highest loss, of {len(classes):,}." if len(classes) > _MOST_CLASSES else ""
-    return _Section("Classes", note, "", figures.CLASS_HEADINGS, figures.class_rows(classes, _MOST_CLASSES))
-
-
 _DISAGREE = "Where the models disagree most"
 _OVERLAP = "Where windows overlap, only a sequence's first window scores the early positions."
 # For each key that a result may have, the section that shows its value.
 _SECTIONS: dict[str, Callable[[Any], _Section]] = {
     "reliability": lambda bins: _Section("Reliability", "Rows in bins of confidence.", charts.reliability(bins)),
-    "per_class": _classes,
     "worst_rows": lambda records: _rows("Worst rows", records, with_kl=False),
     "loss_by_position": lambda bins: _Section("Loss by position", _OVERLAP, charts.loss_by_position(bins)),
     "hardest_passages": lambda records: _passages("Hardest passages", records, "loss"),
@@ -108,9 +105,11 @@ _BETTER_SHOWN_BY = {
 
 
 def _rows(title: str, records: Sequence[Mapping[str, Any]], with_kl: bool) -> _Section:
+    has_examples = any(map(example_in, records))
     headings = (
         "file",
         "row",
+        *["example"] * has_examples,
         "label",
         "predicted",
         "confidence",
@@ -121,11 +120,12 @@ def _rows(title: str, records: Sequence[Mapping[str, Any]], with_kl: bool) -> _S
         (
             record["file"],
             ", ".join(map(str, [record["row"], *record["position"]])),
-            str(record["label"]),
-            str(record["prediction"]),
+            *[example_in(record)] * has_examples,
+            name_in(record, "label"),
+            name_in(record, "prediction"),
             percent(record["confidence"]),
             number(record["loss"], 4),
-            *((str(record["baseline_prediction"]), number(record["score"], 4)) if with_kl else ()),
+            *((name_in(record, "baseline_prediction"), number(record["score"], 4)) if with_kl else ()),
         )
         for record in records
     ]

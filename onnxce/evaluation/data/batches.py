@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -11,14 +11,25 @@ import numpy as np
 from onnxce.dtypes import Array
 from onnxce.files import Snapshot
 
+NOTE = "note:"  # A finding whose kind starts so only says what was taken.
+
 
 @dataclass(frozen=True)
 class Batch:
-    """Arrays by input name, and their labels. `rows` has each example's row in its file."""
+    """Arrays by input name, and their labels. `rows` has each example's row in its file.
+
+    `shown` has each example's `text` or `image`, `truncated` counts the texts that were cut, and `findings` are
+    warnings by their kind.
+    """
 
     arrays: dict[str, Array]
     label: Array
     rows: Array
+    _: KW_ONLY
+    shown: dict[str, list[str]] = field(default_factory=dict)
+    truncated: int = 0
+    label_offset: int = 0
+    findings: dict[str, str] = field(default_factory=dict)
 
     def padded(self, size: int) -> Self:
         """Fill up with copies of the last example, which leave per-batch quantisation ranges as they are."""
@@ -29,9 +40,23 @@ class Batch:
             self, arrays={name: array[index] for name, array in self.arrays.items()}, label=self.label[index]
         )
 
+    def alone(self, example: int) -> Self:
+        """One example, without any padding that the others called for."""
+        one = slice(example, example + 1)
+        arrays = {name: array[one] for name, array in self.arrays.items()}
+        return replace(self, arrays=arrays, label=self.label[one], rows=self.rows[one])
+
+    def padding(self) -> Array:
+        """How much was added to each example."""
+        return np.zeros(len(self.label), np.int64)
+
     def position(self, example: int, index: Sequence[int]) -> list[int]:
         """Where in its row of the file the label at this index of an example lies."""
         return list(index)
+
+    def flat_positions(self, examples: Array, indices: Array) -> Array:
+        """The same for many, where each example's labels are counted in one run."""
+        return indices
 
     def describe(self, example: int, index: Sequence[int]) -> str:
         return f"row {self.rows[example]}" + (f", position {tuple(index)}" if index else "")
@@ -73,6 +98,7 @@ class Source(NamedTuple):
     part: Callable[[int, int], Part]
     snapshot: Snapshot
     is_folder: bool = False
+    images: Sequence[str] = ()
 
 
 def name_of(source: object) -> str:

@@ -61,7 +61,9 @@ class Column:
         first = self.rows(0, 1) if length else np.empty(0)
         self._piece_rows = max(_PIECE_VALUES // max(first.size, 1), _PIECE_ROWS)
         self._restart(0)
-        return StoredArray((length, *first.shape[1:]), first.dtype, self.rows)
+        kind = self._file.schema_arrow.field(self._name).type
+        may_vary = first.ndim > 1 and not (hasattr(kind, "list_size") or hasattr(kind, "storage_type"))
+        return StoredArray((length, *first.shape[1:]), first.dtype, self.rows, may_vary)
 
     def rows(self, start: int, stop: int) -> Array:
         group = int(np.searchsorted(self._group_starts, start, side="right")) - 1
@@ -75,18 +77,18 @@ class Column:
                 self._piece = next(self._pieces)
                 continue
             parts.append(self._to_numpy(self._piece.slice(offset, stop - start), start))
-            if parts[-1].shape[1:] != parts[0].shape[1:]:
-                raise self._ragged(start)
             start += len(parts[-1])
-        return np.concatenate(parts)
+        if all(isinstance(part, np.ndarray) and part.shape[1:] == np.shape(parts[0][0]) for part in parts):
+            return np.concatenate(parts)
+        return np.fromiter((row for part in parts for row in part), object)
 
     def _restart(self, group: int) -> None:
         self._pieces = pieces(self._path, self._file, self._name, group, self._piece_rows)
         self._piece = ()
         self._piece_start = int(self._group_starts[group])
 
-    def _to_numpy(self, values: Any, first_row: int) -> Array:
-        shape = [len(values)]
+    def _to_numpy(self, values: Any, first_row: int) -> Array | list[Array]:
+        whole, shape = values, [len(values)]
         while True:
             per_row = len(values) // shape[0]
             if values.null_count:
@@ -94,13 +96,16 @@ class Column:
                 raise InputError(f"column {self._name!r} has no value at row {row}")
             if hasattr(values, "to_numpy_ndarray"):  # Arrow's fixed-shape tensors.
                 return np.asarray(values.to_numpy_ndarray())
+            values = getattr(values, "storage", values)  # As of the arrays that `datasets` defines.
             if hasattr(values, "keys"):
                 raise InputError(f"column {self._name!r} has type {values.type}, not numbers or lists of them")
             if not hasattr(values, "value_lengths"):
                 return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
             lengths = values.value_lengths().to_numpy()
+            if (lengths != lengths[0]).any() and shape[0] > 1:
+                return [self._to_numpy(whole.slice(row, 1), first_row + row)[0] for row in range(len(whole))]
             if (lengths != lengths[0]).any() or not lengths[0]:
-                raise self._ragged(first_row + int(np.argmax(lengths != lengths[0])) // per_row)
+                raise self._ragged(first_row)
             shape.append(int(lengths[0]))
             values = values.flatten()
 

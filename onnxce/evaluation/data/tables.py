@@ -1,40 +1,58 @@
-"""Labelled arrays, from a file or from memory, cut into batches."""
+"""Labelled data, from a file or from memory, cut into batches."""
 
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxce.dtypes import convert
+from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, match_name
-from onnxce.evaluation.data.batches import Batch, LastOpened, Part
+from onnxce.evaluation.data.assembly import Assembly, TableBatch, require_lengths
+from onnxce.evaluation.data.batches import NOTE, Batch, LastOpened, Part
+from onnxce.evaluation.data.columns import Column
+from onnxce.evaluation.data.images import ImageFiles
+from onnxce.evaluation.data.inputs import Specs, plan_inputs, split_names
+from onnxce.evaluation.data.labels import LabelFormat, Labels
+from onnxce.evaluation.data.layout import BatchAxes
 from onnxce.evaluation.data.readers import read_arrays
+from onnxce.evaluation.data.sequences import lengths_of, padded
+from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.npy_files import Openers, open_mapping
 
 MAX_EXAMPLE_BYTES = 2**31
 
+_CELL_BYTES = 64  # Of a Python object.
+_SCANNED_ROWS = 256
+
 
 @dataclass(frozen=True)
 class TableFormat:
-    """Which arrays to take from a file. With `shift`, each position is scored against the next one's label."""
+    """What to take from a file for these `models`. With `shift`, each position is scored against the next one's label.
 
-    inputs: tuple[str, ...]
-    label: str | None
-    shift: bool
-    soft_label: bool
-    ignore_index: int
+    `lengths` are those that inputs are always padded to. Binary labels have no mask and no class count.
+    """
+
+    models: tuple[Specs, ...]
+    side: SideFiles
+    label: str | None = None
+    columns: tuple[str, ...] = ()
+    labels: LabelFormat = field(default_factory=LabelFormat)
+    shift: bool = False
+    is_binary: bool = False
+    batch_axes: BatchAxes = field(default_factory=BatchAxes)
+    lengths: Mapping[str, int] = field(default_factory=dict)
 
     def open(self, source: Path | Mapping[str, ArrayLike], resources: ExitStack) -> "Table":
         if isinstance(source, Mapping):
-            return Table(self, open_mapping(source))
+            return Table(self, open_mapping(source), None)
         openers = read_arrays(source, resources)
         with blaming(source):
-            return Table(self, openers)
+            return Table(self, openers, resources)
 
     def part_of_file(self, path: Path, length: int, start: int, stop: int) -> Part:
         """Whoever runs this part opens the file."""
@@ -48,32 +66,46 @@ class TableFormat:
 
 
 class Table:
-    """Input arrays and labels, all of one length."""
+    """Inputs and labels, all of one length. It has `resources` if it is a file."""
 
-    def __init__(self, format: TableFormat, openers: Openers) -> None:
-        self._format = format
-        found = {name: match_name(openers, [name], f"the model's input {name!r}") for name in format.inputs}
-        wanted = [format.label] if format.label is not None else ["label", "labels"]
-        label = match_name(openers, wanted, f"the labels ({' or '.join(map(repr, wanted))}; see --label)")
-        self._arrays = {name: openers[stored]() for name, stored in found.items()}
-        self._label = openers[label]()
-        for name, array in (*self._arrays.items(), (label, self._label)):
-            if not array.shape or array.shape[:1] != self._label.shape[:1]:
+    def __init__(self, format: TableFormat, openers: Openers, resources: ExitStack | None) -> None:
+        self._format, names = format, list(openers)
+        column = cache(lambda name: Column(name, openers[name]()))
+        if format.label is None:
+            labels = [match_name(names, ["label", "labels"], "the labels ('label' or 'labels'; see --label)")]
+        else:
+            labels = split_names([format.label], names, "the labels ({!r}; see --label)")
+        self.plan = plan = plan_inputs(format.models, names, labels, format.columns, column)
+        self.labels = Labels(format.labels, format.batch_axes.rows_first(plan, list(map(column, labels)), resources))
+        label = self.labels.column
+        for name, array in (*plan.columns, *self.labels.columns):
+            if not array.shape or array.shape[:1] != label.stored.shape[:1]:
                 raise InputError(
-                    f"{name!r} has shape {array.shape} and {label!r} has shape {self._label.shape}; "
+                    f"{name!r} has shape {array.shape} and {label.name!r} has shape {label.stored.shape}; "
                     "each needs one row for each example"
                 )
         self.example_bytes = sum(
-            math.prod(array.shape[1:]) * array.dtype.itemsize for array in (*self._arrays.values(), self._label)
+            math.prod(each.stored.shape[1:]) * (_CELL_BYTES if each.has_cells else each.stored.dtype.itemsize)
+            for each in (*plan.columns, *self.labels.columns)
         )
-        self.labels_an_example = 1 if format.soft_label else math.prod(self._label.shape[1:])
+        self.labels_an_example = 1 if format.labels.soft_label else math.prod(self.labels.shape[1:])
         if self.example_bytes > MAX_EXAMPLE_BYTES:
             raise InputError(f"one example takes {self.example_bytes:,} bytes; the limit is {MAX_EXAMPLE_BYTES:,}")
-        if format.shift and (format.soft_label or len(self._label.shape) != 2):
-            raise InputError(f"--shift needs hard labels of shape (examples, positions), not {self._label.shape}")
+        if format.shift and (format.labels.soft_label or len(self.labels.shape) != 2):
+            raise InputError(f"--shift needs hard labels of shape (examples, positions), not {self.labels.shape}")
+        self.assembly = Assembly(plan, format.side, format.lengths)
+        self.images = next((each.stored for each in plan.columns if isinstance(each.stored, ImageFiles)), None)
+        if self.images is not None:
+            self.example_bytes = sum(array.nbytes for array in self.assembly.inputs(0, 1).arrays.values())
 
     def __len__(self) -> int:
-        return self._label.shape[0]
+        return self.labels.shape[0]
+
+    def lengths(self) -> Iterator[tuple[str, int]]:
+        """For each stretch of rows, the longest of each input that is padded."""
+        for start in range(0, len(self) if self.assembly.padded_inputs else 0, _SCANNED_ROWS):
+            batch = self.assembly.inputs(start, min(start + _SCANNED_ROWS, len(self)))
+            yield from ((name, int(lengths.max())) for name, lengths in batch.lengths.items())
 
     def part(self, start: int, stop: int, first_row: int = 0) -> Part:
         """For this process alone. Rows are numbered from `first_row`."""
@@ -81,10 +113,49 @@ class Table:
 
     def batches(self, start: int, stop: int, size: int, first_row: int = 0) -> Iterator[Batch]:
         for first in range(start, stop, size):
-            last = min(first + size, stop)
-            label = self._label.rows(first, last)
-            if self._format.shift:
-                label = convert("label", label, "int64", first) if label.dtype.kind == "u" else label
-                label = np.concatenate([label[:, 1:], np.full((len(label), 1), self._format.ignore_index)], axis=1)
-            arrays = {name: array.rows(first, last) for name, array in self._arrays.items()}
-            yield Batch(arrays, label, np.arange(first_row + first, first_row + last))
+            batch = self._labelled(self.assembly.inputs(first, min(first + size, stop)))
+            yield replace(batch, rows=batch.rows + first_row)
+
+    def _labelled(self, batch: TableBatch) -> TableBatch:
+        format, column, start = self._format, self.labels.column, int(batch.rows[0])
+        values, lengths = self.labels.read(start, start + len(batch.rows)), None
+        if batch.lengths and column.stored.may_vary and not format.labels.soft_label:
+            own = lengths_of(values)
+            if name := next((name for name, theirs in batch.lengths.items() if (theirs == own).all()), None):
+                values, lengths = padded(values, batch.arrays[name].shape[1], format.labels.ignored_as), own
+            elif (own != self.labels.shape[1]).any():
+                require_lengths(column, own, next(iter(batch.lengths.values())), batch.rows)
+        label = values if lengths is not None or len(self.labels.columns) > 1 else column.regular(values, start)
+        label = np.asarray(label)
+        if label.ndim == 2 and not (format.labels.soft_label or format.is_binary):
+            label = self._masked_and_shifted(label, batch)
+        elif format.shift:
+            label = self._shifted(label, start)
+        classes = format.labels.classes
+        is_relied_on = (
+            classes and (self.labels.has_used_names or classes.origin == "--classes") and not format.is_binary
+        )
+        batch = replace(batch, label=label, label_lengths=lengths, label_offset=format.labels.offset)
+        return replace(batch, classes=classes) if is_relied_on else batch
+
+    def _masked_and_shifted(self, label: Array, batch: Batch) -> Array:
+        """Padding never counts. An encoder's mask says nothing of a decoder's labels."""
+        ignored, start, name = self._format.labels.ignored_as, int(batch.rows[0]), self.plan.with_role("mask")
+        has_decoder = any(each.lower().startswith("decoder") for each in self.plan.specs)
+        if name is None or has_decoder or batch.arrays[name].shape != label.shape:
+            return self._shifted(label, start) if self._format.shift else label
+        counts = batch.arrays[name] != 0
+        if self._format.shift:
+            label, counts = self._shifted(label, start), counts & np.roll(counts, -1, axis=1)
+        if (label[~counts] == ignored).all():
+            return label
+        batch.findings[f"{NOTE}masked"] = f"labels do not count where {name} is 0"
+        return np.where(counts, _signed(label, start), np.int64(ignored))
+
+    def _shifted(self, label: Array, start: int) -> Array:
+        last = np.full((len(label), 1), self._format.labels.ignored_as)
+        return np.concatenate([_signed(label, start)[:, 1:], last], axis=1)
+
+
+def _signed(label: Array, start: int) -> Array:
+    return convert("label", label, "int64", start) if label.dtype.kind == "u" else label

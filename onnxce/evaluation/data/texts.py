@@ -1,29 +1,27 @@
 """Text from plain files, or from a column of Parquet or JSON Lines, a piece at a time."""
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
 from onnxce.errors import InputError, blaming, brief, match_name
+from onnxce.evaluation.data.json_lines import JSON_LINES_SUFFIXES, cells_of, json_lines
 from onnxce.evaluation.data.parquet import PARQUET_SUFFIXES, open_parquet, pieces
+from onnxce.evaluation.data.rows import suffix_of
 from onnxce.files import reading
-
-MAX_LINE_CHARACTERS = 2**26
 
 _PIECE = 2**16
 _BETWEEN_ROWS = "\n\n"  # As Hugging Face's recipe joins a data set's rows.
-_JSON_LINES = (".jsonl", ".ndjson")
 _NOT_TEXT = (".npz", ".onnx", ".safetensors", ".json", ".csv", ".gz", ".zip", ".pdf")
 
 
 def has_columns(path: Path) -> bool:
-    return path.suffix.lower() in (*PARQUET_SUFFIXES, *_JSON_LINES)
+    return path.suffix.lower() in PARQUET_SUFFIXES or suffix_of(path) in JSON_LINES_SUFFIXES
 
 
 def read_text(path: Path, column: str) -> Iterator[str]:
     suffix = path.suffix.lower()
-    if suffix in _NOT_TEXT:
+    if suffix in _NOT_TEXT and not has_columns(path):
         raise InputError(f"{path}: expected plain text, .jsonl, .parquet or an .npy of token ids, not a {suffix} file")
     if not has_columns(path):
         yield from _plain(path)
@@ -54,18 +52,5 @@ def _parquet_rows(path: Path, column: str) -> Iterator[tuple[str, object]]:
 
 
 def _json_rows(path: Path, column: str) -> Iterator[tuple[str, object]]:
-    with reading(path, "JSON Lines in UTF-8"), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
-            if not line.strip():
-                continue
-            with blaming(f"{path}, line {number}"):
-                if len(line) == MAX_LINE_CHARACTERS:
-                    raise InputError(f"it reaches the limit of {MAX_LINE_CHARACTERS:,} characters")
-                try:
-                    record = json.loads(line)
-                except json.JSONDecodeError as error:
-                    raise InputError(f"not JSON: {error.msg}") from None
-                if not isinstance(record, dict):
-                    raise InputError(f"expected a JSON object, not {brief(record)}")
-                name = match_name(record, [column], f"the column {column!r} (see --column)")
-            yield f"line {number}", record[name]
+    for number, line in json_lines(path):
+        yield f"line {number}", cells_of(path, number, line, [column], " (see --column)")[0]

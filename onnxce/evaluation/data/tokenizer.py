@@ -2,9 +2,15 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from onnxce.dtypes import Array
 from onnxce.errors import InputError, import_extra
+from onnxce.evaluation.data.hugging_face import import_transformers
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.files import PathLike, Snapshot, reading
 
@@ -12,6 +18,8 @@ FILE_NAME = "tokenizer.json"
 MAX_TOKENIZER_BYTES = 2**28
 MAX_UNCUT_CHARACTERS = 2**24
 
+# What older repositories have in its place. Only transformers knows how to read them.
+_VOCABULARIES = ("vocab.txt", "vocab.json")
 _PIECE_CHARACTERS = 2**17
 _MARGIN = 256
 _CUTS_TRIED = 32
@@ -20,19 +28,15 @@ _CUT_PATTERNS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(
 _USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
 
 
-def locate_tokenizer(given: PathLike | None, model_folder: Path | None) -> Path:
+def locate_tokenizer(given: PathLike | None, notes: ModelNotes) -> Path:
     """A tokenizer.json: as given, in a given folder, beside the model, or downloaded by its hub name."""
     if given is None:
-        folders = [] if model_folder is None else [model_folder]
-        if model_folder is not None and model_folder.absolute().name == "onnx":  # As hub repositories have it.
-            folders.append(model_folder.absolute().parent)
-        for folder in folders:
-            if (folder / FILE_NAME).is_file():
-                return folder / FILE_NAME
+        if found := notes.file(FILE_NAME) or notes.file(*_VOCABULARIES):
+            return found
         raise InputError(f"there is no {FILE_NAME} beside the model; give one, or a hub name, with --tokenizer")
     path = Path(given)
     if path.is_dir():
-        return path / FILE_NAME
+        return ModelNotes(path).file(FILE_NAME, *_VOCABULARIES) or path / FILE_NAME
     if path.exists() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(given)):
         return path
     hub = import_extra("huggingface_hub", "text")
@@ -45,28 +49,37 @@ def locate_tokenizer(given: PathLike | None, model_folder: Path | None) -> Path:
 
 def load_tokenizer(path: Path) -> "Tokenizer":
     snapshot = Snapshot([path])
+    if path.name in _VOCABULARIES:
+        with reading(path, "a tokenizer's vocabulary", MAX_TOKENIZER_BYTES):
+            loaded = import_transformers().AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
+            return Tokenizer(loaded.backend_tokenizer.to_str(), snapshot)
     with reading(path, "a tokenizer.json", MAX_TOKENIZER_BYTES):
         return Tokenizer(path.read_text(encoding="utf-8-sig"), snapshot)
+
+
+class Example(NamedTuple):
+    ids: Array
+    types: Array
+    is_cut: bool
 
 
 class Tokenizer:
     def __init__(self, definition: str, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        loaded = import_extra("tokenizers", "text").Tokenizer.from_str(definition)
-        # A stored truncation would silently drop most of the text.
-        if hasattr(loaded, "compile"):  # From version 1.0.
-            loaded.truncation = loaded.padding = None
-            loaded = loaded.compile()
-        else:
-            loaded.no_truncation()
-            loaded.no_padding()
-        self._tokenizer = loaded
+        self._cutting_at = cache(partial(_loaded, definition))
+        self._tokenizer = self._cutting_at(None)  # A stored truncation would silently drop most of a text.
 
     def encode(self, text: str, special: bool = False) -> list[int]:
-        try:
-            return list(self._tokenizer.encode(text, add_special_tokens=special).ids)
-        except Exception as error:  # It raises plain Exception.
-            raise InputError(f"the tokenizer cannot encode this text: {error}") from None
+        return list(_encoded(self._tokenizer, [text], special).ids)
+
+    def example(self, texts: Sequence[str], most: int | None) -> Example:
+        """A text or a pair with its special tokens, cut as transformers cuts it."""
+        encoded = _encoded(self._tokenizer, texts, True)
+        if is_cut := most is not None and len(encoded) > most:
+            encoded = _encoded(self._cutting_at(most), texts, True)
+        if not len(encoded):
+            raise InputError("it has no tokens")
+        return Example(np.array(encoded.ids, np.int64), np.array(encoded.type_ids, np.int64), is_cut)
 
     def stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of the joined pieces, as one call of `encode` would give them.
@@ -112,8 +125,11 @@ class Tokenizer:
             return special[0]
         if isinstance(stated := notes.find("bos_token_id"), int):
             return stated
-        named = notes.find("bos_token")
-        names = [named.get("content") if isinstance(named, dict) else named, *_USUAL_BOS]
+        return self.special_id(notes, "bos_token", _USUAL_BOS)
+
+    def special_id(self, notes: ModelNotes, key: str, usual: Sequence[str]) -> int | None:
+        named = notes.find(key)
+        names = [named.get("content") if isinstance(named, dict) else named, *usual]
         ids = (self._tokenizer.token_to_id(name) for name in names if isinstance(name, str))
         return next((int(token) for token in ids if token is not None), None)
 
@@ -125,3 +141,24 @@ class Tokenizer:
             pieces.append(text[len(done) :])
             done = max(done, text, key=len)
         return pieces
+
+
+def _loaded(definition: str, most: int | None) -> Any:
+    library = import_extra("tokenizers", "text")
+    loaded = library.Tokenizer.from_str(definition)
+    if hasattr(loaded, "compile"):  # From version 1.0.
+        loaded.truncation, loaded.padding = most and library.Truncation(most), None
+        return loaded.compile()
+    loaded.no_padding()
+    loaded.no_truncation()
+    if most is not None:
+        loaded.enable_truncation(most)
+    return loaded
+
+
+def _encoded(tokenizer: Any, texts: Sequence[str], special: bool) -> Any:
+    is_pair_in_one = len(texts) == 2 and not hasattr(tokenizer, "enable_truncation")  # From version 1.0.
+    try:
+        return tokenizer.encode(*([tuple(texts)] if is_pair_in_one else texts), add_special_tokens=special)
+    except Exception as error:  # It raises plain Exception.
+        raise InputError(f"the tokenizer cannot encode this text: {error}") from None

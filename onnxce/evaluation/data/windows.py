@@ -15,14 +15,6 @@ from onnxce.evaluation.data.tokens import Tokens
 
 IGNORED = -100
 
-# What a model's inputs can be: "tokens", "mask", "positions" or "zeros".
-ROLES = {
-    "input_ids": "tokens",
-    "attention_mask": "mask",
-    "position_ids": "positions",
-    "token_type_ids": "zeros",
-}
-
 
 @dataclass(frozen=True)
 class WindowBatch(Batch):
@@ -33,6 +25,9 @@ class WindowBatch(Batch):
 
     def position(self, example: int, index: Sequence[int]) -> list[int]:
         return [int(self.first_token[example]) + index[0]]
+
+    def flat_positions(self, examples: Array, indices: Array) -> Array:
+        return np.asarray(self.first_token[examples] + indices)
 
     def describe(self, example: int, index: Sequence[int]) -> str:
         (number,), row = self.position(example, index), self.rows[example]

@@ -76,6 +76,7 @@ class PerClass(Metric):
     """For each class: its count, the number right, its loss, its share, and how often it is predicted."""
 
     name, needs = "per_class", (prediction,)
+    names: tuple[str | int, ...] = ()
     per_class: Array = total()
 
     def update(self, scored: Scored) -> None:
@@ -85,7 +86,10 @@ class PerClass(Metric):
         self.per_class += np.concatenate([_counts(label, classes, scored.correct), sums, predicted])
 
     def compute(self) -> Figures:
-        return {
+        counts, right, *_, predictions = self.per_class
+        return _overlaps(counts, right, predictions) | {
+            "class_count": len(counts),
+            "classes": list(self.names) if len(self.names) == len(counts) else None,
             self.name: [
                 {
                     "class": index,
@@ -93,11 +97,49 @@ class PerClass(Metric):
                     "loss": _ratio(loss, share),
                     "accuracy": _ratio(correct, count),
                     "precision": _ratio(correct, predicted),
+                    "f1": 2 * correct / (count + predicted),
+                    "iou": correct / (count + predicted - correct),
                 }
                 for index, (count, correct, loss, share, predicted) in enumerate(self.per_class.T.tolist())
                 if count or predicted
+            ],
+        }
+
+
+@dataclass
+class PerLabel(Metric):
+    """For each label of a multi-label model: how often it is yes, rightly so, and predicted. It follows `PerClass`."""
+
+    name, needs, is_optional = "per_label", (prediction,), True
+    names: tuple[str | int, ...] = ()
+    per_label: Array = total()
+
+    def update(self, scored: Scored) -> None:
+        which, is_yes, says_yes = np.nonzero(scored.counts)[1], scored.label == 1, scored.of(prediction) == 1
+        self.per_label += binned(which, scored.counts.shape[1], is_yes, is_yes & says_yes, says_yes)
+
+    def compute(self) -> Figures:
+        names = self.names if len(self.names) == self.per_label.shape[1] else range(self.per_label.shape[1])
+        return _overlaps(*self.per_label) | {
+            self.name: [
+                {
+                    "name": str(name),
+                    "count": int(count),
+                    "recall": _ratio(right, count),
+                    "precision": _ratio(right, predicted),
+                    "f1": _ratio(2 * right, count + predicted),
+                }
+                for name, (count, right, predicted) in zip(names, self.per_label.T.tolist(), strict=True)
             ]
         }
+
+
+def _overlaps(counts: Array, right: Array, predictions: Array) -> Figures:
+    """Means over the classes that occur, as labels or as predictions."""
+    occurs = counts + predictions > 0
+    both, right = (counts + predictions)[occurs], right[occurs]
+    each = {"macro_f1": 2 * right / both, "mean_iou": right / (both - right)}
+    return {key: float(values.mean()) if occurs.any() else None for key, values in each.items()}
 
 
 def _counts(bins: Array, size: int, correct: Array) -> Array:

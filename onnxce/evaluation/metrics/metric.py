@@ -33,11 +33,13 @@ class Metric(ABC):
     """Its arguments are its settings, and its `total` and `ranking` fields its state.
 
     A checkpoint stores state by field name, so a name must keep its meaning, in every metric and every release.
+    One that `is_optional` gives null, and no warning, when a checkpoint lacks it.
     """
 
     name: ClassVar[str]
     needs: ClassVar[tuple[Measurement, ...]] = ()
     needs_of_baseline: ClassVar[tuple[Measurement, ...]] = ()
+    is_optional: ClassVar[bool] = False
 
     @abstractmethod
     def update(self, scored: Scored) -> None:

@@ -1,4 +1,4 @@
-"""Metrics that give no figure, but warn when scores or labels are not of the kind that they are taken for."""
+"""Metrics that say when scores, labels or texts are not what they are taken for."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -100,6 +100,19 @@ class SoftLabelSums(_Check):
                 f"in {self.odd_labels:,.0f} of {result['count']:,} rows the soft labels are negative or do not sum "
                 "to 1; they count as they are"
             )
+
+
+@dataclass
+class Truncation(Metric):
+    name = "truncated"
+    most_tokens: int
+    truncated: float = total()
+
+    def update(self, scored: Scored) -> None:
+        self.truncated += scored.batch.truncated
+
+    def compute(self) -> Figures:
+        return {self.name: int(self.truncated), "max_tokens": self.most_tokens}
 
 
 def _mismatch(whose: str, input_kind: str, sum_to_one: float, count: int) -> str | None:

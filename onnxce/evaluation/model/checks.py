@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from onnxce.dtypes import Array
+from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError, InputTypeError
 from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.upsampling import keeps_aspect
 from onnxce.loss import Loss
 
 _SUM_SLACK = 0.03  # Allows for 16-bit rounding.
@@ -37,43 +38,63 @@ def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
             f"from row {batch.rows[0]}, the labels have shape {label.shape}, but logits of shape {logits} "
             f"with {reading} need {expected}{_hint(loss, label, logits)}"
         )
-    label = _as_label_type(loss, label.reshape(expected))
+    label = _as_label_type(loss, label.reshape(expected), int(batch.rows[0]))
     if loss.soft_label and not loss.binary and (other := _other_axis_of_distributions(label, axis)) is not None:
         raise InputError(
             f"from row {batch.rows[0]}, the soft labels sum to 1 along axis {other}, "
             f"and not along the class axis, {loss.axis}; they fit --axis {other}"
         )
     batch.check_inputs(logits[axis])
-    loss.check_label_range(label, logits[axis], int(batch.rows[0]))
+    try:
+        loss.check_label_range(label, logits[axis], int(batch.rows[0]))
+    except InputError as error:
+        raise InputError(f"{error}{_offset_hint(loss, label, logits[axis], batch.label_offset)}") from None
     return label
 
 
-def _as_label_type(loss: Loss, label: Array) -> Array:
+def _offset_hint(loss: Loss, label: Array, classes: int, offset: int) -> str:
+    if offset:
+        return f", with --label-offset {offset} added"
+    counted = label[label != loss.ignore_index]
+    starts_at_one = not loss.soft_label and counted.min() >= 1 and counted.max() == (2 if loss.binary else classes)
+    return "; if the labels count from 1, use --label-offset -1" * bool(starts_at_one)
+
+
+def _as_label_type(loss: Loss, label: Array, first_row: int) -> Array:
     if loss.soft_label and label.dtype.kind in "iub":
         return label.astype(np.float32)
     if label.dtype.kind == "b":
         return label.astype(np.int32)
     if not loss.soft_label and label.dtype.kind not in "iu":
+        with np.errstate(invalid="ignore"):
+            whole = label.astype(np.int64)
+        if (whole == label).all():
+            return whole
+        example, *_ = place = first_position(whole != label)
         meaning = (
             "without --soft-label, binary labels are 0 or 1"
             if loss.binary
             else "labels of this shape are class numbers"
         )
-        raise InputTypeError(f"{meaning}, so they must be integers, not {label.dtype}")
+        raise InputTypeError(f"{meaning}, so they must be integers, not {label[place]} as at row {first_row + example}")
     loss.check_label_type(label)
     return label
 
 
 def _hint(loss: Loss, label: Array, logits: tuple[int, ...]) -> str:
     """The flag with which these labels would fit."""
-    if loss.soft_label or loss.binary:
-        return ""
-    for axis in range(1, len(logits)):
+    for axis in () if loss.soft_label or loss.binary else range(1, len(logits)):
         if logits[axis] > 1 and _without_ones(label.shape[1:]) == _without_ones(
             Loss(axis=axis).position_shape(logits)[1:]
         ):
             return f"; they fit --axis {axis}"
-    return "; they fit --soft-label, or --binary if each is a yes or no of its own" * (label.shape == logits)
+    for axis in (1, len(logits) - 1) if len(logits) == 4 and label.shape != logits else ():
+        if keeps_aspect(label.shape, logits, axis):
+            named = f"--axis {axis} and " * (axis != loss.class_axis(logits))
+            return f"; they fit {named}--upsample, which enlarges the logits to the mask"
+    return "; they fit --soft-label, or --binary if each is a yes or no of its own" * (
+        label.shape == logits and not (loss.soft_label or loss.binary)
+    )
 
 
 def _other_axis_of_distributions(label: Array, axis: int) -> int | None:

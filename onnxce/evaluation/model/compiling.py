@@ -8,13 +8,15 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
+from onnxce.evaluation.model.alone import ModelAlone
 from onnxce.evaluation.model.logits_shape import Sizes, named_sizes
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
+from onnxce.evaluation.model.upsampling import upsample
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.exporters.schedule.plan import FUSED
 from onnxce.graph.builder import dtype_of
-from onnxce.graph.host import drop_unused_inputs, fix_dimensions
+from onnxce.graph.host import drop_unused_inputs, fix_dimensions, forget_shapes
 from onnxce.graph.model_files import serialize_in_place
 from onnxce.graph.signature import TensorSpec
 from onnxce.runtime.engine import Engine
@@ -25,6 +27,7 @@ class Compiled:
     """The scoring graph, loaded. On a static target it takes just the shapes of `inputs`.
 
     A provider takes no node beside a precompiled model, so there the loss gets a second session on the same device.
+    So it does with a model whose opset is too old for it.
     """
 
     def __init__(
@@ -34,13 +37,18 @@ class Compiled:
         measurements: tuple[Measurement, ...],
         provider: Provider,
         inputs: Mapping[str, Array],
+        given_shape: Sizes,
         logits_shape: Sizes,
         baseline_dtype: str | None,
     ) -> None:
+        """The two shapes differ where the logits are upsampled."""
         edited, logits = _for_inputs(model, scoring, inputs)
-        self._model_alone = _ModelAlone(edited, logits, provider) if model.is_precompiled else None
+        self._why_apart = model.why_apart
+        self._model_alone = ModelAlone(edited, logits, provider) if model.why_apart else None
         if self._model_alone is not None:
-            edited, logits = scores_alone(dtype_of(logits), logits_shape, scoring.target.opset)
+            edited, logits = scores_alone(dtype_of(logits), given_shape, scoring.target.opset)
+        if scoring.upsample:
+            logits = upsample(edited, logits, given_shape, logits_shape, scoring.is_static)
         self.graph = graph = ScoringGraph(edited, logits, logits_shape, scoring, measurements, baseline_dtype)
         if scoring.check and not provider.is_cpu:
             from onnxce.evaluation.model.device_check import check_device  # It brings the verifier with it.
@@ -77,27 +85,18 @@ class Compiled:
         if self._model_alone is None:
             return conditions
         both = Counter(self._model_alone.engine.placement) + Counter(placement)
-        return conditions | {"placement": dict(both), "loss_placement": placement, "head": "plain: it is precompiled"}
-
-
-class _ModelAlone:
-    def __init__(self, edited: ir.Model, logits: ir.Value, provider: Provider) -> None:
-        edited.graph.outputs.append(logits)
-        self._taken, self._logits = drop_unused_inputs(edited), str(logits.name)
-        serialized, folder = serialize_in_place(edited)
-        self.engine = Engine(serialized, provider, folder)
-
-    def run(self, inputs: Mapping[str, Array]) -> Array:
-        return self.engine.run([self._logits], {name: inputs[name] for name in self._taken})[self._logits]
+        return conditions | {"placement": dict(both), "loss_placement": placement, "head": f"plain: {self._why_apart}"}
 
 
 def trial_run(model: Model, scoring: Scoring, provider: Provider, inputs: Mapping[str, Array]) -> Array:
     """The logits of the model alone."""
-    return _ModelAlone(*_for_inputs(model, scoring, inputs), provider).run(inputs)
+    return ModelAlone(*_for_inputs(model, scoring, inputs), provider).run(inputs)
 
 
 def _for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> tuple[ir.Model, ir.Value]:
     edited, logits = model.editable()
+    if not (scoring.trusts_shapes or model.is_precompiled):
+        forget_shapes(edited)
     if scoring.is_static:
         fix_shapes(edited, model.inputs, inputs)
     return edited, logits

@@ -47,6 +47,15 @@ def rank(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
     return classes.sum(op.Where(earlier, op.Where(tied, 1.0, ones, name="not_below"), ones, name="ahead"))
 
 
+def margin(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
+    """Of two classes, a score that rises with the second's probability. That itself would round to 1 too soon."""
+    op, classes, config = predicted.op, predicted.classes, predicted.config
+    if config.classes != 2:
+        return predicted.peak
+    signs = op.constant([0 if config.loss.input_kind == "probs" else -1, 1], config.working_dtype)
+    return classes.sum(op.Mul(predicted.scores, classes.spread(signs), name="signed"))
+
+
 def mass(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
     """The sum of the given probabilities, or of the logits. It shows when one kind is taken for another."""
     is_log = predicted.config.loss.input_kind == "log_probs"

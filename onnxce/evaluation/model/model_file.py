@@ -1,28 +1,35 @@
 """A user's model, read once, and what is known of it without running it."""
 
 import os
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
-from onnxce.evaluation.model.feeding import fixed_size
+from onnxce.errors import warn
+from onnxce.evaluation.model.alone import gives_probabilities
+from onnxce.evaluation.model.feeding import data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.exporters.attach import check_host
 from onnxce.files import Snapshot
+from onnxce.graph.batch_axis import axis_first, batch_axis, put_batch_first
 from onnxce.graph.builder import all_values, shape_of
+from onnxce.graph.classical import class_labels, is_classical
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import widest_tensor
-from onnxce.graph.model_files import ModelLike, read_model, weight_files
+from onnxce.graph.model_files import ModelLike, opset_of, read_model, weight_files
 from onnxce.graph.own_loss import label_inputs, remove_own_loss
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.graph.scores import find_scores, say_what_was_taken
-from onnxce.graph.signature import input_specs
-from onnxce.loss import Loss
+from onnxce.graph.signature import TensorSpec, input_specs
+from onnxce.loss import Loss, Shape
+from onnxce.targets.target import FIRST_OPSET
 
 # Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
+_HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 class ModelFile:
@@ -40,7 +47,7 @@ class ModelFile:
         """Not to be edited; `clone` shares its weights."""
         if self._parsed is None:
             self._parsed = read_model(self._source)
-            if not compiled_parts(self._parsed):  # Its loss is a graph of its own.
+            if not _why_apart(self._parsed):
                 check_host(self._parsed)
         return self._parsed
 
@@ -53,30 +60,53 @@ class ModelFile:
 
 
 class Model:
-    """A model and its logits. `inputs` are the `declared_inputs` without the labels of a loss of its own."""
+    """A model and its logits. `inputs` are the `declared_inputs` without the labels of a loss of its own.
+
+    `inputs`, `declared_logits` and `editable` have the batch first. `batch_axes` says where the file has it otherwise.
+    """
 
     def __init__(
         self, source: ModelLike | ModelFile, logits: str | None, loss: Loss, shift: bool, is_baseline: bool = False
     ) -> None:
         self.file = source if isinstance(source, ModelFile) else ModelFile(source)
-        self.folder = self.file.path and self.file.path.parent
-        self.notes = ModelNotes(self.folder) if self.folder else ModelNotes()
+        self.notes, whose = ModelNotes.beside(self.file.path), "the baseline" if is_baseline else "the model"
         parsed, self._asked = self.file.parsed, (logits, loss, "--baseline-logits" if is_baseline else "--logits")
         graph, scores = parsed.graph, find_scores(parsed, *self._asked)
-        say_what_was_taken(parsed, scores, loss, shift, "the baseline" if is_baseline else "the model")
+        say_what_was_taken(parsed, scores, loss, shift, whose)
         self.logits_name, self.input_kind = scores.name, scores.input_kind
         self.kind_is_certain = scores.activation is not None
-        self.declared_logits = None if scores.given.shape is None else shape_of(scores.given)
+        declared = None if scores.given.shape is None else shape_of(scores.given)
         self.declared_inputs = input_specs(graph)
         labels = {value.name for value in label_inputs(parsed, scores.given)}
         self.inputs = {name: spec for name, spec in self.declared_inputs.items() if name not in labels}
+        self.batch_axes = _batch_axes(self.inputs, declared)
+        for name, axis in self.batch_axes.items():
+            self.inputs[name] = self.inputs[name]._replace(shape=axis_first(self.inputs[name].shape or (), axis))
+        self.logits_batch_axis = batch_axis(declared, None) if self.batch_axes else 0
+        self.declared_logits = declared and axis_first(declared, self.logits_batch_axis)
         self.fixed_batch_size = fixed_size(self.inputs, 0)
         # Whether an example's figures depend on the others in its batch.
         self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in graph.all_nodes())
         self.has_float16 = any(value.dtype == ir.DataType.FLOAT16 for value in all_values(graph))
-        self.is_precompiled = bool(compiled_parts(parsed))
+        is_quantised = any("Quantize" in node.op_type or "NBits" in node.op_type for node in graph.all_nodes())
+        self.is_coarse = is_quantised or any(value.dtype in _HALVES for value in all_values(graph))
+        self.has_training_norm = any(node.attributes.get_int("training_mode") for node in graph.all_nodes())
+        self.is_precompiled, self.why_apart = bool(compiled_parts(parsed)), _why_apart(parsed)
+        self.class_labels = class_labels(parsed)
         weights = map(ir.convenience.get_const_tensor, all_values(graph))
         self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
+        if is_classical(parsed) and logits is None and self.input_kind == "logits" and not self.kind_is_certain:
+            self._settle_kind(whose)
+
+    def _settle_kind(self, whose: str) -> None:
+        """A converter gives probabilities where the estimator has them, and else its margins, under the same name."""
+        if gives_probabilities(*self.editable(), self.inputs):
+            self.input_kind = "probs"
+        elif self.class_labels is not None:
+            warn(
+                f"{whose}'s scores are not probabilities, so they are taken as logits; if they are margins, as an "
+                "SVM's are, its loss and calibration mean little, and its own label may differ from the top score"
+            )
 
     @cached_property
     def width(self) -> int | None:
@@ -90,4 +120,18 @@ class Model:
         copy = self.file.parsed.clone()
         logits = find_scores(copy, *self._asked).to_read(copy)
         remove_own_loss(copy, logits, and_other_outputs=True)
+        if self.batch_axes:
+            logits = put_batch_first(copy, self.batch_axes, logits, self.logits_batch_axis)
         return copy, logits
+
+
+def _why_apart(model: ir.Model) -> str | None:
+    """Why the loss must be a graph of its own. Converting an old opset could change what the model computes."""
+    if compiled_parts(model):
+        return "it is precompiled"
+    return f"its opset is older than {FIRST_OPSET}" if opset_of(model) < FIRST_OPSET else None
+
+
+def _batch_axes(specs: Mapping[str, TensorSpec], logits: Shape | None) -> dict[str, int]:
+    """Of the inputs whose batch is not first."""
+    return {name: axis for name, spec in data_inputs(specs).items() if (axis := batch_axis(spec.shape, logits))}

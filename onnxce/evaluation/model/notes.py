@@ -1,6 +1,7 @@
-"""What the JSON files beside a language model say about it."""
+"""What the JSON files beside a model say about it."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,18 @@ class ModelNotes:
     def __init__(self, *folders: Path) -> None:
         self._folders = folders
         self._read: dict[Path, object] = {}
+
+    @classmethod
+    def beside(cls, model: Path | None) -> Self:
+        """A hub repository has its model in onnx/, and the other files one folder up."""
+        if model is None:
+            return cls()
+        folder = Path(os.path.abspath(model.parent))
+        return cls(folder, folder.parent) if folder.name.lower().startswith("onnx") else cls(folder)
+
+    def file(self, *names: str) -> Path | None:
+        """The nearest file that has one of these names."""
+        return next((folder / name for folder in self._folders for name in names if (folder / name).is_file()), None)
 
     def also_in(self, folder: Path) -> Self:
         wider = type(self)(*self._folders, folder)

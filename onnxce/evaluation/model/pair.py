@@ -1,6 +1,7 @@
 """A model and its baseline on one batch, and what is learnt of them along the way."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,12 @@ class Pair:
                 "baseline_loss", f"the baseline's loss is not finite at {place}: its label has probability 0"
             )
         return scored
+
+    def score_aside(self, batch: Batch) -> Scored:
+        """For a trial, which leaves no finding of its own."""
+        baseline = None if self._baseline is None else self._baseline.score(batch)
+        log_p = None if baseline is None else baseline.take_log_prob()
+        return replace(self._model.score(batch, None if self._kl_on_host else log_p), baseline=baseline)
 
     def _scored(self, scorer: Scorer, key: str, batch: Batch, log_p: Array | None, may_try: bool) -> Scored:
         scored = scorer.score(batch, log_p, is_trial=may_try and key not in self._trials)

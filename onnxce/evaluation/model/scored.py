@@ -70,9 +70,10 @@ class Scored:
         return np.stack(np.unravel_index(flat, self.counts.shape), axis=1)
 
     def places(self, numbers: Array) -> list[dict[str, Any]]:
-        """Where these counted positions lie in their file."""
+        """Where these counted positions lie in their file, and their example's text or image."""
         return [
             {"row": int(self.batch.rows[example]), "position": self.batch.position(example, index)}
+            | {key: shown[example] for key, shown in self.batch.shown.items()}
             for example, *index in self.indices(numbers).tolist()
         ]
 

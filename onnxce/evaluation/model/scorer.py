@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -22,6 +21,7 @@ from onnxce.evaluation.model.non_finite import broken_positions, cause_in_model,
 from onnxce.evaluation.model.on_device import Witness
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scoring_graph import GRID, Scoring
+from onnxce.evaluation.model.upsampling import SIZES, upsampled_shape
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.runtime.providers import Provider
 
@@ -49,11 +49,14 @@ class Scorer:
         for_trial = [log_prob] if scoring.check and not provider.is_cpu else []
         self._for_trial_alone = [each.__name__ for each in for_trial if each not in measurements]
         measurements = tuple(dict.fromkeys([*measurements, peak, *for_trial]))
-        self._compile = partial(Compiled, model, scoring, measurements, provider)
+        self._measurements = measurements
         self._feeder = Feeder(model.inputs, model.notes)
         self._padded_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
-        may_guess = not (scoring.is_static or scoring.loss.binary)
-        self._logits_shape = LogitsShape(model.declared_logits, scoring.loss.axis, may_guess)
+        # Resize would stretch whatever it gets, and hide a wrong shape.
+        declared = None if scoring.upsample else model.declared_logits
+        may_guess = not (scoring.is_static or scoring.loss.binary or scoring.upsample)
+        self._logits_shape = LogitsShape(declared, scoring.loss.axis, may_guess, scoring.is_static)
+        self._classes: int | None = None
         self._compiled: Compiled | None = None
         self._compiled_for: object = None
         self._conditions: dict[str, Any] | None = None
@@ -69,23 +72,18 @@ class Scorer:
         loss, examples = self._scoring.loss, len(batch.label)
         padded = batch.padded(self._padded_size or examples)
         inputs = self._feeder.inputs(padded)
-        with self._loading:
-            shape = self._logits_shape.of(padded, named_sizes(self._model.inputs, inputs), partial(self._try, padded))
-        label, axis = checked_label(loss, padded, shape), loss.class_axis(shape)
+        run = partial(self._run, padded, inputs, baseline, unwanted)
         try:
-            compiled = self._compiled_to_fit(inputs, shape, baseline)
-            results = compiled.run(inputs | compiled.graph.feed(label, baseline, int(batch.rows[0])), unwanted)
-        except ProviderError:
-            with suppress(ProviderError), self._loading:  # A stale declaration is the cause to name, if there is one.
-                refuse_other_shape(loss, padded, shape, (len(label), *self._try(padded)))
-            raise
-        self._conditions = compiled.conditions()
-        if GRID in compiled.graph.outputs:
-            grid = results[compiled.graph.outputs[GRID]].shape
-            actual = grid if loss.binary else (*grid[:axis], shape[axis], *grid[axis + 1 :])
-            refuse_other_shape(loss, padded, shape, actual)
-
-        figures = compiled.graph.figures(results, loss.position_shape(shape))
+            shape, label, figures = run()
+        except (InputError, ProviderError) as error:  # A stale declaration may be the cause.
+            with self._loading:
+                self._scoring, self._compiled = replace(self._scoring, trusts_shapes=False), None
+                self._logits_shape.forget()
+            try:
+                shape, label, figures = run()
+            except ProviderError:
+                raise error from None
+        axis = loss.class_axis(shape)
         figures, label = {name: values[:examples] for name, values in figures.items()}, label[:examples]
         classes = label if not loss.soft_label else label > 0.5 if loss.binary else label.argmax(axis)
         counts = np.full(classes.shape, True) if loss.soft_label else classes != loss.ignore_index
@@ -96,7 +94,26 @@ class Scorer:
         elif broken.any():
             self._refuse(batch, first_position(broken), inputs, axis)
         soft_label = np.moveaxis(label, axis, -1) if loss.soft_label and not loss.binary else None
-        return Scored(batch, counts, figures | {"label": classes}, compiled.graph.classes, soft_label)
+        return Scored(batch, counts, figures | {"label": classes}, self._scoring.classes(shape), soft_label)
+
+    def _run(
+        self, batch: Batch, inputs: dict[str, Array], baseline: Array | None, unwanted: Collection[str]
+    ) -> tuple[Sizes, Array, dict[str, Array]]:
+        """The logits' shape, the checked labels, and the graph's figures."""
+        loss = self._scoring.loss
+        with self._loading:
+            given = self._logits_shape.of(batch, named_sizes(self._model.inputs, inputs), partial(self._try, batch))
+        shape = upsampled_shape(loss, batch.label.shape, given) if self._scoring.upsample else given
+        label, axis = checked_label(loss, batch, shape), loss.class_axis(shape)
+        compiled = self._compiled_to_fit(inputs, given, shape, baseline)
+        added = compiled.graph.feed(label, baseline, int(batch.rows[0])) | {SIZES: np.array(shape, np.int64)}
+        results = compiled.run(inputs | added, unwanted)
+        if GRID in compiled.graph.outputs:
+            grid = results[compiled.graph.outputs[GRID]].shape
+            actual = grid if loss.binary else (*grid[:axis], shape[axis], *grid[axis + 1 :])
+            refuse_other_shape(loss, batch, shape, actual)
+        self._conditions, self._classes = compiled.conditions(), compiled.graph.classes
+        return shape, label, compiled.graph.figures(results, loss.position_shape(shape))
 
     def _on_cpu(self, batch: Batch) -> Scored:
         """With the head apart, as on a device: fusing would round a float16 model's hidden states."""
@@ -112,7 +129,8 @@ class Scorer:
         with self._loading:
             scores = trial_run(self._model, self._scoring, self._provider, inputs)
         own = {name: array[example] for name, array in batch.arrays.items()}
-        scores = (scores if loss.binary else np.moveaxis(scores, axis, -1))[place]
+        scores = scores if loss.binary else np.moveaxis(scores, axis, -1)
+        scores = scores[example] if self._scoring.upsample else scores[place]
         cause = cause_in_model(self._whose, scores, own, loss.input_kind, self._model.has_float16)
         raise InputError(f"the loss is NaN at {batch.describe(example, index)}: {cause}")
 
@@ -121,24 +139,49 @@ class Scorer:
         assert self._conditions is not None
         return self._conditions
 
-    def _compiled_to_fit(self, inputs: dict[str, Array], shape: Sizes, baseline: Array | None) -> Compiled:
+    def _compiled_to_fit(
+        self, inputs: dict[str, Array], given: Sizes, shape: Sizes, baseline: Array | None
+    ) -> Compiled:
         classes = self._scoring.classes(shape)
-        shapes = [array.shape for array in inputs.values()] if self._scoring.is_static else None
+        shapes = [shape, *(array.shape for array in inputs.values())] if self._scoring.is_static else None
         with self._loading:
-            if self._compiled is not None and classes != (before := self._compiled.graph.classes):
-                raise InputError(f"the logits have {classes} classes here, but had {before} before")
+            if self._classes not in (None, classes):
+                raise InputError(f"the logits have {classes} classes here, but had {self._classes} before")
             if self._compiled is None or shapes != self._compiled_for:
                 self._compiled = None  # Frees the old session before the next is started.
-                self._compiled = self._compile(inputs, shape, None if baseline is None else baseline.dtype.name)
+                dtype = None if baseline is None else baseline.dtype.name
+                self._compiled = Compiled(
+                    self._model, self._scoring, self._measurements, self._provider, inputs, given, shape, dtype
+                )
                 self._compiled_for = shapes
             return self._compiled
 
     def _try(self, batch: Batch) -> Sizes:
         """The shape of one example's logits, from the model alone."""
-        batch = batch.padded(self._padded_size or 2)
-        shape = trial_run(self._model, self._scoring, self._provider, self._feeder.inputs(batch)).shape
+        size = self._padded_size or min(self._batch_size, 2)
+        try:
+            return self._shape_of(batch.padded(size))
+        except (InputError, ProviderError):
+            if size > 1 and self._model.fixed_batch_size is None and self._takes_one(batch):
+                raise InputError(
+                    f"{self._whose} takes one example, but not {size}, as when a batch of 1 is baked into a Reshape; "
+                    "use --batch-size 1"
+                ) from None
+            raise
+
+    def _takes_one(self, batch: Batch) -> bool:
+        try:
+            self._shape_of(batch.padded(1))
+        except (InputError, ProviderError):
+            return False
+        return True
+
+    def _shape_of(self, batch: Batch) -> Sizes:
+        scoring = replace(self._scoring, trusts_shapes=False)
+        shape = trial_run(self._model, scoring, self._provider, self._feeder.inputs(batch)).shape
         if shape[:1] != batch.label.shape[:1]:
             raise InputError(
-                f"for {len(batch.label)} examples the logits have shape {shape}; the batch must come first"
+                f"for {len(batch.label)} examples the logits have shape {shape}; the batch must come first, "
+                "or be an axis that is named `batch`"
             )
         return tuple(shape[1:])

@@ -38,6 +38,8 @@ class Scoring:
     device: Target
     fuse: bool
     check: bool
+    upsample: bool = False
+    trusts_shapes: bool = True
 
     def on(self, provider: Provider) -> "Scoring":
         """The same on another provider, with that one's own target."""

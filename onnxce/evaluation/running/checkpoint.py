@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxce.errors import InputError, warn, whole_number
 from onnxce.evaluation.metrics.loss import MeanLoss
@@ -25,9 +25,16 @@ _CHECKSUM = "rows_crc32"
 _PLAIN_WEIGHTS = (2**-6, 2**8)
 
 
-def companions(path: Path) -> tuple[Path, Path]:
-    """The files of a checkpoint's saved losses and of its lock. Links to one checkpoint share the lock."""
-    return path.with_name(f"{path.name}.onnxce-rows"), Path(f"{os.path.realpath(path)}.onnxce-lock")
+class Companions(NamedTuple):
+    losses: Path
+    predictions: Path
+    lock: Path
+
+
+def companions(path: Path) -> Companions:
+    """The files beside a checkpoint. Links to one checkpoint share the lock."""
+    losses, predictions = (path.with_name(f"{path.name}.onnxce-{kind}") for kind in ("rows", "predictions"))
+    return Companions(losses, predictions, Path(f"{os.path.realpath(path)}.onnxce-lock"))
 
 
 class Checkpoint:
@@ -37,7 +44,7 @@ class Checkpoint:
         import filelock  # Slow to import, and only a checkpoint needs it.
 
         self.path, self._setup = path, task.setup
-        self.losses_file, lock = companions(path)
+        lock = companions(path).lock
         with writing(lock):
             try:
                 resources.enter_context(filelock.FileLock(lock, timeout=0))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxce.configuration import LOSS_KEYS
+from onnxce.evaluation.data.batches import Source
 from onnxce.evaluation.tasks.task import Task
 from onnxce.runtime.providers import Provider
 from onnxce.targets import is_built_in
@@ -24,8 +25,8 @@ def fingerprint(task: Task) -> dict[str, Any]:
         "model": _digest(setup.model.file.snapshot.files),
         "baseline": _digest(setup.baseline.file.snapshot.files if setup.baseline else []),
         "data": [_digest(source.snapshot.files) for source in task.sources],
-        "array names": [[file.name for file in source.snapshot.files] for source in task.sources if source.is_folder],
-        "tokenizer": _digest(task.tokenizer.files),
+        "array names": [_names_in(source) for source in task.sources if source.is_folder],
+        "tokenizer": _digest(task.side_files.files),
         "provider": _settings(options.providers[0]),
         "baseline_provider": setup.baseline_provider and _settings(setup.baseline_provider),
         "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
@@ -34,10 +35,18 @@ def fingerprint(task: Task) -> dict[str, Any]:
         "fuse": options.fuse,
         "top_k": options.top_k,
         "save_rows": options.save_rows is not None,
+        "save_predictions": options.save_predictions is not None or None,
         **loss,
         **task.settings,
     }
     return dict(json.loads(json.dumps(entries)))
+
+
+def _names_in(folder: Source) -> list[str] | str:
+    """They say what its files are: which arrays, or images of which classes."""
+    if folder.images:
+        return hashlib.sha256(json.dumps(folder.images).encode()).hexdigest()
+    return [file.name for file in folder.snapshot.files]
 
 
 def _settings(provider: Provider) -> list[Any]:
@@ -49,7 +58,7 @@ def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]
     # The first release did not say whether a profile was built in.
     by_name = ours[_BUILT_IN] and stored.get(_BUILT_IN, True) and stored["target"]["name"] == ours["target"]["name"]
     settled = (_BUILT_IN, "target") if by_name else (_BUILT_IN,)
-    keys = dict.fromkeys([*ours, *LOSS_KEYS])
+    keys = dict.fromkeys([*ours, *LOSS_KEYS, "classes", "tokens"])
     return [key for key in keys if key not in settled and stored.get(key) != ours.get(key)]
 
 

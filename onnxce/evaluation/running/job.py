@@ -25,6 +25,8 @@ class Job:
     batch_size: int
     side_by_side: SideBySide
     keep_losses: bool
+    keep_predictions: bool
+    tries_behaviour: bool
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
@@ -34,3 +36,4 @@ class ShardResult(NamedTuple):
     conditions: dict[str, Any]
     findings: dict[str, str]
     losses: list[Array]
+    predictions: list[Array]

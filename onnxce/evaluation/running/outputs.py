@@ -1,26 +1,33 @@
 """The files that a run writes. A failure to write them never costs its figures."""
 
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from onnxce.dtypes import Array
 from onnxce.errors import InputError, warn
+from onnxce.evaluation.data.parquet import PARQUET_SUFFIXES
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result, UnsavedError
 from onnxce.evaluation.running.checkpoint import Checkpoint, companions
+from onnxce.evaluation.running.job import ShardResult
 from onnxce.evaluation.running.saved_losses import SavedLosses
+from onnxce.evaluation.running.saved_predictions import SavedPredictions
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Task
 from onnxce.files import check_outputs
 
+_Saved = SavedLosses | SavedPredictions
+
 
 def check_output_files(options: Options, inputs: list[Path]) -> None:
-    if options.save_rows is not None and Path(options.save_rows).suffix.lower() != ".npy":
-        raise InputError(f"rows are saved as a NumPy array, so the name must end in .npy, not {options.save_rows}")
-    check_outputs([options.save_rows, options.checkpoint], inputs)
-    if options.checkpoint is not None:
-        check_outputs([options.save_rows, *companions(Path(options.checkpoint))], inputs)
+    rows, predictions, checkpoint = options.save_rows, options.save_predictions, options.checkpoint
+    if rows is not None and Path(rows).suffix.lower() != ".npy":
+        raise InputError(f"rows are saved as a NumPy array, so the name must end in .npy, not {rows}")
+    if predictions is not None and Path(predictions).suffix.lower() not in PARQUET_SUFFIXES:
+        raise InputError(f"predictions are saved as Parquet, so the name must end in .parquet, not {predictions}")
+    check_outputs([rows, predictions, checkpoint], inputs)
+    if checkpoint is not None:
+        check_outputs([rows, predictions, *companions(Path(checkpoint))], inputs)
 
 
 class Outputs:
@@ -29,48 +36,53 @@ class Outputs:
     def __init__(self, task: Task, state: State, resources: ExitStack) -> None:
         options, self._state = task.setup.options, state
         self._checkpoint: Checkpoint | None = None
-        self._losses: SavedLosses | None = None
+        self._saved: list[_Saved] = []
         self._failures: list[str] = []
         self._warned = 0
-        if options.checkpoint is not None:
-            self._checkpoint = Checkpoint(Path(options.checkpoint), task, resources)
+        path = None if options.checkpoint is None else Path(options.checkpoint)
+        if path is not None:
+            self._checkpoint = Checkpoint(path, task, resources)
             self._checkpoint.load_into(state)
         if options.save_rows is not None:
-            self._losses = SavedLosses(Path(options.save_rows), self._checkpoint, state)
-            resources.callback(self._losses.close)
+            self._add(SavedLosses(Path(options.save_rows), path, state), resources)
+        if options.save_predictions is not None:
+            self._add(SavedPredictions(Path(options.save_predictions), path, state, task.sources), resources)
 
-    def record(self, losses: Iterable[Array]) -> None:
-        """After each shard."""
+    def _add(self, saved: _Saved, resources: ExitStack) -> None:
+        self._saved.append(saved)
+        resources.callback(saved.spool.close)
+
+    def record(self, shard: ShardResult) -> None:
         for failure in self._failures[self._warned :]:
             warn(f"{failure}; the run goes on without that file")
         self._warned = len(self._failures)
-        self._save(losses, last=False)
+        for saved in list(self._saved):
+            with self._given_up_on_failure(saved):
+                saved.append(shard)
+        if self._checkpoint is not None and self._checkpoint.is_due:
+            self._save_checkpoint()
 
     def finish(self, result: Result) -> None:
-        self._save((), last=True)
+        self._save_checkpoint()
+        for saved in list(self._saved):
+            with self._given_up_on_failure(saved):
+                saved.finish(result)
         if self._failures:
             raise UnsavedError("; ".join(self._failures), result)
 
-    def _save(self, losses: Iterable[Array], last: bool) -> None:
-        checkpoint = self._checkpoint
-        is_due = checkpoint is not None and self._state.totals.count and (last or checkpoint.is_due)
-        try:
-            if self._losses is not None:
-                for of_batch in losses:
-                    self._losses.append(of_batch)
-                if is_due:
-                    self._losses.sync()
-            if checkpoint is not None and is_due:
-                self._save_checkpoint(checkpoint)
-            if self._losses is not None and last:
-                self._losses.finish()
-        except InputError as error:
-            self._failures.append(str(error))
-            self._losses = self._checkpoint = None  # A checkpoint must not get ahead of its rows.
+    def _save_checkpoint(self) -> None:
+        for saved in list(self._saved) if self._checkpoint is not None else ():
+            with self._given_up_on_failure(saved):
+                saved.spool.sync()
+        if self._checkpoint is not None and self._state.totals.count:
+            with self._given_up_on_failure(None):
+                self._checkpoint.save(self._state)
 
-    def _save_checkpoint(self, checkpoint: Checkpoint) -> None:
+    @contextmanager
+    def _given_up_on_failure(self, saved: _Saved | None) -> Iterator[None]:
+        """The checkpoint too, which must not get ahead of its rows."""
         try:
-            checkpoint.save(self._state)
+            yield
         except InputError as error:
             self._failures.append(str(error))
-            self._checkpoint = None
+            self._saved, self._checkpoint = [each for each in self._saved if each is not saved], None

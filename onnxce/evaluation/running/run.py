@@ -2,11 +2,12 @@
 
 import gc
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from copy import deepcopy
 
-from onnxce.errors import InputError, collecting_warnings, warn
+from onnxce.errors import InputError, collecting_warnings, note, warn
+from onnxce.evaluation.data.batches import NOTE
 from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.result import Result, StrictError
 from onnxce.evaluation.running.cluster import on_cluster
@@ -18,6 +19,8 @@ from onnxce.evaluation.running.worker import Worker
 from onnxce.evaluation.tasks.task import Task
 from onnxce.runtime.providers import find_backend
 
+_FILES_CHECKED_A_SHARD = 256
+
 
 def run(task: Task) -> Result:
     """Shards depend on the data and the batch size alone, and merge in order, so the figures never vary."""
@@ -26,7 +29,7 @@ def run(task: Task) -> Result:
     # Only files can be sent to workers, or recognised again after an interruption.
     if (options.is_spread or options.checkpoint is not None) and not all(each.files for each in (*models, *data)):
         raise InputError("workers and checkpoints need the model and the data as files, not as objects in memory")
-    inputs = [*models, *data, task.tokenizer]
+    inputs = [*models, *data, task.side_files]
     check_output_files(options, [file for each in inputs for file in each.files])
     if options.scheduler is None:
         for provider in filter(None, (options.providers[0], task.setup.baseline_provider)):
@@ -40,18 +43,21 @@ def run(task: Task) -> Result:
             snapshot.require_unchanged()
         started, resumed = time.perf_counter(), int(state.totals.count)
         progress = options.progress or (lambda done, total: None)
+        said: set[str] = set()
         with ExitStack() as workers:
             results = _results(task, state, workers)
             progress(int(state.totals.examples), task.length)
             for shard in results:
                 for snapshot in (*models, data[shard.file]):
-                    snapshot.require_unchanged()
+                    snapshot.require_unchanged(_FILES_CHECKED_A_SHARD)
                 state.add(shard)
-                _warn_once(state.findings.values(), warned)  # At once, since the rest may take hours.
-                outputs.record(shard.losses)
+                _say_once(state.findings, said)  # At once, since the rest may take hours.
+                outputs.record(shard)
                 progress(int(state.totals.examples), task.length)
             seconds = time.perf_counter() - started
-        _warn_once(state.findings.values(), warned)
+        for snapshot in (each for each in data if len(each.files) > _FILES_CHECKED_A_SHARD):
+            snapshot.require_unchanged()
+        _say_once(state.findings, said)
         result = _result(task, state, seconds, resumed)
         result["warnings"] = list(warned)
         outputs.finish(result)
@@ -60,10 +66,11 @@ def run(task: Task) -> Result:
     return result
 
 
-def _warn_once(messages: Iterable[str], warned: list[str]) -> None:
-    for message in messages:
-        if message not in warned:
-            warn(message)
+def _say_once(findings: Mapping[str, str], said: set[str]) -> None:
+    for kind, message in findings.items():
+        if kind not in said:
+            said.add(kind)
+            (note if kind.startswith(NOTE) else warn)(message)
 
 
 def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardResult]:
@@ -78,6 +85,8 @@ def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardRe
         state.batch_size,
         task.side_by_side(state.batch_size),
         keep_losses=options.save_rows is not None,
+        keep_predictions=options.save_predictions is not None,
+        tries_behaviour=task.tries_behaviour and options.check,
     )
     shards = (
         shard._replace(may_try=setup.wants_trial and not state.has_trial)

@@ -18,6 +18,7 @@ class State:
     """The merged metrics of the first `shards` shards. Shards merge in order, so this is all there is to keep.
 
     The `row` fields describe the saved losses. Their checksum is None in a checkpoint that has none.
+    `predictions` are the bytes of the saved predictions so far, and their checksum.
     """
 
     metrics: Metrics
@@ -29,6 +30,7 @@ class State:
     row_count: int = 0
     row_shape: list[int] | None = None
     row_checksum: int | None = 0
+    predictions: tuple[int, int] = (0, 0)
 
     @property
     def totals(self) -> MeanLoss:
@@ -60,18 +62,20 @@ class State:
             "findings": self.findings,
             "row_count": self.row_count,
             "row_shape": self.row_shape,
+            "predictions": self.predictions,
         }
 
     def restore(self, stored: Mapping[str, Any]) -> list[str]:
-        """Drops the metrics that `stored` lacks, since they would count from zero, and returns their names."""
+        """Drops the metrics that `stored` lacks, since they would count from zero, and names those that matter."""
         sums = stored["totals"]["sums"]
         fields = {name: np.array(value) if isinstance(value, list) else value for name, value in sums.items()}
         fields |= stored["totals"]["extremes"]
-        lacking = [metric.name for metric in self.metrics if metric.state().keys() - fields.keys()]
+        lacking = {metric.name: metric for metric in self.metrics if metric.state().keys() - fields.keys()}
         self.metrics = Metrics(metric for metric in self.metrics if metric.name not in lacking)
         for metric in self.metrics:
             vars(metric).update({name: fields[name] for name in metric.state()})
         self.shards, self.conditions = stored["shards"], stored["conditions"]
         self.findings = stored.get("findings", {})
         self.row_count, self.row_shape = stored["row_count"], stored["row_shape"]
-        return lacking
+        self.predictions = tuple(stored.get("predictions", self.predictions))
+        return [name for name, metric in lacking.items() if not metric.is_optional]

@@ -6,20 +6,32 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from onnxce.dtypes import HALF_TYPES, Array
 from onnxce.errors import OnnxceError, blaming
 from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.metrics.metric import Metrics
+from onnxce.evaluation.model.behaviour import Finding, findings
 from onnxce.evaluation.model.measurements import log_prob
 from onnxce.evaluation.model.pair import Pair, for_kl_on_host
+from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.running.job import Job, ShardResult
 from onnxce.evaluation.running.lanes import Lanes
+from onnxce.evaluation.running.saved_predictions import predictions_of
 from onnxce.evaluation.tasks.task import Shard
 from onnxce.runtime.providers import Provider, find_backend
 
 SHARDS_AHEAD = 4  # For each worker: enough to ride out a slow shard, and few enough to bound memory.
+
+
+class _Kept(NamedTuple):
+    """What some batches leave beside their metrics."""
+
+    findings: dict[str, str]
+    losses: list[Array]
+    predictions: list[Array]
 
 
 class Worker:
@@ -54,31 +66,49 @@ class Worker:
 
     def results(self, shards: Iterable[Shard]) -> Iterator[ShardResult]:
         """The lanes go on into the next shard while one is being finished."""
-        metrics = self.job.metrics.fresh()
-        losses: list[Array] = []
+        metrics, done = self.job.metrics.fresh(), _Kept({}, [], [])
         for shard, of_batch, kept in self._lanes.map(self._score, self._batches(shards)):
             if of_batch is None:
-                yield ShardResult(shard.file, metrics, self._pair.conditions(), dict(self._pair.findings), losses)
-                metrics, losses = self.job.metrics.fresh(), []
+                found = self._pair.findings | done.findings
+                yield ShardResult(shard.file, metrics, self._pair.conditions(), found, done.losses, done.predictions)
+                metrics, done = self.job.metrics.fresh(), _Kept({}, [], [])
             else:
                 metrics.merge(of_batch)
-                losses += kept
+                done = _Kept(
+                    kept.findings | done.findings, done.losses + kept.losses, done.predictions + kept.predictions
+                )
 
     def _batches(self, shards: Iterable[Shard]) -> Iterator[tuple[Shard, Batch | None]]:
         """None marks the end of a shard."""
         for shard in shards:
             with blaming(shard.name):
-                yield from ((shard, batch) for batch in shard.part(self.job.side_by_side.examples, self._files))
+                for batch in shard.part(self.job.side_by_side.examples, self._files):
+                    yield shard, batch
+                    shard = shard._replace(is_first=False)
             yield shard, None
 
-    def _score(self, step: tuple[Shard, Batch | None]) -> tuple[Shard, Metrics | None, list[Array]]:
-        shard, batch = step
+    def _score(self, step: tuple[Shard, Batch | None]) -> tuple[Shard, Metrics | None, _Kept]:
+        (shard, batch), job, kept = step, self.job, _Kept({}, [], [])
         if batch is None:
-            return shard, None, []
+            return shard, None, kept
         with blaming(shard.name):
             scored = self._pair.score(batch, shard.name, shard.may_try)
-        kept = [batch.losses_to_save(scored.figures["loss"], scored.counts)] if self.job.keep_losses else []
-        return shard, self.job.metrics.of_batch(scored, shard.file), kept
+            kept.findings.update(batch.findings)
+            for kind, message in self._behaviour(scored) if shard.is_first and job.tries_behaviour else ():
+                kept.findings.setdefault(kind, message)
+        if job.keep_losses:
+            kept.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))
+        if job.keep_predictions:
+            kept.predictions.append(predictions_of(scored, shard.file))
+        return shard, job.metrics.of_batch(scored, shard.file), kept
+
+    def _behaviour(self, scored: Scored) -> Iterator[Finding]:
+        job = self.job
+        models = {"the model": job.model}
+        if job.baseline is not None and job.baseline is not job.model:
+            models["the baseline"] = job.baseline
+        is_on_cpu = all(each.is_cpu for each in (*job.providers, job.baseline_provider) if each)
+        return findings(scored, self._pair.score_aside, models, is_on_cpu)
 
     def close(self) -> None:
         self._lanes.close()

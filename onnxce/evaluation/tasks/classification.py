@@ -1,49 +1,114 @@
-"""A model on labelled arrays."""
+"""A model on labelled data."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, blaming, brief
+from onnxce.errors import InputError, blaming, brief, note
 from onnxce.evaluation.data.batches import Source, name_of
+from onnxce.evaluation.data.classes import Classes
+from onnxce.evaluation.data.images import check_images
 from onnxce.evaluation.data.readers import files_of
 from onnxce.evaluation.data.tables import Table, TableFormat
-from onnxce.evaluation.metrics.accuracy import PerClass
+from onnxce.evaluation.metrics.accuracy import PerClass, PerLabel
+from onnxce.evaluation.metrics.auroc import Auroc
+from onnxce.evaluation.metrics.confusion import Chance, Confusion
 from onnxce.evaluation.metrics.metric import Metric
+from onnxce.evaluation.metrics.plausibility import Truncation
 from onnxce.evaluation.options import Setup
+from onnxce.evaluation.result import Result
+from onnxce.evaluation.tasks.naming import by_value_or_by_place, label_count, name_classes
 from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
 from onnxce.files import Snapshot
+from onnxce.graph.builder import fixed
 
 _USUAL_BATCH, _BATCH_BYTES, _BATCH_LABELS = 256, 2**23, 2**12
 _GROWN_LABELS = 2**14  # For a small model, where the cost of each batch in Python would otherwise show.
+_SEQUENCES_A_BATCH = 16  # More would mostly add padding.
 _BATCHES_A_SHARD = 8
+
+Given = Path | Mapping[str, Any]
 
 
 class Classification(Task):
-    def __init__(self, setup: Setup, format: TableFormat, data: Sequence[Path | Mapping[str, Any]]) -> None:
+    """`classes` may name the labels of a multi-label model, which the format's do not."""
+
+    tries_behaviour = True
+
+    def __init__(self, setup: Setup, format: TableFormat, classes: Classes | None, data: Sequence[Given]) -> None:
         super().__init__(setup)
-        self.settings = asdict(format) | {"inputs": setup.input_names(with_own_labels=True)}
-        self.sources, sizes = [], []
-        for source in data:
-            snapshot = Snapshot(files_of(source))
-            with ExitStack() as resources:
-                table = format.open(source, resources)
-            part, is_folder = table.part, False
-            if isinstance(source, Path):
-                # A cluster's workers have a working folder of their own.
-                path = source.absolute() if setup.options.scheduler else source
-                part, is_folder = partial(format.part_of_file, path, len(table)), source.is_dir()
-            self.sources.append(Source(name_of(source), len(table), part, snapshot, is_folder))
+        snapshots, tables = [Snapshot(files_of(source)) for source in data], partial(_tables, data)
+        format = by_value_or_by_place(format, tables)
+        if setup.is_static and not isinstance(self, StreamedClassification):
+            format = replace(format, lengths=_longest(data, format))
+        self._format, self._classes, self.sources, sizes = format, classes, [], []
+        self._most_tokens: int | None = None
+        self.settings = {
+            "inputs": setup.input_names(with_own_labels=True),
+            "label": format.label,
+            "shift": format.shift,
+            "ignore_index": format.labels.ignore_index,
+            "column": format.columns or None,
+            "label_offset": format.labels.offset or None,
+            "upsample": setup.scoring.upsample or None,
+        }
+        notes: dict[str, None] = {}
+        for source, snapshot, table in zip(data, snapshots, tables(format), strict=True):
+            self._add(source, snapshot, table)
             sizes.append(_suitable_batch_size(setup, table))
+            notes |= dict.fromkeys(table.plan.notes)
+        format.side.refuse_unused()
+        for message in notes:
+            note(message)
+        self.side_files, self._suitable_size = format.side.used, min(sizes)
+        setup.ignore(format.labels.ignored_as)
         # No more than the data has, since a static target would otherwise run mostly padding.
         self.batch_size = setup.batch_size(min(*sizes, max(source.length for source in self.sources) or 1))
 
+    def _add(self, source: Given, snapshot: Snapshot, table: Table) -> None:
+        format, part, is_folder, images = self._format, table.part, False, table.images
+        if isinstance(source, Path):
+            # A cluster's workers have a working folder of their own.
+            path = source.absolute() if self.setup.options.scheduler else source
+            part, is_folder = partial(format.part_of_file, path, len(table)), source.is_dir()
+        if images is not None:
+            with blaming(source):
+                table.labels.read(0, len(table))
+            check_images(images.folder, images.listing)
+        names = images.listing.images if images else ()
+        self.sources.append(Source(name_of(source), len(table), part, snapshot, is_folder, names))
+        # A checkpoint's job has these only where they decide a figure.
+        if format.labels.classes and (format.labels.by_value or table.labels.column.has_cells):
+            self.settings["classes"] = format.labels.classes.names
+        if table.plan.made:
+            self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
+        self._most_tokens = self._most_tokens or table.assembly.most_tokens
+
     def metrics(self) -> list[Metric]:
-        return [*super().metrics(), PerClass()]
+        setup, labels, loss = self.setup, self._format.labels, self.setup.scoring.loss
+        metrics = [*super().metrics(), PerClass(labels.classes.names if labels.classes else ()), Confusion()]
+        if label_count(setup):
+            metrics.append(PerLabel(self._classes.names if self._classes else ()))
+        declared = setup.model.declared_logits or ()
+        if loss.binary or not -len(declared) <= loss.axis < len(declared) or fixed(declared[loss.axis]) in (None, 2):
+            metrics.append(Auroc())
+        if self._most_tokens is not None:
+            metrics.append(Truncation(self._most_tokens))
+        return metrics + [Chance(labels.offset)] * setup.options.check
+
+    def finish(self, result: Result) -> Result:
+        for key in ("confusion", "auroc", "truncated"):
+            result.setdefault(key, None)
+        if label_count(self.setup) and PerLabel.name not in result:  # A checkpoint lacked it.
+            result.update(macro_f1=None, mean_iou=None)
+        if result["truncated"]:
+            note(f"{result['truncated']:,} of the texts were cut to the model's {self._most_tokens:,} tokens")
+        name_classes(result)
+        return result
 
     def shard_size(self, batch_size: int) -> int:
         return batch_size * _BATCHES_A_SHARD
@@ -60,12 +125,11 @@ class Classification(Task):
 class StreamedClassification(Classification):
     """An iterable can be read only once, so each of its items is a shard."""
 
-    def __init__(self, setup: Setup, format: TableFormat, items: Iterator[object]) -> None:
-        tables = (_as_table(setup, format, item, number) for number, item in enumerate(items))
-        first = next(tables)
-        self.setup, self.settings, self._tables = setup, asdict(format), chain([first], tables)
-        self.sources = [Source(name_of(items), len(first), first.part, Snapshot())]
-        self.batch_size = setup.batch_size(_suitable_batch_size(setup, first))
+    def __init__(self, setup: Setup, format: TableFormat, classes: Classes | None, items: Iterator[object]) -> None:
+        first = next(items)
+        with blaming("batch 0"):
+            super().__init__(setup, format, classes, [_as_mapping(setup, format, first)])
+        self._items, self.batch_size = chain([first], items), setup.batch_size(self._suitable_size)
 
     @property
     def length(self) -> None:
@@ -73,33 +137,52 @@ class StreamedClassification(Classification):
 
     def shards(self, size: int, skipped: int) -> Iterator[Shard]:
         done = 0
-        for number, table in enumerate(self._tables):
+        for number, item in enumerate(self._items):
+            with blaming(f"batch {number}"):
+                table = self._format.open(_as_mapping(self.setup, self._format, item), ExitStack())
             if len(table):
-                yield Shard(0, f"batch {number}", table.part(0, len(table), done))
+                yield Shard(0, f"batch {number}", table.part(0, len(table), done), is_first=not done)
             done += len(table)
 
 
-def usual_batch_size(example_bytes: int, labels: int) -> int:
-    return max(min(_USUAL_BATCH, _BATCH_BYTES // max(example_bytes, 1), _BATCH_LABELS // max(labels, 1)), 1)
+def _tables(data: Sequence[Given], format: TableFormat) -> Iterator[Table]:
+    """Each is open until the next is asked for."""
+    for source in data:
+        with ExitStack() as resources:
+            yield format.open(source, resources)
+
+
+def _longest(data: Sequence[Given], format: TableFormat) -> dict[str, int]:
+    longest: dict[str, int] = {}
+    for source, table in zip(data, _tables(data, format), strict=True):
+        with blaming(name_of(source)):
+            for name, length in table.lengths():
+                longest[name] = max(longest.get(name, 0), length)
+    return longest
+
+
+def usual_batch_size(table: Table) -> int:
+    most = _SEQUENCES_A_BATCH if table.plan.roles and table.assembly.padded_inputs else _USUAL_BATCH
+    return max(
+        min(most, _BATCH_BYTES // max(table.example_bytes, 1), _BATCH_LABELS // max(table.labels_an_example, 1)), 1
+    )
 
 
 def _suitable_batch_size(setup: Setup, table: Table) -> int:
-    example_bytes, labels = max(table.example_bytes, 1), max(table.labels_an_example, 1)
-    size = usual_batch_size(example_bytes, labels)
-    if setup.can_regroup and all(model.is_small and model.width for model in setup.models):
+    example_bytes, labels, size = max(table.example_bytes, 1), max(table.labels_an_example, 1), usual_batch_size(table)
+    if setup.can_regroup and not table.plan.text and all(model.is_small and model.width for model in setup.models):
         width = sum(model.width or 0 for model in setup.models)
         return max(size, min(_BATCH_BYTES // (example_bytes + 4 * width), _GROWN_LABELS // labels))
     return size
 
 
-def _as_table(setup: Setup, format: TableFormat, batch: object, number: int) -> Table:
-    with blaming(f"batch {number}"):
-        names = [*format.inputs, format.label or "label"]
-        longer = [*setup.input_names(with_own_labels=True), names[-1]]
-        if isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Mapping):
-            batch = {**batch[0], names[-1]: batch[1]}
-        elif isinstance(batch, tuple | list) and len(batch) in (len(names), len(longer)):
-            batch = dict(zip(names if len(batch) == len(names) else longer, batch, strict=True))
-        if not isinstance(batch, Mapping):
-            raise InputError(f"expected a mapping of arrays, or a sequence of {names}, not {brief(batch)}")
-        return format.open(batch, ExitStack())
+def _as_mapping(setup: Setup, format: TableFormat, batch: object) -> Mapping[str, Any]:
+    names = [*setup.input_names(), format.label or "label"]
+    longer = [*setup.input_names(with_own_labels=True), names[-1]]
+    if isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[0], Mapping):
+        return {**batch[0], names[-1]: batch[1]}
+    if isinstance(batch, tuple | list) and len(batch) in (len(names), len(longer)):
+        return dict(zip(names if len(batch) == len(names) else longer, batch, strict=True))
+    if not isinstance(batch, Mapping):
+        raise InputError(f"expected a mapping of arrays, or a sequence of {names}, not {brief(batch)}")
+    return batch

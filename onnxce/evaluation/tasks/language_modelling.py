@@ -65,7 +65,7 @@ class LanguageModelling(Task):
         # The system removes the file, even after a kill.
         spool = cache(lambda: resources.enter_context(TemporaryFile()))  # noqa: SIM115
         self.settings = asdict(format) | {"column": column}
-        self.tokenizer = words.snapshot if words else Snapshot()
+        self.side_files = words.snapshot if words else Snapshot()
         self.batch_size = setup.batch_size(max(min(_TOKENS_A_BATCH // format.context, _MOST_WINDOWS_A_BATCH), 1))
         self.sources, self._tokens, sizes = [], 0, []
         for source in data:

@@ -1,7 +1,7 @@
 """What a task tells the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -27,12 +27,14 @@ class Shard(NamedTuple):
     """Consecutive examples of the `file`-th source. An error in them is put down to `name`.
 
     `may_try` says that, when the shard was handed out, no batch was known to have run on the CPU too.
+    `is_first` marks the one that has the data's first batch.
     """
 
     file: int
     name: str
     part: Part
     may_try: bool = False
+    is_first: bool = False
 
 
 class SideBySide(NamedTuple):
@@ -43,12 +45,13 @@ class SideBySide(NamedTuple):
 
 
 class Task(ABC):
-    """`settings` are those of its own that decide the figures, and `tokenizer` the files of its tokenizer."""
+    """`settings` are those of its own that decide the figures, and `side_files` its tokenizer or preprocessor."""
 
-    sources: Sequence[Source]
-    settings: Mapping[str, Any]
+    sources: list[Source]
+    settings: dict[str, Any]
     batch_size: int
-    tokenizer = Snapshot()
+    side_files = Snapshot()
+    tries_behaviour = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -76,9 +79,9 @@ class Task(ABC):
 
     def shards(self, size: int, skipped: int) -> Iterator[Shard]:
         starts = ((file, start) for file, source in enumerate(self.sources) for start in range(0, source.length, size))
-        for file, start in islice(starts, skipped, None):
+        for number, (file, start) in enumerate(islice(starts, skipped, None), skipped):
             source = self.sources[file]
-            yield Shard(file, source.name, source.part(start, min(start + size, source.length)))
+            yield Shard(file, source.name, source.part(start, min(start + size, source.length)), is_first=not number)
 
     def side_by_side(self, batch_size: int) -> SideBySide:
         return SideBySide(1, batch_size)

@@ -18,6 +18,7 @@ from onnxce.exporters.replacing.rules import LABEL_RULES, MARKER_DOMAIN, RULES, 
 from onnxce.exporters.replacing.site import Site
 from onnxce.files import PathLike, check_output
 from onnxce.graph.builder import dtype_of, is_standard
+from onnxce.graph.classical import note_if_unzipped
 from onnxce.graph.host import drop_unused, fix_dimensions, inline_functions_with, is_used
 from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, finished, opset_of, read_model
 from onnxce.graph.own_loss import LOWERED_KEY, LoweringRecord
@@ -76,6 +77,7 @@ def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label
     """Edits the model."""
     record = _record_so_far(model, target)
     warn_if_precompiled(model)
+    note_if_unzipped(model)
     untouched = model.clone() if LOWERED_KEY in model.metadata_props else None
     inline_functions_with(model, RULES.keys() - LABEL_RULES)
     fix_dimensions(model, {name: size for name, size in dims.items() if record.dims.get(name) != size})

@@ -1,0 +1,94 @@
+"""What a model's classes are called: by `--classes`, by the model, or by the config.json beside it."""
+
+import os
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from numbers import Integral
+from typing import Self
+
+from onnxce.errors import InputError, brief, note
+from onnxce.evaluation.data.columns import BadCellError, number
+from onnxce.evaluation.model.notes import ModelNotes
+from onnxce.files import MAX_SETTINGS_BYTES, PathLike, reading
+
+ClassesLike = PathLike | Iterable[str | int]
+
+
+@dataclass(frozen=True)
+class Classes:
+    """With `are_values`, a label that is a number names the class of that value, and not the class in that place."""
+
+    names: tuple[str | int, ...]
+    origin: str
+    are_values: bool = False
+
+    @classmethod
+    def given(cls, classes: ClassesLike) -> Self:
+        """A list, names parted by commas, or a file with one in each line."""
+        if isinstance(classes, str | os.PathLike) and ("," not in str(classes) or os.path.exists(classes)):
+            with reading(
+                classes, "a file with a class in each line, or a list with commas", MAX_SETTINGS_BYTES
+            ) as file:
+                classes = [line for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+        listed = classes.split(",") if isinstance(classes, str) else classes
+        if not isinstance(listed, Iterable) or isinstance(listed, Mapping):
+            raise InputError(f"classes must be a list of names in the model's order, not {brief(classes)}")
+        names = [str(name).strip() for name in listed]
+        if len(names) < 2 or not all(names):
+            raise InputError(f"classes needs a name for each of two classes or more, not {brief(names)}")
+        with suppress(ValueError):
+            return cls.stated([int(name) for name in names], "--classes")
+        return cls.stated(names, "--classes")
+
+    @classmethod
+    def stated(cls, names: Iterable[str | int], origin: str) -> Self:
+        names = tuple(names)
+        are_numbers = all(isinstance(name, Integral) for name in names)
+        if are_numbers and (repeated := [name for name, count in Counter(names).items() if count > 1]):
+            raise InputError(f"{origin} has the class {repeated[0]} twice")
+        return cls(names, origin, are_numbers and names != tuple(range(len(names))))
+
+    @classmethod
+    def beside(cls, notes: ModelNotes) -> Self | None:
+        try:
+            table = notes.find("id2label")
+        except InputError as error:  # Labels that are numbers do not need it.
+            note(f"the classes go by number: {error}")
+            return None
+        if not isinstance(table, Mapping) or not table or set(table) != set(map(str, range(len(table)))):
+            return None
+        return cls(tuple(str(table[str(place)]) for place in range(len(table))), "id2label in config.json")
+
+    def place_of(self, name: str) -> int | None:
+        """As it is written, or else in any letter case, or else as one of a class's synonyms."""
+        for places in (self._places.get((level, key)) for level, key in enumerate([name, _key(name), _key(name)])):
+            if places and len(places) > 1:
+                raise BadCellError(f"the classes {sorted(places)[:5]} of {self.origin} all go by that name")
+            if places:
+                return min(places)
+        return None
+
+    @cached_property
+    def _places(self) -> dict[tuple[int, str], set[int]]:
+        places = defaultdict(set)
+        for place, name in enumerate(map(str, self.names)):
+            for key in ((0, name), (1, _key(name)), *((2, _key(synonym)) for synonym in name.split(","))):
+                places[key].add(place)
+        return dict(places)
+
+    @cached_property
+    def has_numbers_as_names(self) -> bool:
+        return any(isinstance(name, str) and name.lstrip("-").isdecimal() for name in self.names)
+
+    def __str__(self) -> str:
+        return f"the classes of {self.origin}, {brief(list(self.names[:20]))}"
+
+
+def _key(name: str) -> str:
+    with suppress(BadCellError):
+        return str(number(name))
+    return " ".join(unicodedata.normalize("NFC", name).casefold().replace("_", " ").split())

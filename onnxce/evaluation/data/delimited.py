@@ -1,0 +1,126 @@
+"""CSV and TSV, as spreadsheets and scripts write them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from onnxce.errors import InputError, brief
+from onnxce.evaluation.data.rows import RowFile, Rows, check_width, lines_of
+from onnxce.npy_files import Openers
+
+DELIMITED_SUFFIXES = (".csv", ".tsv")
+MAX_CELL_CHARACTERS = 2**24
+
+_SEPARATORS = "\t;|,"  # Of those that fit alike, the first is least likely to be part of a value.
+_SAMPLE_ROWS, _SAMPLE_CHARACTERS = 64, 2**22
+
+
+def read_delimited(path: Path, resources: ExitStack) -> Openers:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
+    dialect = max((_Dialect(path, each) for each in _SEPARATORS), key=_Dialect.regularity)
+    try:
+        return _columns(dialect, resources)
+    except InputError:
+        if dialect.separator == "\t":  # Many such files have no quoting, and quotes in their text.
+            with suppress(InputError):
+                return _columns(replace(dialect, has_quoting=False), resources)
+        raise
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    path: Path
+    separator: str
+    has_quoting: bool = True
+
+    def rows(self, strict: bool = True) -> Rows:
+        """Those that are not blank."""
+        with closing(lines_of(self.path, "CSV")) as lines:
+            reader = csv.reader(
+                self._tidied(lines),
+                delimiter=self.separator,
+                quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
+                skipinitialspace=True,
+                strict=strict,
+            )
+            line = 1
+            try:
+                for cells in reader:
+                    if any(map(str.strip, cells)):
+                        yield line, cells
+                    line = reader.line_num + 1
+            except csv.Error as error:
+                why = f"a cell is above the limit of {MAX_CELL_CHARACTERS:,} characters, or " * ("limit" in str(error))
+                raise InputError(f"{self.path}, line {line}: {why}a quote is not closed rightly ({error})") from None
+
+    def _tidied(self, lines: Iterator[str]) -> Iterator[str]:
+        """Strict reading finds a stray quote, which would swallow rows, but it also refuses spaces after a good one."""
+        after_quote = re.compile(rf'(?<!")((?:"")*") +(?={re.escape(self.separator)}|\r|$)')
+        return (after_quote.sub(r"\1", line) if self.has_quoting and '" ' in line else line for line in lines)
+
+    def sample(self) -> list[tuple[int, list[str]]]:
+        sample, size = [], 0
+        with closing(self.rows(strict=False)) as rows:
+            for line, cells in islice(rows, _SAMPLE_ROWS):
+                sample.append((line, cells))
+                size += len(cells) + sum(map(len, cells))
+                if size > _SAMPLE_CHARACTERS and len(sample) > 3:
+                    break
+        return sample
+
+    def regularity(self) -> float:
+        """The share of the first rows that have the commonest width, if that is more than one cell."""
+        try:
+            widths = [len(cells) for _, cells in self.sample()]
+        except InputError:  # If every separator fails, reading says why.
+            return -1
+        counts = Counter(width for width in widths if width > 1)
+        return max(counts.values(), default=0) / max(len(widths), 1)
+
+    def header(self) -> tuple[int, list[str]]:
+        """The first row that is as wide as most, which a title above it is not."""
+        sample = [(line, _trimmed(cells)) for line, cells in self.sample()]
+        widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
+        for line, cells in sample if widths else ():
+            if len(cells) >= widths.most_common(1)[0][0] and sum(map(bool, cells)) > 1:
+                return line, cells
+        raise InputError(f"{self.path}: no header names two columns or more, parted by commas, semicolons, tabs or |")
+
+
+def _trimmed(cells: Sequence[str]) -> list[str]:
+    trimmed = [cell.strip() for cell in cells]
+    while not trimmed[-1]:
+        trimmed.pop()
+    return trimmed
+
+
+def _columns(dialect: _Dialect, resources: ExitStack) -> Openers:
+    path, (header_line, names) = dialect.path, dialect.header()
+    check_width(path, len(names))
+    if repeated := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
+        raise InputError(f"{path}, line {header_line}: the header has the column {brief(repeated[0])} twice")
+
+    def rows() -> Rows:
+        with closing(dialect.rows()) as every_row:
+            for line, cells in every_row:
+                if line <= header_line:
+                    continue
+                if len(cells) != len(names) and (len(cells) < len(names) or len(_trimmed(cells)) > len(names)):
+                    raise InputError(
+                        f"{path}, line {line}: it has {len(cells)} cells, and the header on line {header_line} "
+                        f"has {len(names)}: {brief(cells)}"
+                    )
+                yield line, cells
+
+    def pick(_: int, cells: list[str], places: Sequence[Any]) -> list[str]:
+        return [cells[place].strip() for place in places]
+
+    file = RowFile(rows, pick, resources)
+    return {name: partial(file.column, place) for place, name in enumerate(names) if name}

@@ -1,0 +1,138 @@
+"""Which columns of a table feed which inputs of a model."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from onnxce.errors import InputError, brief, match_name
+from onnxce.evaluation.data.columns import Column
+from onnxce.evaluation.data.images import ImageFiles
+from onnxce.evaluation.data.sequences import roles_of
+from onnxce.graph.builder import fixed
+from onnxce.graph.signature import TensorSpec
+
+Specs = Mapping[str, TensorSpec]
+
+_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")  # What pandas adds when it saves a table.
+
+
+@dataclass
+class Plan:
+    """`fed` has the columns of each input that is read, and `text` those that are tokenised.
+
+    The other inputs follow from the tokens by their `roles`. `notes` say what was taken where no name settled it.
+    """
+
+    specs: dict[str, TensorSpec] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
+    fed: dict[str, list[Column]] = field(default_factory=dict)
+    text: list[Column] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def made(self) -> list[str]:
+        return [name for name in self.specs if name not in self.fed]
+
+    @property
+    def columns(self) -> list[Column]:
+        return [*(column for columns in self.fed.values() for column in columns), *self.text]
+
+    def with_role(self, role: str) -> str | None:
+        return next((name for name, its in self.roles.items() if its == role), None)
+
+
+def split_names(asked: Iterable[str], available: Sequence[str], purpose: str) -> list[str]:
+    """Commas part several names, unless a column has them in its own."""
+    known = {str(name).strip().casefold() for name in available}
+    names = [part for each in asked for part in ([each] if each.strip().casefold() in known else each.split(","))]
+    return [match_name(available, [name], purpose.format(name.strip())) for name in names]
+
+
+def plan_inputs(
+    models: Sequence[Specs],
+    available: Sequence[str],
+    labels: Sequence[str],
+    asked: Sequence[str],
+    open: Callable[[str], Column],
+) -> Plan:
+    """`available` are all the columns, and `asked` those of `--column`."""
+    plan, chosen = Plan(), split_names(asked, available, "the column {!r} (see --column)")
+    if clash := [name for name in chosen if name in labels]:
+        raise InputError(f"the column {clash[0]!r} holds the labels, so it cannot be an input too")
+    for specs in models:
+        _add(plan, specs, available, labels, chosen, open)
+    if unused := [name for name in chosen if name not in {column.name for column in plan.columns}]:
+        raise InputError(f"column {unused[0]!r} was given, but the model's inputs {list(plan.specs)} go by name")
+    return plan
+
+
+def _add(
+    plan: Plan,
+    specs: Specs,
+    available: Sequence[str],
+    labels: Sequence[str],
+    chosen: Sequence[str],
+    open: Callable[[str], Column],
+) -> None:
+    roles = roles_of(specs)
+    tokens = next((name for name, role in roles.items() if role == "tokens"), None)
+    needed = [name for name in specs if tokens is None or roles.get(name, "tokens") == "tokens"]
+    found = {name: column for name in specs if (column := _named(available, name)) is not None}
+    if len(needed) == 1 and (chosen or needed[0] not in found):
+        (name,), taken = needed, {*labels, *found.values()}
+        others = chosen or [each for each in available if each not in taken and not _INDEX.fullmatch(str(each))]
+        if tokens is not None and (text := _text(others, bool(chosen), specs[name], open)):
+            plan.text, found = plan.text or text, {}
+            plan.notes += [f"the text is the column {text[0].name!r}; --column chooses"] * (not chosen)
+        else:
+            found.pop(name, None)
+            plan.fed.setdefault(name, _lone(name, specs[name], others, open))
+            if not (chosen or isinstance(plan.fed[name][0].stored, ImageFiles)):
+                plan.notes.append(f"the input {name!r} is {brief(others[0] if len(others) == 1 else list(others))}")
+    else:
+        for name in (name for name in needed if name not in found):
+            match_name(available, [name], f"the model's input {name!r}")
+    plan.fed = {name: [open(column)] for name, column in found.items()} | plan.fed
+    plan.specs = dict(specs) | plan.specs
+    # A lone input of integers may be pixels or counts, which are neither padded nor masked.
+    is_sequence = plan.text or len(roles) > 1 or str(tokens).lower() == "input_ids"
+    plan.roles = (roles if is_sequence else {}) | plan.roles
+
+
+def _named(available: Sequence[str], name: str) -> str | None:
+    """Converters write `petal length (cm)` as `petal_length__cm_`."""
+    spelt = [each for each in available if _spelling(each) == _spelling(name)]
+    return spelt[0] if len(spelt) == 1 else match_name(spelt, [name], f"the model's input {name!r}") if spelt else None
+
+
+def _spelling(name: object) -> str:
+    return re.sub(r"\W", "_", str(name).strip().casefold())
+
+
+def _text(others: Sequence[str], are_chosen: bool, spec: TensorSpec, open: Callable[[str], Column]) -> list[Column]:
+    """The column, or pair of columns, to tokenise; none if they may as well be numbers for the input itself."""
+    named = [each for each in others if _spelling(each) == "text" and not are_chosen]
+    names = named or list(others)
+    width = fixed(spec.shape[1]) if spec.shape and len(spec.shape) > 1 else None
+    if not 0 < len(names) <= 1 + are_chosen or (width == len(names) and not named):
+        return []
+    columns = list(map(open, names))
+    is_text = all(each.has_cells and len(each.stored.shape) == 1 for each in columns)
+    return columns if is_text and not isinstance(columns[0].stored, ImageFiles) else []
+
+
+def _lone(name: str, spec: TensorSpec, others: Sequence[str], open: Callable[[str], Column]) -> list[Column]:
+    """One array, or columns of single values whose number fits."""
+    sizes = [None] if spec.shape is None else [fixed(size) for size in spec.shape[1:]]
+    width = None if None in sizes else math.prod(filter(None, sizes))
+    if len(others) == 1 and (len(open(others[0]).stored.shape) > 1 or isinstance(open(others[0]).stored, ImageFiles)):
+        return [open(others[0])]
+    fits = len(others) == width or (sizes == [None] and len(others) > 1 and name.lower() != "input_ids")
+    if fits and all(len(open(each).stored.shape) == 1 for each in others):
+        return list(map(open, others))
+    raise InputError(
+        f"there is nothing for the model's input {name!r}"
+        + (f", which takes {width:,} values; " if width else "; ")
+        + f"beside the labels it has {len(others):,} columns, {brief(list(others[:20]))}; --column chooses"
+    )

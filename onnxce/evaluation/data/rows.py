@@ -1,0 +1,86 @@
+"""Tables in text files, which can only be read forwards, one row after another."""
+
+import gzip
+from collections.abc import Callable, Generator, Hashable, Sequence
+from contextlib import ExitStack, closing
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.errors import InputError
+from onnxce.files import reading
+from onnxce.npy_files import StoredArray
+
+MAX_LINE_CHARACTERS = 2**26
+MAX_COLUMNS = 200_000
+
+Rows = Generator[tuple[int, Any], None, None]  # Each with the number of its line.
+
+
+def suffix_of(path: Path) -> str:
+    """The one before `.gz`, if there is that."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def lines_of(path: Path, kind: str) -> Generator[str, None, None]:
+    open_file: Callable[..., Any] = gzip.open if path.suffix.lower() == ".gz" else open
+    with reading(path, f"{kind} in UTF-8"), open_file(path, "rt", encoding="utf-8-sig", newline="") as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARACTERS), ""), 1):
+            if len(line) == MAX_LINE_CHARACTERS:
+                raise InputError(f"{path}, line {number}: it reaches the limit of {MAX_LINE_CHARACTERS:,} characters")
+            yield line
+
+
+def check_width(path: Path, columns: int) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{path} has {columns:,} columns; the limit is {MAX_COLUMNS:,}")
+
+
+class RowFile:
+    """Gives columns of cells. They share one stream, and the rows that it gave last; an earlier row starts it again.
+
+    `pick(line, row, keys)` takes from one of the `rows` the cells of the columns that were opened.
+    """
+
+    def __init__(
+        self, rows: Callable[[], Rows], pick: Callable[[int, Any, Sequence[Any]], Sequence[Any]], resources: ExitStack
+    ) -> None:
+        with closing(rows()) as counted:
+            self._length = sum(1 for _ in counted)
+        self._rows, self._pick, self._stream, self._next = rows, pick, rows(), 0
+        resources.callback(lambda: self._stream.close())
+        self._keys: list[Hashable] = []
+        self._held: tuple[int, int, int] | None = None
+        self._lines: list[int] = []
+        self._columns: list[Sequence[Any]] = []
+
+    def column(self, key: Hashable, example_shape: tuple[int, ...] = ()) -> StoredArray:
+        place = len(self._keys)
+        self._keys.append(key)
+
+        def cells(start: int, stop: int) -> Array:
+            self._hold(start, stop)
+            return np.fromiter(self._columns[place], object, stop - start)
+
+        return StoredArray((self._length, *example_shape), np.dtype(object), cells, bool(example_shape), self._where)
+
+    def _hold(self, start: int, stop: int) -> None:
+        if self._held == (start, stop, len(self._keys)):
+            return
+        if start < self._next:
+            self._stream.close()
+            self._stream, self._next = self._rows(), 0
+        self._lines, self._columns, picked = [], [], []
+        for line, row in islice(self._stream, start - self._next, stop - self._next):
+            self._lines.append(line)
+            picked.append(self._pick(line, row, self._keys))
+        if len(picked) != stop - start:
+            raise InputError("it was cut short while it was being read")
+        self._columns, self._next, self._held = list(zip(*picked, strict=True)), stop, (start, stop, len(self._keys))
+
+    def _where(self, row: int) -> str:
+        assert self._held is not None
+        return f"row {row} (line {self._lines[row - self._held[0]]})"

@@ -1,0 +1,79 @@
+"""Each scored position's label, prediction, confidence and loss, written as one Parquet file."""
+
+from collections.abc import Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.errors import import_extra
+from onnxce.evaluation.data.batches import Source
+from onnxce.evaluation.model.measurements import prediction
+from onnxce.evaluation.model.scored import Scored
+from onnxce.evaluation.result import Result
+from onnxce.evaluation.running.checkpoint import companions
+from onnxce.evaluation.running.job import ShardResult
+from onnxce.evaluation.running.spool import Spool
+from onnxce.evaluation.running.state import State
+from onnxce.files import replacing
+
+# As they lie beside a checkpoint. The position is -1 where an example has only one.
+_RECORD = np.dtype(
+    {
+        "names": ["file", "row", "position", "label", "prediction", "confidence", "loss"],
+        "formats": ["<i4", "<i8", "<i8", "<i4", "<i4", "<f8", "<f8"],
+    }
+)
+_GROUP_ROWS = 2**16
+
+
+def predictions_of(scored: Scored, file: int) -> Array:
+    records = np.empty(scored.count, _RECORD)
+    examples, within = np.nonzero(scored.counts.reshape(len(scored.counts), -1))
+    positions = scored.batch.flat_positions(examples, within) if scored.counts.ndim > 1 else -1
+    columns = file, scored.batch.rows[examples], positions, scored.label, scored.of(prediction)
+    for name, values in zip(_RECORD.names or (), (*columns, scored.confidence, scored.loss), strict=True):
+        records[name] = values
+    return records
+
+
+class SavedPredictions:
+    def __init__(self, output: Path, checkpoint: Path | None, state: State, sources: Sequence[Source]) -> None:
+        self._output, self._state, self._sources = output, state, sources
+        self._arrow, self._parquet = (import_extra(name, "data") for name in ("pyarrow", "pyarrow.parquet"))
+        size, checksum = state.predictions
+        self.spool = Spool(output, checkpoint, checkpoint and companions(checkpoint).predictions, size)
+        self.spool.require(self.spool.checksum == checksum)
+
+    def append(self, shard: ShardResult) -> None:
+        for records in shard.predictions:
+            self.spool.append(records.tobytes())
+        self._state.predictions = self.spool.size, self.spool.checksum
+
+    def finish(self, result: Result) -> None:
+        with replacing(self._output) as scratch:
+            groups = (np.frombuffer(piece, _RECORD) for piece in self.spool.pieces(_GROUP_ROWS * _RECORD.itemsize))
+            first = next(groups)
+            has_positions = bool(first["position"][0] >= 0)
+            schema = self._table(first, has_positions, result.get("classes")).schema
+            with self._parquet.ParquetWriter(scratch, schema) as writer:
+                for records in chain([first], groups):
+                    writer.write_table(self._table(records, has_positions, result.get("classes")))
+
+    def _table(self, records: Array, has_positions: bool, classes: list[Any] | None) -> Any:
+        arrow, sources = self._arrow, self._sources
+        columns = {name: records[name] for name in _RECORD.names or () if has_positions or name != "position"}
+        columns["file"] = arrow.array([_in_utf8(source.name) for source in sources]).take(records["file"])
+        for name in ("label", "prediction") if classes else ():
+            columns[name] = arrow.array(classes).take(records[name])
+        if all(source.images for source in sources):
+            places = zip(records["file"].tolist(), records["row"].tolist(), strict=True)
+            columns["image"] = arrow.array(_in_utf8(sources[file].images[row]) for file, row in places)
+        return arrow.table(columns)
+
+
+def _in_utf8(name: str) -> str:
+    """A file's name may be any bytes."""
+    return name.encode(errors="backslashreplace").decode()

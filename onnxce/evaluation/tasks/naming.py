@@ -1,0 +1,74 @@
+"""Which classes an evaluation has, and their names in its result."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from onnxce.errors import InputError, note, warn
+from onnxce.evaluation.data.classes import Classes, ClassesLike
+from onnxce.evaluation.data.tables import Table, TableFormat
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.options import Setup
+from onnxce.evaluation.result import Result
+from onnxce.graph.builder import fixed
+
+# For each key of a record that holds a class's number, the key of its name.
+_NAME_KEYS = {
+    "class": "name",
+    "label": "label_name",
+    "prediction": "prediction_name",
+    "baseline_prediction": "baseline_prediction_name",
+}
+
+
+def classes_of(setup: Setup, given: ClassesLike | None) -> Classes | None:
+    """A quantised copy often lies apart from its original's files, so the baseline's classes serve too."""
+    if given is not None:
+        classes = Classes.given(given)
+        wanted = label_count(setup) or 2
+        if setup.scoring.loss.binary and len(classes.names) != wanted:
+            raise InputError(f"with --binary, this model needs {wanted} names in --classes, not {len(classes.names)}")
+        return classes
+    found = list(filter(None, map(_stated, dict.fromkeys(setup.models))))
+    ours, theirs = (
+        ([str(name).casefold() for name in each.names] for each in (found[0], found[-1])) if found else ([], [])
+    )
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        warn(f"the baseline has its classes in another order, so it cannot be compared: {found[-1]}, and {found[0]}")
+    return next(iter(found), None)
+
+
+def _stated(model: Model) -> Classes | None:
+    return Classes.stated(model.class_labels, "the model") if model.class_labels else Classes.beside(model.notes)
+
+
+def label_count(setup: Setup) -> int | None:
+    """Of a model that answers several yes-or-no questions about each example."""
+    shape = setup.model.declared_logits or ()
+    count = fixed(shape[1]) if setup.scoring.loss.binary and len(shape) == 2 else None
+    return None if count == 1 else count
+
+
+def by_value_or_by_place(format: TableFormat, tables: Callable[[TableFormat], Iterable[Table]]) -> TableFormat:
+    """Labels are the values that the model has for its classes, unless they can only be those classes' places."""
+    labels, classes = format.labels, format.labels.classes
+    if classes is None or not labels.by_value or labels.offset or classes.origin != "the model":
+        return format
+    values, places = [int(name) for name in classes.names], range(len(classes.names))
+    if all(table.labels.fit(values) for table in tables(format)):
+        return format
+    if not all(table.labels.fit(places) for table in tables(format)):
+        return format
+    note(f"the labels are not {classes}, so they are taken as their places, from 0")
+    return replace(format, labels=replace(labels, classes=replace(classes, are_values=False)))
+
+
+def name_classes(result: Result) -> None:
+    """Beside each class's number."""
+    names = result.get("classes")
+    for key in ("per_class", "confusion", "worst_rows", "disagreements") if names else ():
+        for record in (each for each in result.get(key) or () if isinstance(each, dict)):
+            record |= {
+                named: str(result["classes"][record[number]])
+                for number, named in _NAME_KEYS.items()
+                if number in record
+            }

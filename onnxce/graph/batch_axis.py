@@ -1,0 +1,50 @@
+"""Models whose batch is not the first axis, as a recurrent one that takes (time, batch, features)."""
+
+import re
+from collections.abc import Mapping
+from typing import TypeVar
+
+import onnx_ir as ir
+
+from onnxce.graph.builder import Builder, shape_of
+from onnxce.graph.model_files import opset_of
+from onnxce.loss import Dimension, Shape
+
+_Size = TypeVar("_Size")
+_USUAL_NAME = re.compile(r"(?i).*batch.*|b|bs|n|unk_+\d+")
+
+
+def batch_axis(shape: Shape | None, logits: Shape | None) -> int:
+    """The axis of an input that is named as a batch, or else the only one that the logits' rows follow."""
+    if not shape or _is_named_batch(shape[0]):
+        return 0
+    found = [axis for axis, size in enumerate(shape) if _is_named_batch(size)]
+    if not found and logits is not None and len(logits) == 2 and shape[0] not in (None, 1):
+        # A stale output says 1, and so may a channel axis.
+        is_telling = isinstance(logits[0], str) or (len(shape) > 2 and not _USUAL_NAME.fullmatch(str(shape[0])))
+        found = [axis for axis, size in enumerate(shape) if size == logits[0] and size is not None and is_telling]
+    return found[0] if len(found) == 1 else 0
+
+
+def _is_named_batch(size: Dimension) -> bool:
+    return isinstance(size, str) and "batch" in size.lower()
+
+
+def axis_first(shape: tuple[_Size, ...], axis: int) -> tuple[_Size, ...]:
+    return (shape[axis], *shape[:axis], *shape[axis + 1 :])
+
+
+def put_batch_first(model: ir.Model, axes: Mapping[str, int], logits: ir.Value, logits_axis: int) -> ir.Value:
+    """Make these inputs take their batch first. Returns the logits with theirs first."""
+    graph, op = model.graph, Builder(model.graph, opset_of(model), "onnxce/batch_first/")
+    for place, value in enumerate(list(graph.inputs)):
+        if axis := axes.get(str(value.name)):
+            name, shape = value.name, shape_of(value)
+            given = ir.Value(name=op.unique("given"), type=value.type, shape=ir.Shape(axis_first(shape, axis)))
+            order = [*range(1, axis + 1), 0, *range(axis + 1, len(shape))]
+            moved = op.before(graph[0]).Transpose(given, perm=order)
+            value.replace_all_uses_with(moved)
+            graph.inputs[place], given.name = given, name
+    if not logits_axis:
+        return logits
+    return op.Transpose(logits, perm=list(axis_first(tuple(range(len(shape_of(logits)))), logits_axis)))

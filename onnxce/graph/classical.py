@@ -1,0 +1,71 @@
+"""Models of the ai.onnx.ml domain, as scikit-learn's converter writes them: their ZipMap, and their classes."""
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.errors import note
+from onnxce.graph.builder import operand
+from onnxce.graph.host import origin
+
+ClassLabels = list[int] | list[str]
+
+ZIPPED = "onnxce.zipped"  # In a model's `meta`: the classes of each output that was a ZipMap's.
+
+_DOMAIN = "ai.onnx.ml"
+_CLASSIFIERS = ("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
+
+
+def unzip(graph: onnx.GraphProto) -> dict[str, ClassLabels]:
+    """Let each ZipMap pass its matrix on, since onnx-ir cannot read a list of dictionaries. Returns their classes."""
+    found = {}
+    for node in (node for node in graph.node if (node.domain, node.op_type) == (_DOMAIN, "ZipMap")):
+        found[node.output[0]] = classes = _stated(node)
+        node.domain, node.op_type = "", "Identity"
+        del node.attribute[:]
+        for value in (value for value in (*graph.output, *graph.value_info) if value.name == node.output[0]):
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, [None, len(classes)]))
+    return found
+
+
+def note_if_unzipped(model: ir.Model) -> None:
+    """Before a changed model is handed to its user."""
+    for name in model.meta.get(ZIPPED, ()):
+        note(f"the output {name!r} is now a matrix, not a ZipMap's list of dictionaries")
+
+
+def is_classical(model: ir.Model) -> bool:
+    return bool(model.meta.get(ZIPPED)) or any(node.domain == _DOMAIN for node in model.graph)
+
+
+def class_labels(model: ir.Model) -> ClassLabels | None:
+    """What the columns of the scores stand for. An ensemble's members may number them anew, so its own label leads."""
+    makers = [origin(model, value, (*_CLASSIFIERS, "ArrayFeatureExtractor")) for value in _label_outputs(model)]
+    classifiers = [node for node in model.graph if node.op_type in _CLASSIFIERS]
+    found = [
+        *map(_of_node, filter(None, makers)),
+        *model.meta.get(ZIPPED, {}).values(),
+        *map(_of_node, classifiers if len(classifiers) == 1 else ()),
+    ]
+    return next(filter(None, found), None)
+
+
+def _label_outputs(model: ir.Model) -> list[ir.Value]:
+    return [value for value in model.graph.outputs if value.dtype is not None and not value.dtype.is_floating_point()]
+
+
+def _of_node(node: ir.Node) -> ClassLabels:
+    if node.op_type in _CLASSIFIERS:
+        return _stated(ir.serde.serialize_node(node))
+    table = ir.convenience.get_const_tensor(operand(node))
+    if table is None:
+        return []
+    if table.dtype == ir.DataType.STRING:
+        return [each.decode(errors="replace") for each in table.numpy().ravel().tolist()]
+    return [int(each) for each in table.numpy().ravel()]
+
+
+def _stated(node: onnx.NodeProto) -> ClassLabels:
+    for attribute in node.attribute:
+        if attribute.name.startswith("classlabels_") and (attribute.ints or attribute.strings):
+            return list(attribute.ints) or [each.decode(errors="replace") for each in attribute.strings]
+    return []
