@@ -46,7 +46,7 @@ def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]])
 
     table = Table(box=None, show_header=headings is not None, pad_edge=False)
     for heading in headings or ():
-        table.add_column(heading, overflow="fold")
+        table.add_column(Text(plain(heading)), overflow="fold")
     for row in rows:
         table.add_row(*(Text(plain(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 400, color_system=None)

@@ -49,9 +49,10 @@ def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: st
         return
     sections = [*_warnings(result), _Section("Figures", rows=figures.headline(result))]
     shown = [key for key in _SECTIONS if key in result and _BETTER_SHOWN_BY.get(key) not in result]
+    sections += [_SECTIONS[key](result[key]) for key in shown if key == "reliability"]
     for title, note, headings, rows in class_tables(result, _MOST_CLASSES, _WIDEST_MATRIX):
         sections.append(_Section(title, note and f"{note[0].upper()}{note[1:]}.", "", headings, rows))
-    sections += [_SECTIONS[key](result[key]) for key in shown]
+    sections += [_SECTIONS[key](result[key]) for key in shown if key != "reliability"]
     _write(path, "Perplexity" if "perplexity" in result else "Evaluation", subject, sections)
 
 

@@ -161,7 +161,7 @@ def changed(name, row, value):
         (changed("pixels", 303, 1e300), ["row 303", "float32 cannot hold"]),
         (changed("label", slice(None), -100), ["nothing was scored"]),
         ({name: array[:0] for name, array in DATA.items()}, ["nothing was scored"]),
-        ({"image": DATA["pixels"], "label": DATA["label"]}, ["'pixels'", "'image'"]),
+        ({"a": DATA["pixels"], "b": DATA["pixels"], "label": DATA["label"]}, ["'pixels'", "'b'", "--column"]),
         (DATA | {"labels": DATA["label"]}, ["could each be"]),
         (DATA | {"label": DATA["label"][:10]}, ["(360, 64)", "(10,)"]),
         (DATA | {"label": np.eye(10)[DATA["label"]]}, ["--soft-label"]),
@@ -197,11 +197,13 @@ def test_an_impossible_label_gives_infinity_and_valid_json(cli, tmp_path):
 
 
 @pytest.mark.parametrize("fuse", [True, False])
-def test_a_stale_class_count_is_an_error(fuse):
-    model = classifier()
+def test_a_stale_class_count_gives_way_to_what_the_model_returns(fuse):
+    model, data, loss = classifier(), {"x": np.ones((3, 6)), "label": [0, 1, 2]}, Loss(label_smoothing=0.3)
+    want = onnxce.evaluate(model, data, loss).loss
     model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 7
-    with pytest.raises(onnxce.InputError, match=r"shape \(3, 5\), not the expected \(3, 7\)"):
-        onnxce.evaluate(model, {"x": np.ones((3, 6)), "label": [0, 1, 2]}, Loss(label_smoothing=0.3), fuse=fuse)
+    assert_close(onnxce.evaluate(model, data, loss, fuse=fuse).loss, want)
+    with pytest.raises(onnxce.InputError, match=r"label 6 at row 2 is outside \[0, 5\)"):
+        onnxce.evaluate(model, data | {"label": [0, 1, 6]}, loss, fuse=fuse)
 
 
 def test_batches_of_many_lengths_but_one_class_count():

@@ -39,7 +39,7 @@ def test_pages_are_self_contained_and_text_stays_text(pages):
     comparison = ["Distribution of KL", "Where the models disagree most"]
     sections = {
         "verify": ["Lowerings", "Error against tolerance", "sce", "nll", "primitive"],
-        "eval": ["Figures", "Reliability", "Classes", "Worst rows", *comparison],
+        "eval": ["Warnings", "Figures", "Reliability", "Classes", "Confusion", "Worst rows", *comparison],
         "perplexity": ["Figures", "Loss by position", "Hardest passages", *comparison],
     }
     for name, page in pages.items():

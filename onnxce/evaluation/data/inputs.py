@@ -62,8 +62,6 @@ def plan_inputs(
         raise InputError(f"the column {clash[0]!r} holds the labels, so it cannot be an input too")
     for specs in models:
         _add(plan, specs, available, labels, chosen, open)
-    if unused := [name for name in chosen if name not in {column.name for column in plan.columns}]:
-        raise InputError(f"column {unused[0]!r} was given, but the model's inputs {list(plan.specs)} go by name")
     return plan
 
 
@@ -90,6 +88,8 @@ def _add(
             plan.fed.setdefault(name, _lone(name, specs[name], others, open))
             if not (chosen or isinstance(plan.fed[name][0].stored, ImageFiles)):
                 plan.notes.append(f"the input {name!r} is {brief(others[0] if len(others) == 1 else list(others))}")
+    elif chosen:
+        raise InputError(f"column {chosen[0]!r} was given, but the model's inputs {needed} go by name")
     else:
         for name in (name for name in needed if name not in found):
             match_name(available, [name], f"the model's input {name!r}")

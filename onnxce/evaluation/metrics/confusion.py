@@ -87,7 +87,7 @@ class Chance(Metric):
                 return
         # Guesses with the model's own frequencies. Where one class is nearly all the data, good models do no better.
         chance = float(labels @ predictions) if labels.max() < 0.9 else 1 / len(labels)
-        if not _beats(right, count, chance) and (result.get("auroc") or 0) < 0.7:
+        if not _beats(right, count, chance) and (result.get("auroc") or 0) < 0.7 and not result["findings"]:
             yield (
                 f"accuracy is {right / count:.1%}, no better than chance ({chance or 1 / len(labels):.1%}); check the "
                 "order of the classes (--classes, --label-offset), of the columns (--column), and how the inputs are "

@@ -50,7 +50,10 @@ class Metric(ABC):
         """The result's keys. At least one position has counted."""
 
     def warnings(self, result: Mapping[str, Any]) -> Iterable[str]:
-        """Of a result that is right as defined, but is unlikely to be what was meant."""
+        """Of a result that is right as defined, but is unlikely to be what was meant.
+
+        It has the key `findings` too, with the kinds of warning that the run's trials gave.
+        """
         return ()
 
     def state(self) -> dict[str, Any]:

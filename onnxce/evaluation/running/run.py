@@ -111,7 +111,9 @@ def _result(task: Task, state: State, seconds: float, resumed: int) -> Result:
     figures = metrics.compute(names)
     result = Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
     for metric in metrics:
-        for message in metric.warnings(result):
+        for message in metric.warnings(
+            result | {"findings": [kind for kind in state.findings if not kind.startswith(NOTE)]}
+        ):
             warn(message)
     if task.setup.wants_trial and not state.has_trial:
         warn("the model is unchecked: its checkpoint was finished without a batch on the CPU; run it from the start")

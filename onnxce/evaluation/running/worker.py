@@ -94,7 +94,11 @@ class Worker:
         with blaming(shard.name):
             scored = self._pair.score(batch, shard.name, shard.may_try)
             kept.findings.update(batch.findings)
-            for kind, message in self._behaviour(scored) if shard.is_first and job.tries_behaviour else ():
+            # A device that is already found wrong would make any trial blame the model.
+            is_trusted = not any(each and each.finding for each in (scored, scored.baseline))
+            for kind, message in (
+                self._behaviour(scored) if shard.is_first and job.tries_behaviour and is_trusted else ()
+            ):
                 kept.findings.setdefault(kind, message)
         if job.keep_losses:
             kept.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))

@@ -1,0 +1,146 @@
+"""Text and rows of tokens: each example's figures are those that it gets alone and unpadded."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import onnxce
+from tests.classifiers import (
+    WORDS,
+    assert_figures,
+    encoded,
+    encoder,
+    id2label,
+    losses,
+    save_word_tokenizer,
+    write_json_lines,
+    write_lines,
+)
+from tests.support import assert_close, require
+
+RANDOM = np.random.default_rng(1)
+ROWS = [RANDOM.integers(4, len(WORDS), length) for length in RANDOM.integers(1, 8, 40)]
+TEXTS = [" ".join(WORDS[token] for token in row) for row in ROWS]
+LOGITS = np.array([encoded([2, *row, 3]) for row in ROWS])
+LABEL = np.where(np.arange(40) % 5, LOGITS.argmax(1), 1)
+BY_TOKEN = [encoded(row, pooled=False) for row in ROWS]
+TAGS = [np.where(np.arange(len(each)) % 3, each.argmax(1), 2) for each in BY_TOKEN]
+
+
+@pytest.fixture
+def reviews(cli):
+    save_word_tokenizer(".")
+    rows = (f"{number},{text},{label}" for number, (text, label) in enumerate(zip(TEXTS, LABEL, strict=True)))
+    return write_lines("d.csv", ["idx,sentence,label", *rows])
+
+
+@pytest.mark.parametrize("length", ["sequence", 12])
+def test_text_is_tokenised_by_the_tokenizer_one_folder_up(cli, reviews, length):
+    outcome = cli("eval", encoder("onnx/m.onnx", length=length), reviews, "--column", "sentence", "--json")
+    assert_figures(outcome.json, LOGITS, LABEL)
+    assert outcome.err == "" and all(each["text"] == TEXTS[each["row"]] for each in outcome.json["worst_rows"])
+    assert outcome.json["worst_rows"][0]["text"] in cli("eval", "onnx/m.onnx", reviews, "--column", "sentence").out
+    assert cli("eval", "onnx/m.onnx", reviews).refused("'idx', 'sentence'", "--column")
+    assert cli("eval", encoder("other/m.onnx"), reviews, "--column", "sentence").refused("--tokenizer")
+
+
+def test_a_static_target_pads_every_batch_alike(cli, reviews):
+    require("qnn")
+    arguments = ["--column", "sentence", "--provider", "qnn", "--allow-fallback", "--json"]
+    result = cli("eval", encoder("m.onnx"), reviews, *arguments).json
+    assert result["warnings"] == [] and result["loss"] == pytest.approx(losses(LOGITS, LABEL).mean(), rel=1e-2)
+
+
+def test_the_text_column_is_found_where_it_is_certain(cli, reviews):
+    write_json_lines("named.jsonl", id=range(40), Text=TEXTS, label=LABEL)
+    pq.write_table(pa.table({"review": TEXTS, "label": LABEL}), "lone.parquet")
+    write_lines("quotes.tsv", ["review\tlabel", '"good" "film\t0', "bad\t1"])
+    for name in ("named.jsonl", "lone.parquet"):
+        assert_figures(cli("eval", encoder("m.onnx"), name, "--json").json, LOGITS, LABEL)
+    want = [encoded([2, 1, 4, 1, 1, 6, 3]), encoded([2, 5, 3])]
+    assert_figures(cli("eval", "m.onnx", "quotes.tsv", "--json").json, want, [0, 1])
+    write_json_lines("gap.jsonl", text=["good", None], label=[0, 1])
+    assert cli("eval", "m.onnx", "gap.jsonl").refused("'text'", "None", "row 1", "not text")
+
+
+def test_pairs_and_cut_texts(cli, reviews):
+    encoder("m.onnx", max_position_embeddings=6)
+    outcome = cli("eval", "m.onnx", reviews, "--column", "sentence", "--json", "--no-check")
+    assert_figures(outcome.json, [encoded([2, *row[:4], 3]) for row in ROWS], LABEL)
+    cut = sum(len(row) > 4 for row in ROWS)
+    assert outcome.json["truncated"] == cut and f"{cut} of the texts were cut to the model's 6 tokens" in outcome.err
+    write_json_lines("pairs.jsonl", a=["good", "not very good film"], b=["bad", "dull"], label=[0, 1])
+    result = cli("eval", "m.onnx", "pairs.jsonl", "--column", "a,b", "--json").json
+    want = [encoded([2, 4, 3, 5, 3], [0, 0, 0, 1, 1]), encoded([2, 8, 7, 3, 9, 3], [0, 0, 0, 0, 1, 1])]
+    assert_figures(result, want, [0, 1])
+    assert result["truncated"] == 1
+
+
+def test_a_model_that_counts_positions_from_its_pad_token(cli, reviews):
+    encoder("m.onnx", model_type="roberta", pad_token_id=1, max_position_embeddings=12)
+    result = cli("eval", "m.onnx", reviews, "--column", "sentence", "--json").json
+    assert_figures(result, [encoded([2, *row, 3], first_position=2) for row in ROWS], LABEL)
+    assert result["max_tokens"] == 10
+
+
+@pytest.mark.parametrize("length", ["sequence", 9])
+@pytest.mark.parametrize("size", [1, 3, 64])
+def test_unpadded_rows_with_a_label_for_each_token(cli, length, size):
+    model = encoder("m.onnx", pooled=False, length=length, id2label=id2label(["O", "B-PER", "I-PER"]))
+    pq.write_table(pa.table({"input_ids": ROWS, "labels": TAGS, "words": TEXTS}), "d.parquet", row_group_size=7)
+    names = [np.array(["o", "B-PER", "I-PER"])[tags] for tags in TAGS]
+    write_json_lines("d.jsonl", input_ids=ROWS, attention_mask=[[1] * len(row) for row in ROWS], labels=names)
+    logits, label = np.concatenate(BY_TOKEN), np.concatenate(TAGS)
+    for data in ("d.parquet", "d.jsonl", {"input_ids": ROWS, "labels": [each.tolist() for each in TAGS]}):
+        result = onnxce.evaluate(model, data, batch_size=size, save_rows="rows.npy")
+        assert_figures(result, logits, label)
+        assert_close(np.load("rows.npy"), losses(logits, label))
+        assert result.warnings == []
+
+
+def test_padding_never_hides_rows_that_do_not_match(cli):
+    encoder("m.onnx", pooled=False, length=5)
+    for columns, words in (
+        ({"labels": [[0, 1, 2], [0]]}, ["'labels' has 1 values at row 1", "input has 2"]),
+        ({"attention_mask": [[1, 1, 1], [1]]}, ["'attention_mask' has 1 values at row 1"]),
+        ({"input_ids": [[4] * 3, [4] * 6]}, ["6 values at row 1", "takes 5"]),
+        ({"input_ids": [[4] * 3, []]}, ["empty list", "row 1"]),
+    ):
+        pq.write_table(pa.table({"input_ids": [[4] * 3, [4] * 2], "labels": [[0] * 3, [0] * 2]} | columns), "d.parquet")
+        assert cli("eval", "m.onnx", "d.parquet").refused(*words)
+
+
+def test_rows_that_came_padded(cli):
+    ids, tags = (np.array([np.pad(row, (0, 10 - len(row))) for row in rows]) for rows in (ROWS, TAGS))
+    np.savez("bare.npz", input_ids=ids, labels=tags)
+    np.savez("masked.npz", input_ids=ids, attention_mask=ids > 0, labels=tags)
+    assert "pad_token_id" in cli("eval", encoder("m.onnx", pooled=False), "bare.npz", "--json").json["warnings"][0]
+    for name in ("masked.npz", "bare.npz"):
+        outcome = cli("eval", encoder("m.onnx", pooled=False, pad_token_id=0), name, "--json")
+        assert_figures(outcome.json, np.concatenate(BY_TOKEN), np.concatenate(TAGS))
+        assert outcome.err == "note: labels do not count where attention_mask is 0\n"
+    shifted = cli("eval", "m.onnx", "masked.npz", "--shift", "--json").json
+    assert_figures(shifted, np.concatenate([each[:-1] for each in BY_TOKEN]), np.concatenate([t[1:] for t in TAGS]))
+
+
+def test_a_model_that_padding_changes(cli, reviews):
+    arguments = ["eval", encoder("m.onnx", masked=False), reviews, "--column", "sentence", "--json"]
+    (warning,) = cli(*arguments).json["warnings"]
+    assert "padding changes its answers; use --batch-size 1" in warning
+    alone = cli(*arguments, "--batch-size", 1).json
+    assert_figures(alone, LOGITS, LABEL)
+    assert alone["warnings"] == []
+    encoder("m.onnx", masked=False, length=12)
+    assert "no attention_mask" in cli(*arguments).json["warnings"][0]
+
+
+def test_a_checkpoint_knows_how_the_text_was_cut(cli, reviews):
+    arguments = ["eval", encoder("m.onnx"), reviews, "--column", "sentence", "--checkpoint", "state", "--json"]
+    first = cli(*arguments, "--workers", 2, "--batch-size", 2).json
+    assert_figures(first, LOGITS, LABEL)
+    assert cli(*arguments).json["resumed_rows"] == 40
+    Path("config.json").write_text('{"max_position_embeddings": 6}')
+    assert cli(*arguments).refused("another tokens")
