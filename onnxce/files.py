@@ -3,7 +3,7 @@
 import os
 import tomllib
 import uuid
-from collections import deque
+from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -46,35 +46,33 @@ def refuse_lfs_pointer(file: Path) -> None:
 
 
 class Snapshot:
-    """How some files stood before they were read."""
+    """How some files stood before they were read. It is small enough for a million images."""
 
-    def __init__(self, files: Iterable[Path] = ()) -> None:
-        self._stamps: dict[Path, object] = {}
+    def __init__(self, files: Iterable[PathLike] = ()) -> None:
+        self.files: list[str] = []
+        self._stamps, self._next = array("q"), 0
         self.add(files)
 
-    def add(self, files: Iterable[Path]) -> None:
-        self._stamps |= {file: _stamp(file) for file in files}
-        self._turns = deque(self._stamps)
-
-    @property
-    def files(self) -> list[Path]:
-        return list(self._stamps)
+    def add(self, files: Iterable[PathLike]) -> None:
+        for file in (os.fspath(each) for each in files):
+            self.files.append(file)
+            self._stamps.append(_stamp(file))
 
     def require_unchanged(self, most: int | None = None) -> None:
         """Of more files than `most`, each call checks the next so many."""
-        for _ in range(min(most or len(self._turns), len(self._turns))):
-            file = self._turns[0]
-            self._turns.rotate(-1)
-            if _stamp(file) != self._stamps[file]:
+        for _ in self.files[:most]:
+            file, stamp = self.files[self._next], self._stamps[self._next]
+            self._next = (self._next + 1) % len(self.files)
+            if _stamp(file) != stamp:
                 raise InputError(f"{file} changed during the run, so the figures would mix two versions of it")
 
 
-def _stamp(file: Path) -> object:
+def _stamp(file: str) -> int:
     try:
-        status = file.stat()
+        status = os.stat(file)
     except OSError:
-        return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+        return 0
+    return hash((status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
 
 
 def read_toml(path: PathLike) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Real exports, made by models/make_classifiers.py, on data as people hold it, against the libraries that they came from."""
+"""Real exports, made by models/make_classifiers.py, against the libraries that they came from."""
 
 import csv
 import json

@@ -120,7 +120,7 @@ def _columns(dialect: _Dialect, resources: ExitStack) -> Openers:
                 yield line, cells
 
     def pick(_: int, cells: list[str], places: Sequence[Any]) -> list[str]:
-        return [cells[place].strip() for place in places]
+        return list(map(str.strip, map(cells.__getitem__, places)))
 
     file = RowFile(rows, pick, resources)
     return {name: partial(file.column, place) for place, name in enumerate(names) if name}

@@ -17,7 +17,8 @@ from onnxce.npy_files import Openers, StoredArray
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
 _KIND = "a Parquet file"
-_PIECE_ROWS, _PIECE_VALUES = 64, 2**16
+_PIECE_ROWS, _PIECE_VALUES = 64, 2**17
+_TEXT_WIDTH = 256
 
 
 def open_parquet(path: Path, resources: ExitStack) -> Any:
@@ -32,7 +33,8 @@ def open_parquet(path: Path, resources: ExitStack) -> Any:
 
 def read_parquet(path: Path, resources: ExitStack) -> Openers:
     file = open_parquet(path, resources)
-    return {name: Column(path, file, name).stored for name in file.schema_arrow.names}
+    widths: dict[str, int] = {}
+    return {field.name: Column(path, file, field, widths).stored for field in file.schema_arrow}
 
 
 def pieces(path: Path, file: Any, column: str, first_group: int = 0, rows: int = _PIECE_ROWS) -> Iterator[Any]:
@@ -44,25 +46,26 @@ def pieces(path: Path, file: Any, column: str, first_group: int = 0, rows: int =
 
 
 class Column:
-    """Reads ranges of rows. Going forward continues the stream; any other range starts at its row group."""
+    """Reads ranges of rows. Going forward continues the stream; any other range starts at its row group.
+
+    pyarrow has one size of piece for all of a file's streams, so it follows from the `widths` of all open columns.
+    """
 
     _piece: Any
     _piece_start: int
 
-    def __init__(self, path: Path, file: Any, name: str) -> None:
-        self._path, self._file, self._name = path, file, name
-        sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-        self._group_starts = np.cumsum([0, *sizes])
-        self._piece_rows = _PIECE_ROWS
-        self._restart(0)
+    def __init__(self, path: Path, file: Any, field: Any, widths: dict[str, int]) -> None:
+        self._path, self._file, self._name, self._type, self._widths = path, file, field.name, field.type, widths
 
     def stored(self) -> StoredArray:
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        self._group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
+        self._restart(0)
         length = int(self._group_starts[-1])
         first = self.rows(0, 1) if length else np.empty(0)
-        self._piece_rows = max(_PIECE_VALUES // max(first.size, 1), _PIECE_ROWS)
+        self._widths[self._name] = max(first.size, 1) * (_TEXT_WIDTH if first.dtype == object else 1)
         self._restart(0)
-        kind = self._file.schema_arrow.field(self._name).type
-        may_vary = first.ndim > 1 and not (hasattr(kind, "list_size") or hasattr(kind, "storage_type"))
+        may_vary = first.ndim > 1 and not (hasattr(self._type, "list_size") or hasattr(self._type, "storage_type"))
         return StoredArray((length, *first.shape[1:]), first.dtype, self.rows, may_vary)
 
     def rows(self, start: int, stop: int) -> Array:
@@ -83,9 +86,13 @@ class Column:
         return np.fromiter((row for part in parts for row in part), object)
 
     def _restart(self, group: int) -> None:
-        self._pieces = pieces(self._path, self._file, self._name, group, self._piece_rows)
+        self._pieces = self._stream(group)
         self._piece = ()
         self._piece_start = int(self._group_starts[group])
+
+    def _stream(self, group: int) -> Iterator[Any]:
+        rows = _PIECE_VALUES // sum(self._widths.values()) if self._name in self._widths else 0
+        yield from pieces(self._path, self._file, self._name, group, max(rows, _PIECE_ROWS))
 
     def _to_numpy(self, values: Any, first_row: int) -> Array | list[Array]:
         whole, shape = values, [len(values)]

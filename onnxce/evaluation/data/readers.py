@@ -1,6 +1,7 @@
 """The kinds of file and folder that hold labelled data, each with its reader."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from onnxce.evaluation.data.json_lines import JSON_LINES_SUFFIXES, read_json_lin
 from onnxce.evaluation.data.parquet import PARQUET_SUFFIXES, read_parquet
 from onnxce.evaluation.data.rows import suffix_of
 from onnxce.evaluation.data.safetensors import read_safetensors
-from onnxce.files import reading
+from onnxce.files import PathLike, reading
 from onnxce.npy_files import Openers, open_npy, open_npz
 
 # Names a file's arrays without reading them. What it opens, it leaves to the ExitStack to close.
@@ -84,11 +85,11 @@ def _is_of_split(shard: Path, split: str) -> bool:
     return any(part.lower().replace(".", "-").replace("_", "-").split("-")[0] == split for part in shard.parts)
 
 
-def files_of(source: object) -> list[Path]:
+def files_of(source: object) -> Sequence[PathLike]:
     """The files that a source of data is made of; none for arrays in memory."""
     if not isinstance(source, Path):
         return []
     if not source.is_dir():
         return [source]
     arrays, shards, images = contents_of(source)
-    return [*arrays, *shards, *(source / name for name in (images.images if images else ()))]
+    return [*arrays, *shards, *(os.path.join(source, name) for name in (images.images if images else ()))]

@@ -46,7 +46,7 @@ def _names_in(folder: Source) -> list[str] | str:
     """They say what its files are: which arrays, or images of which classes."""
     if folder.images:
         return hashlib.sha256(json.dumps(folder.images).encode()).hexdigest()
-    return [file.name for file in folder.snapshot.files]
+    return [Path(file).name for file in folder.snapshot.files]
 
 
 def _settings(provider: Provider) -> list[Any]:
@@ -62,10 +62,10 @@ def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]
     return [key for key in keys if key not in settled and stored.get(key) != ours.get(key)]
 
 
-def _digest(files: Iterable[Path]) -> str:
+def _digest(files: Iterable[str]) -> str:
     """Of contents and order, not of paths, so that a job can move to another machine."""
     combined = hashlib.sha256()
     for path in files:
-        with path.open("rb") as file:
+        with open(path, "rb") as file:
             combined.update(hashlib.file_digest(file, "sha256").digest())
     return combined.hexdigest()

@@ -19,7 +19,7 @@ from onnxce.files import check_outputs
 _Saved = SavedLosses | SavedPredictions
 
 
-def check_output_files(options: Options, inputs: list[Path]) -> None:
+def check_output_files(options: Options, inputs: list[str]) -> None:
     rows, predictions, checkpoint = options.save_rows, options.save_predictions, options.checkpoint
     if rows is not None and Path(rows).suffix.lower() != ".npy":
         raise InputError(f"rows are saved as a NumPy array, so the name must end in .npy, not {rows}")

@@ -170,7 +170,8 @@ def usual_batch_size(table: Table) -> int:
 
 def _suitable_batch_size(setup: Setup, table: Table) -> int:
     example_bytes, labels, size = max(table.example_bytes, 1), max(table.labels_an_example, 1), usual_batch_size(table)
-    if setup.can_regroup and not table.plan.text and all(model.is_small and model.width for model in setup.models):
+    is_prepared = table.plan.text or table.images  # One by one, which a larger batch makes no quicker.
+    if setup.can_regroup and not is_prepared and all(model.is_small and model.width for model in setup.models):
         width = sum(model.width or 0 for model in setup.models)
         return max(size, min(_BATCH_BYTES // (example_bytes + 4 * width), _GROWN_LABELS // labels))
     return size
