@@ -1,5 +1,6 @@
 """The docs' Python blocks, TOML blocks and `onnxce` command lines run."""
 
+import json
 import re
 import shlex
 from importlib.util import find_spec
@@ -7,8 +8,9 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+from tests import classifiers
 from tests.support import DIGITS, ROOT, availability, require
-from tests.tiny_models import embedded_and_normalised, language_model, save, save_tokenizer
+from tests.tiny_models import build, embedded_and_normalised, language_model, node, save, save_tokenizer, tensor
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -30,13 +32,35 @@ def example_files(cli, tmp_path):
     np.savez("bert.npz", **data)
     np.save("tokens.npy", np.arange(99))
 
+    save(classifiers.classical(classifiers.SPECIES), tmp_path / "iris.onnx")
+    header, *rows = classifiers.csv_lines()
+    classifiers.write_lines("iris.csv", [header.replace("label", "species"), *rows])
+    classifiers.save_word_tokenizer(classifiers.encoder("sst2/model.onnx").parent)
+    classifiers.write_lines("reviews.csv", ["sentence,label", "very good film,1", "dull,0"])
+    if find_spec("transformers"):
+        save_photos(tmp_path)
+
+
+def save_photos(folder):
+    from PIL import Image
+
+    nodes = [node("ReduceMean", "pixels", "logits", axes=[2, 3], keepdims=0)]
+    model = build(nodes, [tensor("pixels", "f4", ["n", 3, 224, 224])], [tensor("logits", "f4", ["n", 3])], {})
+    save(model, folder / "resnet" / "model.onnx")
+    colours = ["red", "green", "blue"]
+    (folder / "resnet" / "config.json").write_text(json.dumps({"id2label": classifiers.id2label(colours)}))
+    (folder / "resnet" / "preprocessor_config.json").write_text('{"image_processor_type": "ViTImageProcessor"}')
+    for colour in colours:
+        (folder / "photos" / colour).mkdir(parents=True)
+        Image.new("RGB", (8, 8), colour).save(folder / "photos" / colour / "plain.png")
+
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_examples(page, cli, example_files, tmp_path):
-    names, ran, needs_qnn, needs_torch = {}, 0, False, False
+    names, ran, needs_qnn, needs_extra = {}, 0, False, False
     for language, code in blocks(page):
         if re.search(r"import torch|torch_model", code) and not find_spec("torch"):
-            needs_torch = True
+            needs_extra = True
             continue
         if 'provider="qnn"' in code and not availability("qnn").available:
             needs_qnn = True
@@ -50,13 +74,16 @@ def test_examples(page, cli, example_files, tmp_path):
             if "--provider qnn" in line and not availability("qnn").available:
                 needs_qnn = True
                 continue
+            if "photos/" in line and not find_spec("transformers"):
+                needs_extra = True
+                continue
             outcome = cli(*arguments)
             assert outcome.status == (1 if "exits with 1" in line else 0), (line, outcome)
             ran += 1
     if needs_qnn:  # Only now, so that all else on the page has run.
         require("qnn")
-    if needs_torch:
-        pytest.skip("some of these examples need PyTorch")
+    if needs_extra:
+        pytest.skip("some of these examples need PyTorch or transformers")
     assert ran
 
 

@@ -26,10 +26,6 @@ class SideFiles:
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key not in ("tokenizer", "preprocessor")}
 
-    @property
-    def has_given_tokenizer(self) -> bool:
-        return self._given_tokenizer is not None
-
     @cached_property
     def tokenizer(self) -> Tokenizer:
         self._given_tokenizer = path = locate_tokenizer(self._given_tokenizer, self._notes).absolute()
