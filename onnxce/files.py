@@ -50,7 +50,7 @@ class Snapshot:
 
     def __init__(self, files: Iterable[PathLike] = ()) -> None:
         self.files: list[str] = []
-        self._stamps, self._next = array("q"), 0
+        self._stamps = array("q")
         self.add(files)
 
     def add(self, files: Iterable[PathLike]) -> None:
@@ -58,11 +58,8 @@ class Snapshot:
             self.files.append(file)
             self._stamps.append(_stamp(file))
 
-    def require_unchanged(self, most: int | None = None) -> None:
-        """Of more files than `most`, each call checks the next so many."""
-        for _ in self.files[:most]:
-            file, stamp = self.files[self._next], self._stamps[self._next]
-            self._next = (self._next + 1) % len(self.files)
+    def require_unchanged(self, which: slice = slice(None)) -> None:
+        for file, stamp in zip(self.files[which], self._stamps[which], strict=True):
             if _stamp(file) != stamp:
                 raise InputError(f"{file} changed during the run, so the figures would mix two versions of it")
 

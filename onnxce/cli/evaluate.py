@@ -25,6 +25,9 @@ def run(
     classes: Annotated[str | None, text("The classes in the model's order: a,b,c or a file.", "LIST")] = None,
     label_offset: Annotated[int, text("Add this to every label that is not ignored.", "N")] = 0,
     upsample: Annotated[bool, Option("--upsample", help="Enlarge segmentation logits to the mask.")] = False,
+    batch_axis: Annotated[
+        int | None, text("The axis along which the examples lie, where that is unclear.", "N")
+    ] = None,
     shift: Shift = False,
     scoring: ScoringFlags,
     loss: RowLossFlags,
@@ -35,5 +38,5 @@ def run(
     from onnxce.loss import Loss
 
     job = partial(evaluate, data=data, loss=Loss(**loss.given()), label=label, shift=shift, upsample=upsample)
-    job = partial(job, column=column, tokenizer=tokenizer, preprocessor=preprocessor)
+    job = partial(job, column=column, tokenizer=tokenizer, preprocessor=preprocessor, batch_axis=batch_axis)
     scoring.run(partial(job, classes=classes, label_offset=label_offset), model, data)

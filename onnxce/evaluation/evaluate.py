@@ -43,6 +43,7 @@ def evaluate(
     classes: ClassesLike | None = None,
     label_offset: int = 0,
     upsample: bool = False,
+    batch_axis: int | None = None,
     **options: Any,
 ) -> Result:
     """Stream labelled data through a model, with the loss inside the graph.
@@ -60,6 +61,7 @@ def evaluate(
         classes: The classes in the model's order, or a file with one in each line; by default the model's own.
         label_offset: Added to every label that is not ignored.
         upsample: Enlarge segmentation logits to the size of the labels, bilinearly.
+        batch_axis: The axis along which arrays have their examples, and the model too if it names none.
         options: `provider`, `baseline`, `baseline_provider`, `batch_size`, `top_k`, `logits`, `baseline_logits`,
             `target`, `fuse`, `check`, `strict`, `save_rows`, `save_predictions`, `workers`, `scheduler`,
             `checkpoint` and `progress`; docs/evaluation.md explains them.
@@ -67,7 +69,8 @@ def evaluate(
     chosen, loss = from_keywords(Options, options), _checked(Loss() if loss is None else loss)
     if whole_number("label_offset", label_offset, -_MOST_OFFSET, _MOST_OFFSET) and loss.soft_label:
         raise InputError(f"label_offset {label_offset} moves class numbers, but the labels are soft")
-    setup = Setup(chosen, model, loss, shift, flag("upsample", upsample))
+    axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, 0)
+    setup = Setup(chosen, model, loss, shift, flag("upsample", upsample), axis)
     with collecting_warnings(setup.warnings):
         named = classes_of(setup, classes)
     are_of_labels = not loss.binary or (named and len(named.names) == 2 and not label_count(setup))
@@ -77,10 +80,18 @@ def evaluate(
         side,
         label,
         (column,) if isinstance(column, str) else tuple(column or ()),
-        LabelFormat(loss.soft_label, loss.ignore_index, named if are_of_labels else None, label_offset),
+        LabelFormat(
+            loss.soft_label,
+            loss.ignore_index,
+            named if are_of_labels else None,
+            label_offset,
+            label_count(setup),
+            named,
+        ),
         shift,
         loss.binary,
-        BatchAxes(setup.model.batch_axes, setup.model.logits_batch_axis),
+        BatchAxes(setup.model.batch_axes, setup.model.logits_batch_axis, None if axis is None else axis > 0),
+        categories=setup.model.categories,
     )
 
     is_one_batch = isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data)
@@ -89,11 +100,11 @@ def evaluate(
     if first is None:
         raise InputError("nothing was scored: no data was given")
     if isinstance(data, Mapping):
-        return run(Classification(setup, format, named, [data]))
+        return run(Classification(setup, format, [data]))
     if isinstance(first, str | os.PathLike):
         paths = [source for path in chain([first], items) for source in sources_of(Path(path))]
-        return run(Classification(setup, format, named, paths))
-    return run(StreamedClassification(setup, format, named, chain([first], items)))
+        return run(Classification(setup, format, paths))
+    return run(StreamedClassification(setup, format, chain([first], items)))
 
 
 def _checked(loss: Loss) -> Loss:

@@ -100,9 +100,15 @@ class Setup:
     """The options, with the target loaded and the models read."""
 
     def __init__(
-        self, options: Options, model: ModelLike | ModelFile, loss: Loss, shift: bool, upsample: bool = False
+        self,
+        options: Options,
+        model: ModelLike | ModelFile,
+        loss: Loss,
+        shift: bool,
+        upsample: bool = False,
+        batch_axis: int | None = None,
     ) -> None:
-        self.options = options
+        self.options, self.batch_axis = options, batch_axis
         provider, other = options.providers[0], options.baseline_provider
         target = provider.target if options.target is None else load_target(options.target)
         self.scoring = Scoring(loss, target, provider.profile(target), options.fuse, options.check, upsample)
@@ -110,11 +116,11 @@ class Setup:
         self.baseline_provider = None if other is None or (other,) == options.providers else other
         self.logits = options.logits, options.baseline_logits or options.logits
         with collecting_warnings([]) as self.warnings:
-            self.model = Model(model, self.logits[0], loss, shift)
+            self.model = Model(model, self.logits[0], loss, shift, batch_axis)
             self.baseline = None if other is None else self.model
             if options.baseline is not None:
                 with blaming("the baseline"):
-                    self.baseline = Model(options.baseline, self.logits[1], loss, shift, is_baseline=True)
+                    self.baseline = Model(options.baseline, self.logits[1], loss, shift, batch_axis, is_baseline=True)
         self.models = [each for each in (self.model, self.baseline) if each is not None]
         self.is_on_cpu = provider.is_cpu and (other is None or other.is_cpu)
         elsewhere = self.baseline_provider

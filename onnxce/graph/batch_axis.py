@@ -11,19 +11,29 @@ from onnxce.graph.model_files import opset_of
 from onnxce.loss import Dimension, Shape
 
 _Size = TypeVar("_Size")
-_USUAL_NAME = re.compile(r"(?i).*batch.*|b|bs|n|unk_+\d+")
+_TIME = re.compile(r"(?i).*(seq|time|len|step|frame).*|[lst]")
 
 
-def batch_axis(shape: Shape | None, logits: Shape | None) -> int:
-    """The axis of an input that is named as a batch, or else the only one that the logits' rows follow."""
+def batch_axis(shape: Shape | None, logits: Shape | None, asked: int | None = None) -> int:
+    """The axis that is named as a batch, or else the one `asked` for, or the only one that the logits' rows follow."""
     if not shape or _is_named_batch(shape[0]):
         return 0
     found = [axis for axis, size in enumerate(shape) if _is_named_batch(size)]
+    if not found and asked and len(shape) > asked:
+        return asked
     if not found and logits is not None and len(logits) == 2 and shape[0] not in (None, 1):
+        is_time = isinstance(shape[0], int) or _TIME.fullmatch(str(shape[0]))
         # A stale output says 1, and so may a channel axis.
-        is_telling = isinstance(logits[0], str) or (len(shape) > 2 and not _USUAL_NAME.fullmatch(str(shape[0])))
+        is_telling = isinstance(logits[0], str) or (len(shape) > 2 and is_time)
         found = [axis for axis, size in enumerate(shape) if size == logits[0] and size is not None and is_telling]
     return found[0] if len(found) == 1 else 0
+
+
+def logits_batch_axis(logits: Shape | None, size: Dimension, axis: int) -> int:
+    """Of a model whose input has the batch, of this size, on this axis."""
+    if logits is not None and isinstance(size, str) and logits.count(size) == 1:
+        return logits.index(size)
+    return batch_axis(logits, None, axis if logits is not None and len(logits) > axis + 1 else None)
 
 
 def _is_named_batch(size: Dimension) -> bool:

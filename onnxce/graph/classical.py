@@ -5,7 +5,7 @@ import onnx_ir as ir
 
 from onnxce.errors import note
 from onnxce.graph.builder import operand
-from onnxce.graph.host import origin
+from onnxce.graph.host import origin, upstream
 
 ClassLabels = list[int] | list[str]
 
@@ -47,6 +47,16 @@ def class_labels(model: ir.Model) -> ClassLabels | None:
         *map(_of_node, classifiers if len(classifiers) == 1 else ()),
     ]
     return next(filter(None, found), None)
+
+
+def categories(model: ir.Model) -> dict[str, frozenset[str]]:
+    """The strings that each input's encoders know."""
+    found: dict[str, frozenset[str]] = {}
+    for node in (node for node in model.graph if node.domain == _DOMAIN):
+        for key in (key for key in ("cats_strings", "keys_strings") if key in node.attributes):
+            for name in (str(value.name) for value in upstream([operand(node)]) if value.is_graph_input()):
+                found[name] = found.get(name, frozenset()) | set(node.attributes.get_strings(key, ()))
+    return found
 
 
 def _label_outputs(model: ir.Model) -> list[ir.Value]:

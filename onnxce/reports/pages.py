@@ -120,7 +120,12 @@ def _rows(title: str, records: Sequence[Mapping[str, Any]], with_kl: bool) -> _S
     rows = [
         (
             record["file"],
-            ", ".join(map(str, [record["row"], *record["position"]])),
+            ", ".join(
+                map(
+                    str,
+                    [record["row"], *([record["position_name"]] if "position_name" in record else record["position"])],
+                )
+            ),
             *[example_in(record)] * has_examples,
             name_in(record, "label"),
             name_in(record, "prediction"),

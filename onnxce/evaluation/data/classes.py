@@ -1,13 +1,13 @@
 """What a model's classes are called: by `--classes`, by the model, or by the config.json beside it."""
 
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from numbers import Integral
 from typing import Self
 
 from onnxce.errors import InputError, brief, note
@@ -16,6 +16,8 @@ from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.files import MAX_SETTINGS_BYTES, PathLike, reading
 
 ClassesLike = PathLike | Iterable[str | int]
+
+_WHOLE = re.compile(r"[-+]?\d{1,18}")
 
 
 @dataclass(frozen=True)
@@ -40,14 +42,14 @@ class Classes:
         names = [str(name).strip() for name in listed]
         if len(names) < 2 or not all(names):
             raise InputError(f"classes needs a name for each of two classes or more, not {brief(names)}")
-        with suppress(ValueError):
-            return cls.stated([int(name) for name in names], "--classes")
         return cls.stated(names, "--classes")
 
     @classmethod
     def stated(cls, names: Iterable[str | int], origin: str) -> Self:
+        """Numbers are values even as text, which a converter sorts as 1, 10, 2."""
         names = tuple(names)
-        are_numbers = all(isinstance(name, Integral) for name in names)
+        are_numbers = all(_WHOLE.fullmatch(str(name)) for name in names)
+        names = tuple(map(int, names)) if are_numbers else names
         if are_numbers and (repeated := [name for name, count in Counter(names).items() if count > 1]):
             raise InputError(f"{origin} has the class {repeated[0]} twice")
         return cls(names, origin, are_numbers and names != tuple(range(len(names))))

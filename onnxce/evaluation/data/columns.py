@@ -1,6 +1,7 @@
 """A named array of a file, and turning its cells into numbers or text."""
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from onnxce.npy_files import StoredArray
 Values = Array | list[Array]  # A list where the rows differ in length.
 
 _TRUTHS = {"true": 1, "false": 0}
+_DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?"), re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 class BadCellError(Exception):
@@ -58,6 +60,10 @@ class Column(NamedTuple):
     def read(self, start: int, stop: int, parse: Callable[[Any], Any], dtype: Any) -> Values:
         """`parse` makes a `dtype` of each cell that is not part of an array of numbers."""
         values = self.stored.rows(start, stop)
+        if self.stored.may_vary and len(values) and not values.size:
+            raise self._ragged(start)
+        if values.dtype.kind in "Mm":
+            raise self.error(start, str(values[0]), "a time, not a number")
         if values.dtype.kind not in "OSU":
             return values
         rows = [self._parsed(row, cell, parse, dtype) for row, cell in enumerate(values.tolist(), start)]
@@ -107,11 +113,20 @@ class Column(NamedTuple):
                     return values
 
         def within_range(cell: object) -> float:
-            if abs(value := number(cell)) > most:
+            if abs(value := number(_with_point(cell))) > most:
                 raise BadCellError(f"more than {spec.dtype} can hold")
             return value
 
         return self.read(start, stop, within_range, np.float64)
+
+
+def _with_point(cell: object) -> object:
+    """Spreadsheets in much of the world write a decimal comma."""
+    if not isinstance(cell, str) or not _DECIMAL_COMMA.fullmatch(cell):
+        return cell
+    if _THOUSANDS.fullmatch(cell):
+        raise BadCellError("its comma may mark decimals or thousands; save the numbers with a decimal point")
+    return cell.replace(",", ".")
 
 
 def _whole(cell: object) -> int:

@@ -25,13 +25,11 @@ _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 64, 2**22
 def read_delimited(path: Path, resources: ExitStack) -> Openers:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     dialect = max((_Dialect(path, each) for each in _SEPARATORS), key=_Dialect.regularity)
-    try:
-        return _columns(dialect, resources)
-    except InputError:
-        if dialect.separator == "\t":  # Many such files have no quoting, and quotes in their text.
-            with suppress(InputError):
-                return _columns(replace(dialect, has_quoting=False), resources)
-        raise
+    # Many TSV files have no quoting. Quotes in their text would be an error, or join the rows between two of them.
+    if dialect.separator == "\t" and not dialect.has_a_row_in_each_line():
+        with suppress(InputError):
+            return _columns(replace(dialect, has_quoting=False), resources)
+    return _columns(dialect, resources)
 
 
 @dataclass(frozen=True)
@@ -59,6 +57,11 @@ class _Dialect:
             except csv.Error as error:
                 why = f"a cell is above the limit of {MAX_CELL_CHARACTERS:,} characters, or " * ("limit" in str(error))
                 raise InputError(f"{self.path}, line {line}: {why}a quote is not closed rightly ({error})") from None
+
+    def has_a_row_in_each_line(self) -> bool:
+        with suppress(InputError), closing(self.rows()) as rows:
+            return not any("\n" in "".join(cells) for _, cells in rows)
+        return False
 
     def _tidied(self, lines: Iterator[str]) -> Iterator[str]:
         """Strict reading finds a stray quote, which would swallow rows, but it also refuses spaces after a good one."""
@@ -88,9 +91,12 @@ class _Dialect:
         """The first row that is as wide as most, which a title above it is not."""
         sample = [(line, _trimmed(cells)) for line, cells in self.sample()]
         widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
-        for line, cells in sample if widths else ():
+        for place, (line, cells) in enumerate(sample if widths else ()):
             if len(cells) >= widths.most_common(1)[0][0] and sum(map(bool, cells)) > 1:
-                return line, cells
+                above_line, above = sample[max(place - 1, 0)]
+                # R numbers the rows in a first column that its header lacks.
+                is_row_one = len(above) == len(cells) - 1 and cells[0].isdecimal() and cells[:2] != ["0", "1"]
+                return (above_line, ["", *above]) if is_row_one else (line, cells)
         raise InputError(f"{self.path}: no header names two columns or more, parted by commas, semicolons, tabs or |")
 
 

@@ -54,6 +54,7 @@ def list_images(folder: Path) -> Listing:
         for parent, inner, files in os.walk(folder / top, onerror=_refuse_folder):
             inner[:] = sorted(filter(is_visible, inner))
             place = Path(parent).relative_to(folder).as_posix()
+            listing.strays.extend(f"{place}/{name}" for name in inner if os.path.islink(os.path.join(parent, name)))
             for name in sorted(filter(is_visible, files)):
                 is_image = os.path.splitext(name)[1].lower() in _SUFFIXES
                 (listing.images if is_image else listing.strays).append(f"{place}/{name}")

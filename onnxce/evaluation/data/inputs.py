@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -21,7 +22,8 @@ _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")  # What pandas adds when 
 class Plan:
     """`fed` has the columns of each input that is read, and `text` those that are tokenised.
 
-    The other inputs follow from the tokens by their `roles`. `notes` say what was taken where no name settled it.
+    The other inputs follow from the tokens by their `roles`. `notes` say what was taken where no name settled it, and
+    `doubts` where that may well be wrong. `in_order` are the columns that feed a matrix by their order alone.
     """
 
     specs: dict[str, TensorSpec] = field(default_factory=dict)
@@ -29,6 +31,8 @@ class Plan:
     fed: dict[str, list[Column]] = field(default_factory=dict)
     text: list[Column] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    in_order: tuple[str, ...] = ()
 
     @property
     def made(self) -> list[str]:
@@ -46,7 +50,10 @@ def split_names(asked: Iterable[str], available: Sequence[str], purpose: str) ->
     """Commas part several names, unless a column has them in its own."""
     known = {str(name).strip().casefold() for name in available}
     names = [part for each in asked for part in ([each] if each.strip().casefold() in known else each.split(","))]
-    return [match_name(available, [name], purpose.format(name.strip())) for name in names]
+    found = [match_name(available, [name], purpose.format(name.strip())) for name in names]
+    if repeated := [name for name, count in Counter(found).items() if count > 1]:
+        raise InputError(f"{purpose.format(repeated[0])} is named twice")
+    return found
 
 
 def plan_inputs(
@@ -82,12 +89,14 @@ def _add(
         others = chosen or [each for each in available if each not in taken and not _INDEX.fullmatch(str(each))]
         if tokens is not None and (text := _text(others, bool(chosen), specs[name], open)):
             plan.text, found = plan.text or text, {}
-            plan.notes += [f"the text is the column {text[0].name!r}; --column chooses"] * (not chosen)
+            taken_as_text = " and ".join(repr(column.name) for column in text)
+            plan.notes += [f"the text is the column {taken_as_text}; --column chooses"] * (not chosen)
         else:
             found.pop(name, None)
             plan.fed.setdefault(name, _lone(name, specs[name], others, open))
             if not (chosen or isinstance(plan.fed[name][0].stored, ImageFiles)):
                 plan.notes.append(f"the input {name!r} is {brief(others[0] if len(others) == 1 else list(others))}")
+                plan.in_order = tuple(others) if len(others) > 1 else ()
     elif chosen:
         raise InputError(f"column {chosen[0]!r} was given, but the model's inputs {needed} go by name")
     else:
@@ -113,9 +122,9 @@ def _spelling(name: object) -> str:
 def _text(others: Sequence[str], are_chosen: bool, spec: TensorSpec, open: Callable[[str], Column]) -> list[Column]:
     """The column, or pair of columns, to tokenise; none if they may as well be numbers for the input itself."""
     named = [each for each in others if _spelling(each) == "text" and not are_chosen]
-    names = named or list(others)
+    names = named + [each for each in others if _spelling(each) == "text_pair"] if named else list(others)
     width = fixed(spec.shape[1]) if spec.shape and len(spec.shape) > 1 else None
-    if not 0 < len(names) <= 1 + are_chosen or (width == len(names) and not named):
+    if not 0 < len(names) <= 1 + bool(are_chosen or named) or (width == len(names) and not named):
         return []
     columns = list(map(open, names))
     is_text = all(each.has_cells and len(each.stored.shape) == 1 for each in columns)

@@ -1,6 +1,7 @@
 """From labels as a file has them to class numbers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -13,17 +14,23 @@ from onnxce.evaluation.data.columns import BadCellError, Column, Values, number,
 from onnxce.loss import Loss
 
 _ANSWERS = {"no": 0, "yes": 1}
+_YES_OR_NO = (*_ANSWERS, "false", "true", "0", "1")
 _REMEMBERED_NAMES = 2**16
 
 
 @dataclass(frozen=True)
 class LabelFormat:
-    """`ignore_index` is the data's. `offset` is added to every other label, before any class is found by its value."""
+    """`ignore_index` is the data's. `offset` is added to every other label, before any class is found by its value.
+
+    `named` are the model's classes or, with a `label_count`, the names of its many labels, which have no `classes`.
+    """
 
     soft_label: bool = False
     ignore_index: int = Loss.ignore_index
     classes: Classes | None = None
     offset: int = 0
+    label_count: int | None = None
+    named: Classes | None = None
 
     @property
     def by_value(self) -> bool:
@@ -40,16 +47,47 @@ class LabelFormat:
 
 
 class Labels:
-    """Several columns are one label each of a multi-label or soft target."""
+    """A soft or multi-label target `is_gathered` if it comes from a column for each, or from lists of what applies."""
 
     def __init__(self, format: LabelFormat, columns: Sequence[Column]) -> None:
-        self._format, self.columns, self.column = format, columns, columns[0]
+        self._format, self.columns, self.column = format, _in_order(columns, format.named), columns[0]
         self.shape = (*self.column.stored.shape, len(columns)) if len(columns) > 1 else self.column.stored.shape
+        self._are_sets = self._lists_what_applies()
+        if self._are_sets:
+            self.shape = (self.shape[0], format.label_count or 0)
+        self.is_gathered = self._are_sets or len(columns) > 1
         self.has_used_names = format.by_value
         self._of_name = lru_cache(_REMEMBERED_NAMES)(self._look_up)
 
+    def _lists_what_applies(self) -> bool:
+        """Rather than having a yes or no for each label."""
+        count, stored = self._format.label_count, self.column.stored
+        if not count or self._format.soft_label or len(self.columns) > 1 or not stored.may_vary or len(self.shape) != 2:
+            return False
+        names = [cell for cell in stored.rows(0, 1)[0] if isinstance(cell, str) and cell.lower() not in _YES_OR_NO]
+        return self.shape[1] != count or bool(names)
+
+    def _sets(self, start: int, stop: int) -> Array:
+        named, count = self._format.named, self.shape[1]
+        yes = np.zeros((stop - start, count), np.int64)
+        for row, cell in enumerate(self.column.stored.rows(start, stop).tolist(), start):
+            try:
+                if not isinstance(cell, list | tuple | np.ndarray):
+                    raise BadCellError("not a list")
+                places = [named and named.place_of(each) if isinstance(each, str) else number(each) for each in cell]
+                if len(set(places)) < len(places) or not all(isinstance(p, int) and 0 <= p < count for p in places):
+                    raise BadCellError(
+                        f"neither {count} answers, nor a list of different labels among {named or f'0 to {count - 1}'}"
+                    )
+            except BadCellError as why:
+                raise self.column.error(row, cell, why) from None
+            yes[row - start, np.array(places, int)] = 1
+        return yes
+
     def as_written(self, start: int, stop: int) -> Values:
         """Names have become class numbers, but numbers are the file's own."""
+        if self._are_sets:
+            return self._sets(start, stop)
         parse, dtype = (number, np.float64) if self._format.soft_label else (self._parse, np.int64)
         parts = [column.read(start, stop, parse, dtype) for column in self.columns]
         if len(parts) == 1:
@@ -122,6 +160,20 @@ class Labels:
             if not np.isin(np.concatenate(part) if isinstance(part, list) else part, allowed).all():
                 return False
         return True
+
+
+def _in_order(columns: Sequence[Column], named: Classes | None) -> Sequence[Column]:
+    """Columns that are named as the model's classes go to those."""
+    if named is None or len(columns) != len(named.names):
+        return columns
+    with suppress(BadCellError):  # Classes that share a name say nothing of the order.
+        places = [named.place_of(str(column.name)) for column in columns]
+        if set(places) == set(range(len(columns))):
+            return [columns[places.index(place)] for place in range(len(columns))]
+        for own, place in enumerate(places):
+            if place not in (None, own):
+                raise InputError(f"the label {columns[own].name!r} is not in its place among {named}; reorder --label")
+    return columns
 
 
 def refuse_other_count(classes: Classes, count: int) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from onnxce.errors import InputError
 from onnxce.evaluation.data.columns import Column
 from onnxce.evaluation.data.inputs import Plan
 from onnxce.graph.batch_axis import axis_first
@@ -12,32 +13,50 @@ from onnxce.npy_files import with_axis_first
 
 @dataclass(frozen=True)
 class BatchAxes:
-    """Where the model's file has the batch: in those inputs that do not have it first, and in the logits."""
+    """Where the model's file has the batch: in those inputs that do not have it first, and in the logits.
+
+    `is_in_data` says whether the data has it there too, once `--batch-axis` or earlier data has settled that.
+    """
 
     inputs: Mapping[str, int] = field(default_factory=dict)
     logits: int = 0
+    is_in_data: bool | None = None
+
+    def data_has_them(self, plan: Plan, label: Column) -> bool | None:
+        """Adds to the plan what was taken, and any doubt of it."""
+        axes, shape = self._of(plan), label.stored.shape
+        if not axes or not shape:
+            return None
+        examples, (name, axis) = shape[self._of_label(label)], next(iter(axes.items()))
+        as_model = all(_fits(plan, name, axis, examples) for name, axis in axes.items())
+        as_rows = all(_fits(plan, name, 0, shape[0]) for name in axes)
+        is_turned, given = as_model if self.is_in_data is None else self.is_in_data, plan.fed[name][0].stored.shape
+        if is_turned and not as_model:
+            raise InputError(
+                f"{name!r} has shape {given} and the labels {shape}, so the examples are not on axis {axis}"
+            )
+        message = f"the model takes the batch of {name!r} on axis {axis}; "
+        message += f"the data's examples are read along axis {axis * is_turned}"
+        is_open = self.is_in_data is None and as_model and as_rows
+        message += f", though its shape {given} fits axis 0 too; --batch-axis decides" * is_open
+        # Data nearly always has more examples than an example has steps.
+        (plan.doubts if is_open and given[axis] <= given[0] else plan.notes).append(message)
+        return is_turned
 
     def rows_first(self, plan: Plan, labels: list[Column], resources: ExitStack | None) -> list[Column]:
-        """If the arrays fit the model's own layout, turn the plan's, and return the labels turned alike."""
-        axes = {name: axis for name, axis in self.inputs.items() if name in plan.fed}
-        label = labels[0].stored
-        if not axes or not label.shape:
-            return labels
-        label_axis = self.logits if len(label.shape) > self.logits else 0
-        is_turned = all(_fits(plan, name, axis, label.shape[label_axis]) for name, axis in axes.items())
-        name, axis = next(iter(axes.items()))
-        plan.notes.append(
-            f"the model takes the batch of {name!r} on axis {axis}; "
-            f"the data's examples are read along axis {axis if is_turned else 0}"
-        )
-        if not is_turned:
-            return labels
+        """Turn the plan's arrays, and return the labels turned alike."""
 
         def turned(column: Column, axis: int) -> Column:
             return column._replace(stored=with_axis_first(column.stored, axis, resources)) if axis else column
 
-        plan.fed |= {name: [turned(plan.fed[name][0], axis)] for name, axis in axes.items()}
-        return [turned(column, label_axis) for column in labels]
+        plan.fed |= {name: [turned(plan.fed[name][0], axis)] for name, axis in self._of(plan).items()}
+        return [turned(column, self._of_label(column)) for column in labels]
+
+    def _of(self, plan: Plan) -> dict[str, int]:
+        return {name: axis for name, axis in self.inputs.items() if name in plan.fed}
+
+    def _of_label(self, label: Column) -> int:
+        return self.logits if len(label.stored.shape) > self.logits else 0
 
 
 def _fits(plan: Plan, name: str, axis: int, examples: int) -> bool:

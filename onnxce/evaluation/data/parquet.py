@@ -108,10 +108,12 @@ class Column:
                 raise InputError(f"column {self._name!r} has type {values.type}, not numbers or lists of them")
             if not hasattr(values, "value_lengths"):
                 return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
+            if not len(values):
+                raise self._ragged(first_row)
             lengths = values.value_lengths().to_numpy()
             if (lengths != lengths[0]).any() and shape[0] > 1:
                 return [self._to_numpy(whole.slice(row, 1), first_row + row)[0] for row in range(len(whole))]
-            if (lengths != lengths[0]).any() or not lengths[0]:
+            if (lengths != lengths[0]).any():
                 raise self._ragged(first_row)
             shape.append(int(lengths[0]))
             values = values.flatten()

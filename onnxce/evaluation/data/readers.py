@@ -72,6 +72,11 @@ def read_arrays(path: Path, resources: ExitStack) -> Openers:
         )
 
 
+def is_table(path: Path) -> bool:
+    """Whether its rows are examples, whatever a model's layout is."""
+    return not path.is_dir() and suffix_of(path) in (*PARQUET_SUFFIXES, *DELIMITED_SUFFIXES, *JSON_LINES_SUFFIXES)
+
+
 def sources_of(path: Path) -> Iterator[Path]:
     """Each shard of a folder is a source of its own."""
     shards = contents_of(path).shards if path.is_dir() else []

@@ -74,7 +74,9 @@ class RowFile:
             self._stream.close()
             self._stream, self._next = self._rows(), 0
         self._lines, self._columns, picked = [], [], []
-        for line, row in islice(self._stream, start - self._next, stop - self._next):
+        wanted = islice(self._stream, start - self._next, stop - self._next)
+        self._held, self._next = None, self._length  # After an error, the stream's place is unknown.
+        for line, row in wanted:
             self._lines.append(line)
             picked.append(self._pick(line, row, self._keys))
         if len(picked) != stop - start:

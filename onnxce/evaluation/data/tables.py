@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxce.dtypes import Array, convert
+from onnxce.dtypes import Array, convert, is_float
 from onnxce.errors import InputError, blaming, match_name
 from onnxce.evaluation.data.assembly import Assembly, TableBatch, require_lengths
 from onnxce.evaluation.data.batches import NOTE, Batch, LastOpened, Part
@@ -19,7 +19,7 @@ from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.inputs import Specs, plan_inputs, split_names
 from onnxce.evaluation.data.labels import LabelFormat, Labels
 from onnxce.evaluation.data.layout import BatchAxes
-from onnxce.evaluation.data.readers import read_arrays
+from onnxce.evaluation.data.readers import is_table, read_arrays
 from onnxce.evaluation.data.sequences import lengths_of, padded
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.npy_files import Openers, open_mapping
@@ -35,6 +35,7 @@ class TableFormat:
     """What to take from a file for these `models`. With `shift`, each position is scored against the next one's label.
 
     `lengths` are those that inputs are always padded to. Binary labels have no mask and no class count.
+    `categories` are the strings that each input of text knows.
     """
 
     models: tuple[Specs, ...]
@@ -46,13 +47,14 @@ class TableFormat:
     is_binary: bool = False
     batch_axes: BatchAxes = field(default_factory=BatchAxes)
     lengths: Mapping[str, int] = field(default_factory=dict)
+    categories: Mapping[str, frozenset[str]] = field(default_factory=dict)
 
     def open(self, source: Path | Mapping[str, ArrayLike], resources: ExitStack) -> "Table":
         if isinstance(source, Mapping):
             return Table(self, open_mapping(source), None)
         openers = read_arrays(source, resources)
         with blaming(source):
-            return Table(self, openers, resources)
+            return Table(self, openers, resources, is_table(source))
 
     def part_of_file(self, path: Path, length: int, start: int, stop: int) -> Part:
         """Whoever runs this part opens the file."""
@@ -66,23 +68,36 @@ class TableFormat:
 
 
 class Table:
-    """Inputs and labels, all of one length. It has `resources` if it is a file."""
+    """Inputs and labels, all of one length. It has `resources` if it is a file.
 
-    def __init__(self, format: TableFormat, openers: Openers, resources: ExitStack | None) -> None:
-        self._format, names = format, list(openers)
+    `precedent` is the format with what was taken here, so that further data cannot be read in another way.
+    """
+
+    def __init__(
+        self, format: TableFormat, openers: Openers, resources: ExitStack | None, has_rows: bool = False
+    ) -> None:
+        self.format, names = format, list(openers)
         column = cache(lambda name: Column(name, openers[name]()))
         if format.label is None:
             labels = [match_name(names, ["label", "labels"], "the labels ('label' or 'labels'; see --label)")]
         else:
             labels = split_names([format.label], names, "the labels ({!r}; see --label)")
         self.plan = plan = plan_inputs(format.models, names, labels, format.columns, column)
-        self.labels = Labels(format.labels, format.batch_axes.rows_first(plan, list(map(column, labels)), resources))
+        axes, label_columns = format.batch_axes, list(map(column, labels))
+        is_turned = (replace(axes, is_in_data=False) if has_rows else axes).data_has_them(plan, label_columns[0])
+        self.labels = Labels(
+            format.labels, axes.rows_first(plan, label_columns, resources) if is_turned else label_columns
+        )
+        axes = axes if has_rows or is_turned is None else replace(axes, is_in_data=is_turned)
+        self.precedent = replace(format, columns=format.columns or plan.in_order, batch_axes=axes)
         label = self.labels.column
         for name, array in (*plan.columns, *self.labels.columns):
             if not array.shape or array.shape[:1] != label.stored.shape[:1]:
                 raise InputError(
                     f"{name!r} has shape {array.shape} and {label.name!r} has shape {label.stored.shape}; "
                     "each needs one row for each example"
+                    + ", unless --batch-axis gives another axis"
+                    * bool(set(label.stored.shape[:1]) & set(array.shape))
                 )
         self.example_bytes = sum(
             math.prod(each.stored.shape[1:]) * (_CELL_BYTES if each.has_cells else each.stored.dtype.itemsize)
@@ -93,7 +108,7 @@ class Table:
             raise InputError(f"one example takes {self.example_bytes:,} bytes; the limit is {MAX_EXAMPLE_BYTES:,}")
         if format.shift and (format.labels.soft_label or len(self.labels.shape) != 2):
             raise InputError(f"--shift needs hard labels of shape (examples, positions), not {self.labels.shape}")
-        self.assembly = Assembly(plan, format.side, format.lengths)
+        self.assembly = Assembly(plan, format.side, format.lengths, format.categories)
         self.images = next((each.stored for each in plan.columns if isinstance(each.stored, ImageFiles)), None)
         if self.images is not None:
             self.example_bytes = sum(array.nbytes for array in self.assembly.inputs(0, 1).arrays.values())
@@ -117,15 +132,15 @@ class Table:
             yield replace(batch, rows=batch.rows + first_row)
 
     def _labelled(self, batch: TableBatch) -> TableBatch:
-        format, column, start = self._format, self.labels.column, int(batch.rows[0])
+        format, column, start = self.format, self.labels.column, int(batch.rows[0])
         values, lengths = self.labels.read(start, start + len(batch.rows)), None
-        if batch.lengths and column.stored.may_vary and not format.labels.soft_label:
+        if batch.lengths and column.stored.may_vary and not (format.labels.soft_label or self.labels.is_gathered):
             own = lengths_of(values)
             if name := next((name for name, theirs in batch.lengths.items() if (theirs == own).all()), None):
                 values, lengths = padded(values, batch.arrays[name].shape[1], format.labels.ignored_as), own
             elif (own != self.labels.shape[1]).any():
                 require_lengths(column, own, next(iter(batch.lengths.values())), batch.rows)
-        label = values if lengths is not None or len(self.labels.columns) > 1 else column.regular(values, start)
+        label = values if lengths is not None or self.labels.is_gathered else column.regular(values, start)
         label = np.asarray(label)
         if label.ndim == 2 and not (format.labels.soft_label or format.is_binary):
             label = self._masked_and_shifted(label, batch)
@@ -140,20 +155,22 @@ class Table:
 
     def _masked_and_shifted(self, label: Array, batch: Batch) -> Array:
         """Padding never counts. An encoder's mask says nothing of a decoder's labels."""
-        ignored, start, name = self._format.labels.ignored_as, int(batch.rows[0]), self.plan.with_role("mask")
+        ignored, start, name = self.format.labels.ignored_as, int(batch.rows[0]), self.plan.with_role("mask")
         has_decoder = any(each.lower().startswith("decoder") for each in self.plan.specs)
         if name is None or has_decoder or batch.arrays[name].shape != label.shape:
-            return self._shifted(label, start) if self._format.shift else label
-        counts = batch.arrays[name] != 0
-        if self._format.shift:
+            return self._shifted(label, start) if self.format.shift else label
+        mask = batch.arrays[name]
+        is_additive = mask.min() < 0 or (is_float(mask.dtype) and not mask.any())  # Its 0 keeps a token.
+        counts = (mask == 0) if is_additive else (mask != 0)
+        if self.format.shift:
             label, counts = self._shifted(label, start), counts & np.roll(counts, -1, axis=1)
         if (label[~counts] == ignored).all():
             return label
-        batch.findings[f"{NOTE}masked"] = f"labels do not count where {name} is 0"
+        batch.findings[f"{NOTE}masked"] = f"labels do not count where {name} is {'not ' * bool(is_additive)}0"
         return np.where(counts, _signed(label, start), np.int64(ignored))
 
     def _shifted(self, label: Array, start: int) -> Array:
-        last = np.full((len(label), 1), self._format.labels.ignored_as)
+        last = np.full((len(label), 1), self.format.labels.ignored_as)
         return np.concatenate([_signed(label, start)[:, 1:], last], axis=1)
 
 

@@ -37,4 +37,4 @@ def gives_probabilities(edited: ir.Model, scores: ir.Value, specs: Mapping[str, 
         values = ModelAlone(edited, scores, Provider()).run(inputs)
     except ProviderError:
         return True
-    return not np.isfinite(values).all() or bool(is_distribution(values, -1).all())
+    return not np.isfinite(values).all() or bool(is_distribution(values.round(5), -1).all())

@@ -57,7 +57,7 @@ def _alone(
         if not was_padded:  # Else it may just be too short.
             yield (
                 "the model alone",
-                f"row {row} runs in its batch, but not alone, so the batch may not be axis 0: {error}",
+                f"row {row} runs in its batch, but not alone, so another axis may be the batch (--batch-axis): {error}",
             )
         return
     for whose, model in models.items():
@@ -72,8 +72,8 @@ def _alone(
             cause = "padding changes its answers; use --batch-size 1, which pads nothing"
         else:
             cause = (
-                f"it has a layer in training mode; {_IN_TRAINING}. Or its batch is another axis than 0; name that "
-                "axis `batch`, or use --batch-size 1"
+                f"it has a layer in training mode; {_IN_TRAINING}. Or its batch is another axis than 0; "
+                "--batch-axis says which"
             )
         found = f"{whose} gives row {row} a loss of {losses[0]:.4g} in its batch, and {losses[1]:.4g} alone"
         yield f"{whose} alone", f"{found}: {cause}"

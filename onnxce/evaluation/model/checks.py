@@ -56,6 +56,8 @@ def _offset_hint(loss: Loss, label: Array, classes: int, offset: int) -> str:
     if offset:
         return f", with --label-offset {offset} added"
     counted = label[label != loss.ignore_index]
+    if not loss.soft_label and (loss.binary or classes == 2) and (np.abs(counted) == 1).all():
+        return "; if the labels are -1 and 1, use --classes -1,1"
     starts_at_one = not loss.soft_label and counted.min() >= 1 and counted.max() == (2 if loss.binary else classes)
     return "; if the labels count from 1, use --label-offset -1" * bool(starts_at_one)
 

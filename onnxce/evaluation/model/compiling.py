@@ -15,9 +15,9 @@ from onnxce.evaluation.model.scoring_graph import SCORES, Scoring, ScoringGraph,
 from onnxce.evaluation.model.upsampling import upsample
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.exporters.schedule.plan import FUSED
-from onnxce.graph.builder import dtype_of
+from onnxce.graph.builder import Builder, declare, dtype_of
 from onnxce.graph.host import drop_unused_inputs, fix_dimensions, forget_shapes
-from onnxce.graph.model_files import serialize_in_place
+from onnxce.graph.model_files import opset_of, serialize_in_place
 from onnxce.graph.signature import TensorSpec
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider
@@ -43,10 +43,13 @@ class Compiled:
     ) -> None:
         """The two shapes differ where the logits are upsampled."""
         edited, logits = _for_inputs(model, scoring, inputs)
-        self._why_apart = model.why_apart
+        self._why_apart, dtype = model.why_apart, dtype_of(logits)
         self._model_alone = ModelAlone(edited, logits, provider) if model.why_apart else None
         if self._model_alone is not None:
-            edited, logits = scores_alone(dtype_of(logits), given_shape, scoring.target.opset)
+            edited, logits = scores_alone(dtype, given_shape, scoring.target.opset)
+        if model.is_classical and model.input_kind == "probs":  # A forest's 1 - p may round below 0.
+            declare(logits, dtype, given_shape if scoring.is_static else [None] * len(given_shape))
+            logits = Builder(edited.graph, opset_of(edited), "onnxce/").Relu(logits, name="probabilities")
         if scoring.upsample:
             logits = upsample(edited, logits, given_shape, logits_shape, scoring.is_static)
         self.graph = graph = ScoringGraph(edited, logits, logits_shape, scoring, measurements, baseline_dtype)

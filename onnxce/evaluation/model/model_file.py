@@ -8,15 +8,15 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxce.errors import warn
+from onnxce.errors import InputError, brief, warn
 from onnxce.evaluation.model.alone import gives_probabilities
 from onnxce.evaluation.model.feeding import data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.exporters.attach import check_host
 from onnxce.files import Snapshot
-from onnxce.graph.batch_axis import axis_first, batch_axis, put_batch_first
+from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis, put_batch_first
 from onnxce.graph.builder import all_values, shape_of
-from onnxce.graph.classical import class_labels, is_classical
+from onnxce.graph.classical import categories, class_labels, is_classical
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import widest_tensor
 from onnxce.graph.model_files import ModelLike, opset_of, read_model, weight_files
@@ -66,7 +66,13 @@ class Model:
     """
 
     def __init__(
-        self, source: ModelLike | ModelFile, logits: str | None, loss: Loss, shift: bool, is_baseline: bool = False
+        self,
+        source: ModelLike | ModelFile,
+        logits: str | None,
+        loss: Loss,
+        shift: bool,
+        batch_axis: int | None = None,
+        is_baseline: bool = False,
     ) -> None:
         self.file = source if isinstance(source, ModelFile) else ModelFile(source)
         self.notes, whose = ModelNotes.beside(self.file.path), "the baseline" if is_baseline else "the model"
@@ -79,10 +85,11 @@ class Model:
         self.declared_inputs = input_specs(graph)
         labels = {value.name for value in label_inputs(parsed, scores.given)}
         self.inputs = {name: spec for name, spec in self.declared_inputs.items() if name not in labels}
-        self.batch_axes = _batch_axes(self.inputs, declared)
+        self.batch_axes, self.logits_batch_axis = _batch_axes(self.inputs, declared, batch_axis), 0
         for name, axis in self.batch_axes.items():
-            self.inputs[name] = self.inputs[name]._replace(shape=axis_first(self.inputs[name].shape or (), axis))
-        self.logits_batch_axis = batch_axis(declared, None) if self.batch_axes else 0
+            shape = self.inputs[name].shape or ()
+            self.inputs[name] = self.inputs[name]._replace(shape=axis_first(shape, axis))
+            self.logits_batch_axis = logits_batch_axis(declared, shape[axis], axis)
         self.declared_logits = declared and axis_first(declared, self.logits_batch_axis)
         self.fixed_batch_size = fixed_size(self.inputs, 0)
         # Whether an example's figures depend on the others in its batch.
@@ -92,10 +99,16 @@ class Model:
         self.is_coarse = is_quantised or any(value.dtype in _HALVES for value in all_values(graph))
         self.has_training_norm = any(node.attributes.get_int("training_mode") for node in graph.all_nodes())
         self.is_precompiled, self.why_apart = bool(compiled_parts(parsed)), _why_apart(parsed)
-        self.class_labels = class_labels(parsed)
+        self.class_labels, self.categories = class_labels(parsed), categories(parsed)
         weights = map(ir.convenience.get_const_tensor, all_values(graph))
         self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
-        if is_classical(parsed) and logits is None and self.input_kind == "logits" and not self.kind_is_certain:
+        self.is_classical = is_classical(parsed)
+        if (
+            self.is_classical
+            and scores.given.is_graph_output()
+            and self.input_kind == "logits"
+            and not self.kind_is_certain
+        ):
             self._settle_kind(whose)
 
     def _settle_kind(self, whose: str) -> None:
@@ -105,7 +118,8 @@ class Model:
         elif self.class_labels is not None:
             warn(
                 f"{whose}'s scores are not probabilities, so they are taken as logits; if they are margins, as an "
-                "SVM's are, its loss and calibration mean little, and its own label may differ from the top score"
+                "SVM's are, its loss and calibration mean little, and its own label may differ from the top score; "
+                "export an estimator that has probabilities, as with probability=True or CalibratedClassifierCV"
             )
 
     @cached_property
@@ -132,6 +146,10 @@ def _why_apart(model: ir.Model) -> str | None:
     return f"its opset is older than {FIRST_OPSET}" if opset_of(model) < FIRST_OPSET else None
 
 
-def _batch_axes(specs: Mapping[str, TensorSpec], logits: Shape | None) -> dict[str, int]:
+def _batch_axes(specs: Mapping[str, TensorSpec], logits: Shape | None, asked: int | None) -> dict[str, int]:
     """Of the inputs whose batch is not first."""
-    return {name: axis for name, spec in data_inputs(specs).items() if (axis := batch_axis(spec.shape, logits))}
+    shapes = {name: spec.shape for name, spec in data_inputs(specs).items()}
+    axes = {name: axis for name, shape in shapes.items() if (axis := batch_axis(shape, logits, asked))}
+    if asked and asked not in axes.values():
+        raise InputError(f"batch_axis is {asked}, but no input can have its batch there: {brief(shapes)}")
+    return axes

@@ -72,15 +72,17 @@ class Scorer:
         loss, examples = self._scoring.loss, len(batch.label)
         padded = batch.padded(self._padded_size or examples)
         inputs = self._feeder.inputs(padded)
-        run = partial(self._run, padded, inputs, baseline, unwanted)
         try:
-            shape, label, figures = run()
+            shape, label, figures = self._run(padded, inputs, baseline, unwanted)
         except (InputError, ProviderError) as error:  # A stale declaration may be the cause.
             with self._loading:
                 self._scoring, self._compiled = replace(self._scoring, trusts_shapes=False), None
                 self._logits_shape.forget()
+            if len(padded.label) == 1 and self._padded_size is None:  # A squeeze would drop the batch's axis.
+                padded = batch.padded(min(self._batch_size, 2))
+                inputs = self._feeder.inputs(padded)
             try:
-                shape, label, figures = run()
+                shape, label, figures = self._run(padded, inputs, baseline, unwanted)
             except ProviderError:
                 raise error from None
         axis = loss.class_axis(shape)
@@ -182,6 +184,6 @@ class Scorer:
         if shape[:1] != batch.label.shape[:1]:
             raise InputError(
                 f"for {len(batch.label)} examples the logits have shape {shape}; the batch must come first, "
-                "or be an axis that is named `batch`"
+                "or be on the axis that --batch-axis gives"
             )
         return tuple(shape[1:])

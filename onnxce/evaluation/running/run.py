@@ -19,8 +19,6 @@ from onnxce.evaluation.running.worker import Worker
 from onnxce.evaluation.tasks.task import Task
 from onnxce.runtime.providers import find_backend
 
-_FILES_CHECKED_A_SHARD = 256
-
 
 def run(task: Task) -> Result:
     """Shards depend on the data and the batch size alone, and merge in order, so the figures never vary."""
@@ -48,15 +46,14 @@ def run(task: Task) -> Result:
             results = _results(task, state, workers)
             progress(int(state.totals.examples), task.length)
             for shard in results:
-                for snapshot in (*models, data[shard.file]):
-                    snapshot.require_unchanged(_FILES_CHECKED_A_SHARD)
+                for snapshot in models:
+                    snapshot.require_unchanged()
+                data[shard.file].require_unchanged(_files_read(task, state, shard))
                 state.add(shard)
                 _say_once(state.findings, said)  # At once, since the rest may take hours.
                 outputs.record(shard)
                 progress(int(state.totals.examples), task.length)
             seconds = time.perf_counter() - started
-        for snapshot in (each for each in data if len(each.files) > _FILES_CHECKED_A_SHARD):
-            snapshot.require_unchanged()
         _say_once(state.findings, said)
         result = _result(task, state, seconds, resumed)
         result["warnings"] = list(warned)
@@ -64,6 +61,14 @@ def run(task: Task) -> Result:
     if options.strict and warned:
         raise StrictError(result)
     return result
+
+
+def _files_read(task: Task, state: State, shard: ShardResult) -> slice:
+    """Which of its source's files the next shard came from. Each image is one example."""
+    if not task.sources[shard.file].images:
+        return slice(None)
+    start = int(state.totals.examples) - sum(source.length for source in task.sources[: shard.file])
+    return slice(start, start + state.shard_size)
 
 
 def _say_once(findings: Mapping[str, str], said: set[str]) -> None:

@@ -57,17 +57,19 @@ class SavedPredictions:
             groups = (np.frombuffer(piece, _RECORD) for piece in self.spool.pieces(_GROUP_ROWS * _RECORD.itemsize))
             first = next(groups)
             has_positions = bool(first["position"][0] >= 0)
-            schema = self._table(first, has_positions, result.get("classes")).schema
+            schema = self._table(first, has_positions, result).schema
             with self._parquet.ParquetWriter(scratch, schema) as writer:
                 for records in chain([first], groups):
-                    writer.write_table(self._table(records, has_positions, result.get("classes")))
+                    writer.write_table(self._table(records, has_positions, result))
 
-    def _table(self, records: Array, has_positions: bool, classes: list[Any] | None) -> Any:
-        arrow, sources = self._arrow, self._sources
+    def _table(self, records: Array, has_positions: bool, result: Result) -> Any:
+        arrow, sources, classes = self._arrow, self._sources, result.get("classes")
         columns = {name: records[name] for name in _RECORD.names or () if has_positions or name != "position"}
         columns["file"] = arrow.array([_in_utf8(source.name) for source in sources]).take(records["file"])
         for name in ("label", "prediction") if classes else ():
             columns[name] = arrow.array(classes).take(records[name])
+        if labels := result.get("per_label"):
+            columns["position_name"] = arrow.array(each["name"] for each in labels).take(records["position"])
         if all(source.images for source in sources):
             places = zip(records["file"].tolist(), records["row"].tolist(), strict=True)
             columns["image"] = arrow.array(_in_utf8(sources[file].images[row]) for file, row in places)

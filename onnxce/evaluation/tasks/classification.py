@@ -1,6 +1,6 @@
 """A model on labelled data."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -8,9 +8,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, blaming, brief, note
+from onnxce.errors import InputError, blaming, brief, collecting_warnings, note, warn
 from onnxce.evaluation.data.batches import Source, name_of
-from onnxce.evaluation.data.classes import Classes
 from onnxce.evaluation.data.images import check_images
 from onnxce.evaluation.data.readers import files_of
 from onnxce.evaluation.data.tables import Table, TableFormat
@@ -35,17 +34,16 @@ Given = Path | Mapping[str, Any]
 
 
 class Classification(Task):
-    """`classes` may name the labels of a multi-label model, which the format's do not."""
-
     tries_behaviour = True
 
-    def __init__(self, setup: Setup, format: TableFormat, classes: Classes | None, data: Sequence[Given]) -> None:
+    def __init__(self, setup: Setup, format: TableFormat, data: Sequence[Given]) -> None:
         super().__init__(setup)
         snapshots, tables = [Snapshot(files_of(source)) for source in data], partial(_tables, data)
-        format = by_value_or_by_place(format, tables)
+        with collecting_warnings(setup.warnings):
+            format = by_value_or_by_place(format, tables)
         if setup.is_static and not isinstance(self, StreamedClassification):
             format = replace(format, lengths=_longest(data, format))
-        self._format, self._classes, self.sources, sizes = format, classes, [], []
+        self._format, self.sources, sizes = format, [], []
         self._most_tokens: int | None = None
         self.settings = {
             "inputs": setup.input_names(with_own_labels=True),
@@ -55,22 +53,25 @@ class Classification(Task):
             "column": format.columns or None,
             "label_offset": format.labels.offset or None,
             "upsample": setup.scoring.upsample or None,
+            "batch_axis": setup.batch_axis,
         }
-        notes: dict[str, None] = {}
+        messages: dict[str, Callable[[str], None]] = {}
         for source, snapshot, table in zip(data, snapshots, tables(format), strict=True):
             self._add(source, snapshot, table)
             sizes.append(_suitable_batch_size(setup, table))
-            notes |= dict.fromkeys(table.plan.notes)
+            messages |= dict.fromkeys(table.plan.notes, note) | dict.fromkeys(table.plan.doubts, warn)
+            self._format = table.precedent
         format.side.refuse_unused()
-        for message in notes:
-            note(message)
+        with collecting_warnings(setup.warnings):
+            for message, say in messages.items():
+                say(message)
         self.side_files, self._suitable_size = format.side.used, min(sizes)
         setup.ignore(format.labels.ignored_as)
         # No more than the data has, since a static target would otherwise run mostly padding.
         self.batch_size = setup.batch_size(min(*sizes, max(source.length for source in self.sources) or 1))
 
     def _add(self, source: Given, snapshot: Snapshot, table: Table) -> None:
-        format, part, is_folder, images = self._format, table.part, False, table.images
+        format, part, is_folder, images = table.format, table.part, False, table.images
         if isinstance(source, Path):
             # A cluster's workers have a working folder of their own.
             path = source.absolute() if self.setup.options.scheduler else source
@@ -82,8 +83,10 @@ class Classification(Task):
         names = images.listing.images if images else ()
         self.sources.append(Source(name_of(source), len(table), part, snapshot, is_folder, names))
         # A checkpoint's job has these only where they decide a figure.
-        if format.labels.classes and (format.labels.by_value or table.labels.column.has_cells):
-            self.settings["classes"] = format.labels.classes.names
+        if format.labels.named and (
+            format.labels.by_value or table.labels.column.has_cells or table.labels.is_gathered
+        ):
+            self.settings["classes"] = format.labels.named.names
         if table.plan.made:
             self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
@@ -92,7 +95,7 @@ class Classification(Task):
         setup, labels, loss = self.setup, self._format.labels, self.setup.scoring.loss
         metrics = [*super().metrics(), PerClass(labels.classes.names if labels.classes else ()), Confusion()]
         if label_count(setup):
-            metrics.append(PerLabel(self._classes.names if self._classes else ()))
+            metrics.append(PerLabel(labels.named.names if labels.named else ()))
         declared = setup.model.declared_logits or ()
         if loss.binary or not -len(declared) <= loss.axis < len(declared) or fixed(declared[loss.axis]) in (None, 2):
             metrics.append(Auroc())
@@ -125,10 +128,10 @@ class Classification(Task):
 class StreamedClassification(Classification):
     """An iterable can be read only once, so each of its items is a shard."""
 
-    def __init__(self, setup: Setup, format: TableFormat, classes: Classes | None, items: Iterator[object]) -> None:
+    def __init__(self, setup: Setup, format: TableFormat, items: Iterator[object]) -> None:
         first = next(items)
         with blaming("batch 0"):
-            super().__init__(setup, format, classes, [_as_mapping(setup, format, first)])
+            super().__init__(setup, format, [_as_mapping(setup, format, first)])
         self._items, self.batch_size = chain([first], items), setup.batch_size(self._suitable_size)
 
     @property
@@ -149,7 +152,8 @@ def _tables(data: Sequence[Given], format: TableFormat) -> Iterator[Table]:
     """Each is open until the next is asked for."""
     for source in data:
         with ExitStack() as resources:
-            yield format.open(source, resources)
+            yield (table := format.open(source, resources))
+        format = table.precedent
 
 
 def _longest(data: Sequence[Given], format: TableFormat) -> dict[str, int]:

@@ -51,6 +51,8 @@ def label_count(setup: Setup) -> int | None:
 def by_value_or_by_place(format: TableFormat, tables: Callable[[TableFormat], Iterable[Table]]) -> TableFormat:
     """Labels are the values that the model has for its classes, unless they can only be those classes' places."""
     labels, classes = format.labels, format.labels.classes
+    if classes is not None and classes.origin != "the model" and not (labels.soft_label or labels.offset):
+        _warn_of_numbers_as_names(classes, tables(format))
     if classes is None or not labels.by_value or labels.offset or classes.origin != "the model":
         return format
     values, places = [int(name) for name in classes.names], range(len(classes.names))
@@ -62,9 +64,21 @@ def by_value_or_by_place(format: TableFormat, tables: Callable[[TableFormat], It
     return replace(format, labels=replace(labels, classes=replace(classes, are_values=False)))
 
 
+def _warn_of_numbers_as_names(classes: Classes, tables: Iterable[Table]) -> None:
+    """In id2label, a number is the class's place; but whoever saved the data may have meant its name."""
+    numbered = Classes.stated(classes.names, classes.origin) if classes.has_numbers_as_names else None
+    if numbered is None or not numbered.are_values:
+        return
+    values = [int(name) for name in numbered.names]
+    if all(table.labels.fit(values) and not table.labels.has_used_names for table in tables):
+        warn(f"the labels are taken as places, from 0, in {classes}; if they are those names, list them in --classes")
+
+
 def name_classes(result: Result) -> None:
     """Beside each class's number."""
-    names = result.get("classes")
+    names, labels = result.get("classes"), result.get("per_label")
+    for record in (*result.get("worst_rows", ()), *result.get("disagreements", ())) if labels else ():
+        record["position_name"] = result["per_label"][record["position"][0]]["name"]
     for key in ("per_class", "confusion", "worst_rows", "disagreements") if names else ():
         for record in (each for each in result.get(key) or () if isinstance(each, dict)):
             record |= {

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
+import onnxce
 from tests.classifiers import assert_figures, id2label
 from tests.tiny_models import build, node, save, tensor
 
@@ -104,3 +105,22 @@ def test_workers_and_checkpoints(cli, prepared):
     assert cli(*arguments).json["resumed_rows"] == 6
     Path("photos/Cat/c turned.png").rename("photos/sea_lion/c turned.png")  # The order and the bytes stay.
     assert cli(*arguments).refused("another array names")
+
+
+def test_a_linked_folder_is_not_left_out_in_silence(cli, prepared):
+    Path("photos/Cat/more").symlink_to("..")
+    assert "'Cat/more'" in cli("eval", "onnx/m.onnx", "photos").err
+
+
+def test_an_image_that_changes_stops_the_run_before_it_counts(prepared):
+    for number in range(20):
+        Path(f"photos/sea_lion/z{number:02}.png").write_bytes(Path("photos/Cat/a.PNG").read_bytes())
+    done = []
+
+    def change_one(examples, _):
+        done.append(examples)
+        Image.fromarray(PIXELS[1]).save("photos/sea_lion/z12.png")
+
+    with pytest.raises(onnxce.InputError, match=r"z12\.png changed during the run"):
+        onnxce.evaluate("onnx/m.onnx", "photos", batch_size=1, progress=change_one)
+    assert done == [0, 8, 16]

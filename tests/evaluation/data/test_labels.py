@@ -3,6 +3,8 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import onnxce
@@ -17,6 +19,7 @@ from tests.classifiers import (
     csv_lines,
     id2label,
     linear,
+    write_json_lines,
     write_lines,
 )
 
@@ -138,3 +141,43 @@ def test_labels_of_one_logit(words, classes):
 def test_a_baseline_with_its_classes_in_another_order():
     with pytest.warns(onnxce.OnnxceWarning, match="another order"):
         assert len(evaluate(classical(SPECIES), Y, baseline=classical(SPECIES[::-1])).warnings) == 1
+
+
+def test_classes_that_are_numbers_in_quotes(tmp_path):
+    names = ["0", "2", "1"]  # As "10" sorts before "2".
+    values = np.array(names, int)[Y]
+    assert onnxce.evaluate(classical(names), (X, values)).accuracy == (LOGITS.argmax(1) == Y).mean()
+    model = linear(tmp_path / "m.onnx", id2label=id2label(names))
+    with pytest.warns(onnxce.OnnxceWarning, match="taken as places.*--classes"):
+        assert_figures(onnxce.evaluate(model, (X, Y)), LOGITS, Y)
+    for result in onnxce.evaluate(model, (X, values), classes=names), onnxce.evaluate(model, (X, values.astype(str))):
+        assert_figures(result, LOGITS, Y)
+        assert result.warnings == []
+
+
+def test_labels_of_minus_one_and_one_get_their_flag():
+    model, signs = linear(weights=WEIGHTS[:, :1]), np.sign(LOGITS[:, 0]).astype(int)
+    with pytest.raises(InputError, match="--classes -1,1"):
+        onnxce.evaluate(model, (X, signs), Loss(binary=True))
+    assert onnxce.evaluate(model, (X, signs), Loss(binary=True), classes="-1,1").accuracy == 1
+
+
+def test_many_labels_go_by_their_names(cli):
+    model, yes = linear("m.onnx", id2label=id2label(SPECIES)), LOGITS > 1
+    right = ((LOGITS > 0) == yes).mean()
+    assert not yes.any(1).all()
+    columns = {"X": X.tolist()} | dict(zip(SPECIES, yes.T.tolist(), strict=True))
+    arguments = ["eval", model, write_json_lines("d.jsonl", **columns), "--binary", "--json"]
+    result = cli(*arguments, "--label", ",".join(SPECIES[::-1]), "--save-predictions", "p.parquet").json
+    assert (result["accuracy"], [each["count"] for each in result["per_label"]]) == (right, yes.sum(0).tolist())
+    assert all(each["position_name"] == SPECIES[each["position"][0]] for each in result["worst_rows"])
+    assert pq.read_table("p.parquet")["position_name"].to_pylist() == SPECIES * 90
+    assert cli(*arguments, "--label", ",".join(SPECIES), "--classes", "a,setosa,c").refused("'setosa'", "reorder")
+
+    places = [np.flatnonzero(row).tolist() for row in yes]
+    for lists in places, [[SPECIES[each].upper() for each in row] for row in places]:
+        pq.write_table(pa.table({"X": X.tolist(), "labels": lists}), "s.parquet")
+        for data in "s.parquet", write_json_lines("s.jsonl", X=X, labels=lists):
+            assert cli("eval", model, data, "--binary", "--json").json["accuracy"] == right
+    too_wide = write_json_lines("s.jsonl", X=X, labels=[[0, 1, 0, 0]] * 90)
+    assert cli("eval", model, too_wide, "--binary").refused("row 0", "neither 3 answers")

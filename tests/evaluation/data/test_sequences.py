@@ -77,6 +77,8 @@ def test_pairs_and_cut_texts(cli, reviews):
     want = [encoded([2, 4, 3, 5, 3], [0, 0, 0, 1, 1]), encoded([2, 8, 7, 3, 9, 3], [0, 0, 0, 0, 1, 1])]
     assert_figures(result, want, [0, 1])
     assert result["truncated"] == 1
+    write_json_lines("named.jsonl", text_pair=["bad", "dull"], text=["good", "not very good film"], label=[0, 1])
+    assert_figures(cli("eval", "m.onnx", "named.jsonl", "--json").json, want, [0, 1])
 
 
 def test_a_model_that_counts_positions_from_its_pad_token(cli, reviews):

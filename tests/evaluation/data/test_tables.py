@@ -4,6 +4,7 @@ import gzip
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -82,7 +83,7 @@ def changed(row, column, cell):
         (changed(70, 4, "1.5"), ["'label'", "row 70", "1.5"]),
         (changed(70, 1, "1,2"), ["line 72", "6 cells"]),
         (changed(70, 4, '"setosa'), ["line 72", "quote"]),
-        ([line.replace(".", ",") for line in csv_lines(separator=";")], ["'sepal length'", "row 0", "'-2,33'"]),
+        (changed(70, 1, '"1,250"'), ["'sepal width'", "row 70", "'1,250'", "decimals or thousands"]),
         ([*CLEAN, "Total,90"], ["line 92", "2 cells"]),
         ([f"id,{CLEAN[0]}", *(f"7,{line}" for line in CLEAN[1:])], ["takes 4 values", "5 columns", "--column"]),
         ([CLEAN[0].replace("petal", "sepal"), *CLEAN[1:]], ["'sepal length' twice"]),
@@ -106,7 +107,8 @@ def test_columns_are_chosen_and_ordered(cli):
         "eval", "m.onnx", "d.csv", "--column", "Petal Width, petal length", "--column", "id,sepal width", "--json"
     )
     assert_figures(outcome.json, np.c_[X[:, 3], X[:, 2], np.full(90, 7), X[:, 1]] @ WEIGHTS, Y)
-    assert cli("eval", "m.onnx", "d.csv", "--column", "id,label,sepal width,id").refused("holds the labels")
+    assert cli("eval", "m.onnx", "d.csv", "--column", "id,label,sepal width").refused("holds the labels")
+    assert cli("eval", "m.onnx", "d.csv", "--column", "id,petal width,sepal width,ID").refused("'id'", "twice")
     assert cli("eval", "m.onnx", "d.csv", "--column", "stem").refused("'stem'", "--column")
 
 
@@ -233,3 +235,50 @@ def test_options_that_nothing_uses_are_refused(cli):
 def test_diff_reads_a_table_too(cli):
     outcome = cli("diff", "m.onnx", write_lines("d.csv", CLEAN), "--baseline", "m.onnx", "--json")
     assert (outcome.json["agrees"], outcome.json["batch_size"]) == (True, 90)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        [line.replace(".", ",") for line in csv_lines(separator=";")],
+        [CLEAN[0], *(f'"{row}",{line}' for row, line in enumerate(CLEAN[1:], 1))],
+    ],
+    ids=["decimal commas", "R's row names"],
+)
+def test_other_tools_conventions(cli, lines):
+    assert_figures(cli("eval", "m.onnx", write_lines("d.csv", lines), "--json").json, LOGITS, Y)
+
+
+@pytest.mark.parametrize("first, last", [('"Oh', 'no"'), ('"two\nlines"', '"a\ttab\nand more"')])
+def test_quotes_in_a_tsv_file_swallow_no_rows(cli, first, last):
+    texts = ["text", first, *["plain"] * 88, last]
+    write_lines("d.tsv", (f"{text}\t{line}" for text, line in zip(texts, csv_lines(separator="\t"), strict=True)))
+    assert_figures(cli("eval", "m.onnx", "d.tsv", "--column", ",".join(FEATURES), "--json").json, LOGITS, Y)
+
+
+@pytest.mark.filterwarnings("ignore::onnxce.OnnxceNote")
+def test_later_data_feeds_a_matrix_in_the_order_of_the_first(cli):
+    columns = dict(zip(FEATURES, X.T, strict=True)) | {"label": Y}
+    parts = [columns, dict(reversed(columns.items()))]
+    for number, part in enumerate(parts):
+        pq.write_table(pa.table(part), f"{number}.parquet")
+    twice = np.tile(LOGITS, (2, 1)), np.tile(Y, 2)
+    assert_figures(cli("eval", "m.onnx", "0.parquet", "1.parquet", "--json").json, *twice)
+    assert_figures(onnxce.evaluate("m.onnx", iter(parts)), *twice)
+
+
+def test_a_time_or_a_broken_line_is_named(cli):
+    columns = dict(zip(FEATURES, X.T.tolist(), strict=True)) | {"label": Y.tolist()}
+    pq.write_table(pa.table(columns | {FEATURES[0]: np.arange(90).astype("datetime64[s]")}), "d.parquet")
+    assert cli("eval", "m.onnx", "d.parquet").refused("'sepal length'", "a time")
+    lines = write_json_lines("d.jsonl", **columns).read_text().splitlines()
+    assert cli("eval", "m.onnx", write_lines("d.jsonl", [*lines[:5], "{,", *lines[5:]])).refused("line 6", "not JSON")
+
+
+def test_categories_keep_the_spaces_that_the_model_knows_them_by(cli):
+    nodes = [node("OneHotEncoder", "work", "logits", domain="ai.onnx.ml", cats_strings=[" Private", " State", "None"])]
+    model = build(nodes, [tensor("work", "O", ["n"])], [tensor("logits", "f4", ["n", 3])], {})
+    model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    write_lines("d.csv", ["label, work", "0, Private", "1, State", "2, None", "1,State"])
+    outcome = cli("eval", save(model, Path("c.onnx")), "d.csv", "--json")
+    assert_figures(outcome.json, np.eye(3)[[0, 1, 2, 1]], np.array([0, 1, 2, 1]))

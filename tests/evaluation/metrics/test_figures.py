@@ -139,7 +139,7 @@ def test_saved_predictions(cli):
         "--label",
         "label",
         "--column",
-        "row,row,loss,loss",
+        "row,confidence,loss,prediction",
         "--save-predictions",
         "p.parquet",
     ).refused("same file")

@@ -56,7 +56,9 @@ def test_a_batch_on_an_axis_that_nothing_names():
     nodes, x = [node("ReduceSum", "x zero", "logits", keepdims=0)], np.random.default_rng(0).normal(size=(8, 8, 3))
     model = build(nodes, [tensor("x", "f4", [None, None, 3])], [tensor("logits", "f4", [None, 3])], {"zero": [0]})
     (warning,) = onnxce.evaluate(model, (x, x.sum(1).argmax(1))).warnings
-    assert "may not be axis 0" in warning
+    assert "--batch-axis" in warning
+    result = onnxce.evaluate(model, (x, x.sum(0).argmax(1)), batch_axis=1)
+    assert (result.accuracy, result.warnings) == (1, [])
 
 
 @pytest.mark.parametrize("offset", [1, -1])

@@ -104,9 +104,8 @@ def over_time(input_shape, logits_shape):
     ("input_shape", "logits_shape"),
     [([6, "batch", 3], ["batch", 3]), (["t", "k", 3], ["k", 3]), ([6, 1, 3], [1, 3]), (["t", "batch", 3],) * 2],
 )
-@pytest.mark.parametrize("examples", [6, 20])
-def test_a_batch_on_another_axis(tmp_path, input_shape, logits_shape, examples):
-    x, model = RANDOM.normal(size=(6, examples, 3)).astype("f4"), over_time(input_shape, logits_shape)
+def test_a_batch_on_another_axis(tmp_path, input_shape, logits_shape):
+    x, model = RANDOM.normal(size=(6, 20, 3)).astype("f4"), over_time(input_shape, logits_shape)
     logits = x.cumsum(0) if len(logits_shape) == 3 else x.sum(0)
     label = logits.argmax(-1)
     np.savez_compressed(tmp_path / "d.npz", x=x, label=label)
@@ -116,6 +115,59 @@ def test_a_batch_on_another_axis(tmp_path, input_shape, logits_shape, examples):
             result = onnxce.evaluate(model, data, batch_size=None if 1 in input_shape else 4)
         assert_figures(result, logits, label)
         assert result.warnings == []
+
+
+@pytest.mark.parametrize("examples", [6, 20])
+def test_a_layout_that_is_open_is_warned_of_and_a_flag_decides(examples):
+    rows, model = RANDOM.normal(size=(examples, 6, 3)).astype("f4"), over_time(["t", "batch", 3], ["t", "batch", 3])
+    logits = rows.cumsum(1)
+    with pytest.warns(onnxce.OnnxceWarning, match="--batch-axis decides"):
+        assert "fits axis 0 too" in onnxce.evaluate(model, (rows, logits.argmax(-1))).warnings[0]
+    assert_figures(onnxce.evaluate(model, (rows, logits.argmax(-1)), batch_axis=0), logits, logits.argmax(-1))
+    unnamed, data = over_time(["T", "N", 3], ["T", "N", 3]), (rows.transpose(1, 0, 2), logits.argmax(-1).T)
+    assert_figures(onnxce.evaluate(unnamed, data, batch_axis=1, batch_size=4), logits, logits.argmax(-1))
+    with pytest.raises(InputError, match="no input can have its batch there"):
+        onnxce.evaluate(model, data, batch_axis=2)
+
+
+def test_the_first_batch_settles_the_layout():
+    rows, model = RANDOM.normal(size=(16, 6, 3)).astype("f4"), over_time(["t", "batch", 3], ["batch", 3])
+    label = rows.sum(1).argmax(1)
+    assert_figures(onnxce.evaluate(model, [(rows[:10], label[:10]), (rows[10:], label[10:])]), rows.sum(1), label)
+
+
+def test_a_channel_is_not_taken_for_the_batch_of_a_stale_output():
+    nodes = [node("Flatten", "X", "flat"), node("MatMul", "flat w", "logits")]
+    model = build(nodes, [tensor("X", "f4", ["samples", 1, 4])], [tensor("logits", "f4", [1, 3])], {"w": WEIGHTS})
+    assert_figures(onnxce.evaluate(model, (X[:, None], Y), batch_size=32), LOGITS, Y)
+
+
+def test_a_squeeze_and_a_last_batch_of_one():
+    nodes = [node("MatMul", "X w", "scores"), node("Squeeze", "scores", "logits")]
+    model = build(nodes, [tensor("X", "f4", ["n", 4])], [tensor("logits", "f4", ["n", 3])], {"w": WEIGHTS})
+    assert_figures(onnxce.evaluate(model, DATA, batch_size=89, baseline=model), LOGITS, Y)
+
+
+@pytest.mark.parametrize("padded", [0, 2])
+def test_a_mask_that_is_added_keeps_its_zeros(padded):
+    inputs = [tensor("input_ids", "i8", ["n", "s"]), tensor("attention_mask", "f4", ["n", "s"])]
+    model = build(
+        [node("Gather", "w input_ids", "logits")], inputs, [tensor("logits", "f4", ["n", "s", 3])], {"w": WEIGHTS}
+    )
+    ids, mask = RANDOM.integers(0, 4, (5, 6)), np.tile([0.0] * (6 - padded) + [-1e4] * padded, (5, 1))
+    logits = WEIGHTS[ids]
+    result = onnxce.evaluate(model, (ids, mask, logits.argmax(-1)))
+    assert_figures(result, logits[mask == 0], logits[mask == 0].argmax(-1))
+
+
+@pytest.mark.parametrize("opset", [9, 17])
+def test_a_probability_that_rounds_below_zero_is_zero(opset):
+    nodes = [node("Scaler", "X", "p", domain="ai.onnx.ml", offset=[1e-7, -1.0], scale=[1.0, 1.0])]
+    model = build(nodes, [tensor("X", "f4", ["n", 2])], [tensor("p", "f4", ["n", 2])], {}, opset)
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    with pytest.warns(onnxce.OnnxceWarning, match="probability 0"):
+        result = onnxce.evaluate(model, (np.zeros((8, 2)), np.arange(8) % 2), batch_size=5)
+    assert (result.accuracy, result.loss, len(result.warnings)) == (0.5, np.inf, 1)
 
 
 def reshaping(shape, declared):
