@@ -74,7 +74,9 @@ def over_tiles(
     divisors = op.Compress(offered, divides, name="divisors")
 
     def viewed(op: Ops) -> list[ir.Value]:
-        return _scan(op, tensors, function, op.Gather(divisors, [0], name="tile"))
+        # Where it can infer the rows, ONNX Runtime 1.24 folds this branch's constants even if it is not taken.
+        never_empty = op.Concat(divisors, [1], axis=0, name="divisors_or_one")
+        return _scan(op, tensors, function, op.Gather(never_empty, [0], name="tile"))
 
     return branch(op, op.Greater(op.Size(divisors), 0, name="has_divisor"), "scan_or_loop", viewed, copied)
 

@@ -142,6 +142,11 @@ def test_a_channel_is_not_taken_for_the_batch_of_a_stale_output():
     assert_figures(onnxce.evaluate(model, (X[:, None], Y), batch_size=32), LOGITS, Y)
 
 
+@pytest.mark.parametrize("batch", [1, 7])
+def test_a_fixed_batch_that_no_tile_divides(batch):
+    assert_figures(onnxce.evaluate(identity([batch, 3]), (LOGITS, Y)), LOGITS, Y)
+
+
 def test_a_squeeze_and_a_last_batch_of_one():
     nodes = [node("MatMul", "X w", "scores"), node("Squeeze", "scores", "logits")]
     model = build(nodes, [tensor("X", "f4", ["n", 4])], [tensor("logits", "f4", ["n", 3])], {"w": WEIGHTS})
