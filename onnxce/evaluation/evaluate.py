@@ -91,7 +91,7 @@ def evaluate(
         shift,
         loss.binary,
         BatchAxes(setup.model.batch_axes, setup.model.logits_batch_axis, None if axis is None else axis > 0),
-        categories=setup.model.categories,
+        spellings=setup.model.spellings,
     )
 
     is_one_batch = isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data)

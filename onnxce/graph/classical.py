@@ -8,6 +8,7 @@ from onnxce.graph.builder import operand
 from onnxce.graph.host import origin, upstream
 
 ClassLabels = list[int] | list[str]
+Spellings = dict[str, dict[str, str]]
 
 ZIPPED = "onnxce.zipped"  # In a model's `meta`: the classes of each output that was a ZipMap's.
 
@@ -49,14 +50,20 @@ def class_labels(model: ir.Model) -> ClassLabels | None:
     return next(filter(None, found), None)
 
 
-def categories(model: ir.Model) -> dict[str, frozenset[str]]:
-    """The strings that each input's encoders know."""
-    found: dict[str, frozenset[str]] = {}
+def spaced_categories(model: ir.Model) -> Spellings:
+    """For each input, the categories that have spaces around them, by their bare text.
+
+    A model that was trained on ", "-parted CSV knows " Private", and would take "Private" for a new category.
+    """
+    found: dict[str, set[str]] = {}
     for node in (node for node in model.graph if node.domain == _DOMAIN):
         for key in (key for key in ("cats_strings", "keys_strings") if key in node.attributes):
             for name in (str(value.name) for value in upstream([operand(node)]) if value.is_graph_input()):
-                found[name] = found.get(name, frozenset()) | set(node.attributes.get_strings(key, ()))
-    return found
+                found.setdefault(name, set()).update(node.attributes.get_strings(key, ()))
+    return {
+        name: {each.strip(): each for each in sorted(known) if each.strip() not in known}
+        for name, known in found.items()
+    }
 
 
 def _label_outputs(model: ir.Model) -> list[ir.Value]:

@@ -21,6 +21,12 @@ def name_in(record: Mapping[str, Any], key: str) -> str:
     return _cut(record.get("name" if key == "class" else f"{key}_name", record[key]), _LONGEST_NAME)
 
 
+def place_in(record: Mapping[str, Any]) -> str:
+    """The row, and the position within it, by name where it has one."""
+    position = [record["position_name"]] if "position_name" in record else record["position"]
+    return ", ".join(map(str, [record["row"], *position]))
+
+
 def _cut(text: object, most: int) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= most else f"{line[: most - 3]}..."

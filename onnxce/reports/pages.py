@@ -9,7 +9,7 @@ from typing import Any
 from onnxce.errors import InputError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
 from onnxce.reports import charts, differences, figures
-from onnxce.reports.classes import class_tables, example_in, name_in
+from onnxce.reports.classes import class_tables, example_in, name_in, place_in
 from onnxce.reports.figures import Row, number, percent
 from onnxce.verification.lowerings import Trial, all_right, reports_of
 from onnxce.verification.report import Report
@@ -120,12 +120,7 @@ def _rows(title: str, records: Sequence[Mapping[str, Any]], with_kl: bool) -> _S
     rows = [
         (
             record["file"],
-            ", ".join(
-                map(
-                    str,
-                    [record["row"], *([record["position_name"]] if "position_name" in record else record["position"])],
-                )
-            ),
+            place_in(record),
             *[example_in(record)] * has_examples,
             name_in(record, "label"),
             name_in(record, "prediction"),

@@ -18,6 +18,7 @@ from onnxce.evaluation.data.labels import refuse_other_count
 from onnxce.evaluation.data.sequences import lengths_of, mask_of, padded, positions_of
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.graph.builder import fixed
+from onnxce.graph.classical import Spellings
 
 _SHOWN_CHARACTERS = 300
 
@@ -55,15 +56,9 @@ class TableBatch(Batch):
 class Assembly:
     """Reads, tokenises and pads. An input in `lengths` is padded to that in every batch, as a static target needs."""
 
-    def __init__(
-        self, plan: Plan, side: SideFiles, lengths: Mapping[str, int], categories: Mapping[str, frozenset[str]]
-    ) -> None:
+    def __init__(self, plan: Plan, side: SideFiles, lengths: Mapping[str, int], spellings: Spellings) -> None:
         self._plan, self._side, self._tokens = plan, side, plan.with_role("tokens")
-        # A model that was trained on ", "-parted CSV knows " Private", and would take "Private" for a new category.
-        self._spaced = {
-            name: {each.strip(): each for each in sorted(known) if each.strip() not in known}
-            for name, known in categories.items()
-        }
+        self._spellings = spellings
         shapes = [plan.specs[name].shape or () for name in plan.roles]
         model_length = next(filter(None, (fixed(shape[1]) for shape in shapes if len(shape) > 1)), None)
         self._lengths = dict(lengths) | (dict.fromkeys(plan.roles, model_length) if model_length else {})
@@ -105,7 +100,7 @@ class Assembly:
             values = column.for_input(start, stop, spec)
             return values if name in self.padded_inputs else column.regular(values, start)
         matrix = side_by_side(columns, start, stop, spec)
-        if spaced := self._spaced.get(name):
+        if spaced := self._spellings.get(name):
             matrix = np.frompyfunc(lambda cell: spaced.get(cell, cell), 1, 1)(matrix)
         if spec.is_text and len(self._plan.columns) == 1:
             batch.shown["text"] = [str(each)[:_SHOWN_CHARACTERS] for each in matrix[:, 0]]

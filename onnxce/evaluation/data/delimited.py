@@ -26,9 +26,10 @@ def read_delimited(path: Path, resources: ExitStack) -> Openers:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     dialect = max((_Dialect(path, each) for each in _SEPARATORS), key=_Dialect.regularity)
     # Many TSV files have no quoting. Quotes in their text would be an error, or join the rows between two of them.
-    if dialect.separator == "\t" and not dialect.has_a_row_in_each_line():
-        with suppress(InputError):
-            return _columns(replace(dialect, has_quoting=False), resources)
+    if dialect.separator == "\t":
+        for narrower in (replace(dialect, rows_may_span_lines=False), replace(dialect, has_quoting=False)):
+            with suppress(InputError):
+                return _columns(narrower, resources)
     return _columns(dialect, resources)
 
 
@@ -37,6 +38,7 @@ class _Dialect:
     path: Path
     separator: str
     has_quoting: bool = True
+    rows_may_span_lines: bool = True
 
     def rows(self, strict: bool = True) -> Rows:
         """Those that are not blank."""
@@ -51,17 +53,14 @@ class _Dialect:
             line = 1
             try:
                 for cells in reader:
+                    if reader.line_num > line and not self.rows_may_span_lines:
+                        raise InputError(f"{self.path}, line {line}: a quote runs on into the next line")
                     if any(map(str.strip, cells)):
                         yield line, cells
                     line = reader.line_num + 1
             except csv.Error as error:
                 why = f"a cell is above the limit of {MAX_CELL_CHARACTERS:,} characters, or " * ("limit" in str(error))
                 raise InputError(f"{self.path}, line {line}: {why}a quote is not closed rightly ({error})") from None
-
-    def has_a_row_in_each_line(self) -> bool:
-        with suppress(InputError), closing(self.rows()) as rows:
-            return not any("\n" in "".join(cells) for _, cells in rows)
-        return False
 
     def _tidied(self, lines: Iterator[str]) -> Iterator[str]:
         """Strict reading finds a stray quote, which would swallow rows, but it also refuses spaces after a good one."""

@@ -22,6 +22,7 @@ from onnxce.evaluation.data.layout import BatchAxes
 from onnxce.evaluation.data.readers import is_table, read_arrays
 from onnxce.evaluation.data.sequences import lengths_of, padded
 from onnxce.evaluation.data.side_files import SideFiles
+from onnxce.graph.classical import Spellings
 from onnxce.npy_files import Openers, open_mapping
 
 MAX_EXAMPLE_BYTES = 2**31
@@ -35,7 +36,7 @@ class TableFormat:
     """What to take from a file for these `models`. With `shift`, each position is scored against the next one's label.
 
     `lengths` are those that inputs are always padded to. Binary labels have no mask and no class count.
-    `categories` are the strings that each input of text knows.
+    `spellings` give an input's categories back the spaces that its model knows them by.
     """
 
     models: tuple[Specs, ...]
@@ -47,7 +48,7 @@ class TableFormat:
     is_binary: bool = False
     batch_axes: BatchAxes = field(default_factory=BatchAxes)
     lengths: Mapping[str, int] = field(default_factory=dict)
-    categories: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    spellings: Spellings = field(default_factory=dict)
 
     def open(self, source: Path | Mapping[str, ArrayLike], resources: ExitStack) -> "Table":
         if isinstance(source, Mapping):
@@ -108,7 +109,7 @@ class Table:
             raise InputError(f"one example takes {self.example_bytes:,} bytes; the limit is {MAX_EXAMPLE_BYTES:,}")
         if format.shift and (format.labels.soft_label or len(self.labels.shape) != 2):
             raise InputError(f"--shift needs hard labels of shape (examples, positions), not {self.labels.shape}")
-        self.assembly = Assembly(plan, format.side, format.lengths, format.categories)
+        self.assembly = Assembly(plan, format.side, format.lengths, format.spellings)
         self.images = next((each.stored for each in plan.columns if isinstance(each.stored, ImageFiles)), None)
         if self.images is not None:
             self.example_bytes = sum(array.nbytes for array in self.assembly.inputs(0, 1).arrays.values())

@@ -16,7 +16,7 @@ from onnxce.exporters.attach import check_host
 from onnxce.files import Snapshot
 from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis, put_batch_first
 from onnxce.graph.builder import all_values, shape_of
-from onnxce.graph.classical import categories, class_labels, is_classical
+from onnxce.graph.classical import class_labels, is_classical, spaced_categories
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import widest_tensor
 from onnxce.graph.model_files import ModelLike, opset_of, read_model, weight_files
@@ -99,7 +99,7 @@ class Model:
         self.is_coarse = is_quantised or any(value.dtype in _HALVES for value in all_values(graph))
         self.has_training_norm = any(node.attributes.get_int("training_mode") for node in graph.all_nodes())
         self.is_precompiled, self.why_apart = bool(compiled_parts(parsed)), _why_apart(parsed)
-        self.class_labels, self.categories = class_labels(parsed), categories(parsed)
+        self.class_labels, self.spellings = class_labels(parsed), spaced_categories(parsed)
         weights = map(ir.convenience.get_const_tensor, all_values(graph))
         self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
         self.is_classical = is_classical(parsed)
