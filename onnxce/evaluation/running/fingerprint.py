@@ -21,6 +21,8 @@ def fingerprint(task: Task) -> dict[str, Any]:
     loss = setup.scoring.loss.record()
     for name, values in setup.scoring.loss.weight_lists.items():
         loss[name] = hashlib.sha256(repr(values).encode()).hexdigest()
+    if setup.model.is_classical and setup.model.input_kind == "probs":  # Found so, where earlier releases took logits.
+        loss["input_kind"] = "probs"
     entries = {
         "model": _digest(setup.model.file.snapshot.files),
         "baseline": _digest(setup.baseline.file.snapshot.files if setup.baseline else []),

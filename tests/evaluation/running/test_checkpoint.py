@@ -9,6 +9,7 @@ import onnx
 import pytest
 
 import onnxce
+from tests import classifiers
 from tests.support import DIGITS, assert_close, limited, run_command
 from tests.tiny_models import classifier, save
 
@@ -138,3 +139,12 @@ def test_a_profile_of_ones_own_is_not_the_built_in_one_of_its_name():
         assert onnxce.evaluate("m.onnx", "data", checkpoint="state.json", target=own).resumed_rows == resumed
     with pytest.raises(onnxce.InputError, match="another target"):
         onnxce.evaluate("m.onnx", "data", checkpoint="state.json", target="portable")
+
+
+def test_totals_of_probabilities_that_were_taken_as_logits_are_not_resumed(cli):
+    save(classifiers.classical([0, 1, 2]), Path("c.onnx"))
+    np.savez("d.npz", X=classifiers.X, label=classifiers.Y)
+    arguments, state = ["eval", "c.onnx", "d.npz", "--checkpoint", "state.json", "--json"], Path("state.json")
+    assert cli(*arguments).status == 0 and cli(*arguments).json["resumed_rows"] == 90
+    state.write_text(state.read_text().replace('"probs"', '"logits"'))
+    assert cli(*arguments).refused("input_kind")
