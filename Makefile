@@ -40,7 +40,7 @@ test-gpu-build: .venv-gpu/ready
 	.venv-gpu/bin/pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
 
 test-models: models/generated/ready
-	.venv-models/bin/pytest -q -m models tests/evaluation/test_language_models.py tests/evaluation/test_real_classifiers.py
+	.venv-models/bin/pytest -q -m models $(addprefix tests/evaluation/test_,language_models.py harness.py real_classifiers.py)
 
 # Needs Chromium on the PATH.
 test-system: .venv/ready
@@ -77,7 +77,7 @@ bench: models/generated/ready
 .venv-models/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install -q $(TORCH)
-	$(@D)/bin/pip install -q -e ".[text,data,transformers]" pytest hypothesis onnxscript "onnxruntime-genai==0.18.*" datasets scikit-learn skl2onnx
+	$(@D)/bin/pip install -q -e ".[text,data,transformers,lm-eval]" accelerate pytest hypothesis onnxscript "onnxruntime-genai==0.18.*" datasets scikit-learn skl2onnx
 	touch $@
 
 models/generated/ready: .venv-models/ready

@@ -11,7 +11,16 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 from benchmarks import loss_alone
 from benchmarks.measure import describe_machine
 
-ON_THE_CPU = ("memory", "evaluation", "language_model", "small_calls", "scaling", "diagnosis")
+ON_THE_CPU = (
+    "memory",
+    "evaluation",
+    "language_model",
+    "harness",
+    "baseline_memory",
+    "small_calls",
+    "scaling",
+    "diagnosis",
+)
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
 parser.add_argument("parts", nargs="*", help=f"any of speed, {', '.join(ON_THE_CPU)} (default: all)")

@@ -41,6 +41,38 @@ def export_distilgpt2(folder: Path) -> None:
         shutil.copy(hf_hub_download(DISTILGPT2, name), folder)
 
 
+def export_distilgpt2_with_cache(folder: Path) -> None:
+    """With the inputs and outputs that Optimum gives a decoder."""
+    import torch
+    from transformers import AutoModelForCausalLM, DynamicCache
+
+    class WithCache(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
+
+        def forward(self, input_ids, attention_mask, position_ids, past):
+            cache = DynamicCache()
+            for layer in range(len(past) // 2):
+                cache.update(past[2 * layer], past[2 * layer + 1], layer)
+            outputs = self.model(input_ids, cache, attention_mask=attention_mask, position_ids=position_ids)
+            return outputs.logits, *(part for layer in cache.layers for part in (layer.keys, layer.values))
+
+    names = [f"{layer}.{part}" for layer in range(6) for part in ("key", "value")]
+    ids, mask = torch.ones(2, 16, dtype=torch.int64), torch.ones(2, 21, dtype=torch.int64)
+    axes = {0: "batch", 1: "sequence"}
+    torch.onnx.export(
+        WithCache().eval(),
+        (ids, mask, ids.cumsum(1) + 4, [torch.zeros(2, 12, 5, 64) for _ in names]),
+        folder / "model.onnx",
+        input_names=["input_ids", "attention_mask", "position_ids", *(f"past_key_values.{name}" for name in names)],
+        output_names=["logits", *(f"present.{name}" for name in names)],
+        dynamic_shapes=(axes, {0: "batch", 1: "total"}, axes, [{0: "batch", 2: "past"}] * len(names)),
+    )
+    for name in ("tokenizer.json", "config.json"):
+        shutil.copy(GENERATED / "distilgpt2" / name, folder)
+
+
 def quantise_distilgpt2(folder: Path) -> None:
     import onnx
     from onnxruntime.quantization import QuantType, quantize_dynamic
@@ -64,6 +96,7 @@ def build_smollm2(folder: Path) -> None:
 if __name__ == "__main__":
     makers = {
         "distilgpt2": export_distilgpt2,
+        "distilgpt2-cache": export_distilgpt2_with_cache,
         "distilgpt2-int8": quantise_distilgpt2,
         "smollm2-int4": build_smollm2,
     }

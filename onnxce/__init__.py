@@ -84,7 +84,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("functional", "torch"):  # `torch` is not in `__all__`, where `import *` would hide PyTorch with it.
+    if name in ("functional", "torch", "lm_eval"):  # In `__all__`, the last two would hide their namesakes.
         return import_module(f"onnxce.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'onnxce' has no attribute {name!r}")

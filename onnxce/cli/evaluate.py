@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from onnxce.cli.options import Model, RowLossFlags, Shift, text
+from onnxce.cli.options import Model, PadId, RowLossFlags, Shift, text
 from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.scoring import ScoringFlags
 
@@ -29,6 +29,7 @@ def run(
         int | None, text("The axis along which the examples lie, where that is unclear.", "N")
     ] = None,
     shift: Shift = False,
+    pad_id: PadId = None,
     scoring: ScoringFlags,
     loss: RowLossFlags,
 ) -> None:
@@ -39,4 +40,4 @@ def run(
 
     job = partial(evaluate, data=data, loss=Loss(**loss.given()), label=label, shift=shift, upsample=upsample)
     job = partial(job, column=column, tokenizer=tokenizer, preprocessor=preprocessor, batch_axis=batch_axis)
-    scoring.run(partial(job, classes=classes, label_offset=label_offset), model, data)
+    scoring.run(partial(job, classes=classes, label_offset=label_offset, pad_id=pad_id), model, data)

@@ -20,6 +20,7 @@ Output = Annotated[Path, Option("--output", "-o", help="The .onnx file to write.
 Model = Annotated[Path, Argument(help="An .onnx model.")]
 ReportFile = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", metavar="FILE.html")]
 Logits = Annotated[str | None, Option(help="The tensor that holds the class scores.", metavar="NAME")]
+PadId = Annotated[int | None, Option(help="The token that ids are padded with (default: the model's).", metavar="N")]
 Shift = Annotated[bool, Option("--shift", help="Score each position against the next one's label.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Keep the model's last layer apart from the loss.")]
 ForProvider = Annotated[str | None, Option("--provider", help="Use this provider's own target.", metavar="NAME")]

@@ -14,6 +14,7 @@ from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, match_name, whole_number
 from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.data.classes import Classes
+from onnxce.evaluation.data.corpus import Corpus
 from onnxce.evaluation.data.delimited import DELIMITED_SUFFIXES
 from onnxce.evaluation.data.json_lines import JSON_LINES_SUFFIXES
 from onnxce.evaluation.data.labels import LabelFormat
@@ -22,13 +23,12 @@ from onnxce.evaluation.data.rows import suffix_of
 from onnxce.evaluation.data.sequences import roles_of
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tables import Table, TableFormat
-from onnxce.evaluation.data.tokenizer import load_tokenizer, locate_tokenizer
+from onnxce.evaluation.data.windows import Windows
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.evaluation.options import MAX_BATCH_SIZE, settled_batch_size
 from onnxce.evaluation.perplexity import window_format
 from onnxce.evaluation.tasks.classification import usual_batch_size
-from onnxce.evaluation.tasks.language_modelling import needs_tokenizer, tokens_of
 from onnxce.files import PathLike
 from onnxce.graph.own_loss import LABEL_NAMES, own_losses
 from onnxce.graph.signature import TensorSpec, input_specs
@@ -172,13 +172,13 @@ def _windows(
 ) -> Batch:
     """A model with a loss gets its tokens as its labels."""
     reading.refuse("it", "text", "label")
-    words = None
-    if needs_tokenizer(path) or reading.tokenizer is not None:
-        words = load_tokenizer(locate_tokenizer(reading.tokenizer, notes))
+    side = SideFiles(notes, reading.tokenizer)
     labels = {name for each in specs for name in each if name.lower() in LABEL_NAMES}
     plain = [{name: spec for name, spec in each.items() if name not in labels} for each in specs]
-    format = window_format(plain, notes, reading.context, None, None, static)
-    format = replace(format, roles=(*format.roles, *((name, "tokens") for name in labels)))
+    format = window_format(plain, side, reading.context, None, static)
+    format = replace(
+        format, inputs=replace(format.inputs, roles={**format.inputs.roles, **dict.fromkeys(labels, "tokens")})
+    )
     with TemporaryFile() as spool, closing(LastOpened()) as files:
-        tokens = tokens_of(path, words, reading.column or "text", lambda: spool)
-        return next(format.part(tokens, *reading.rows(format.count(tokens), size))(size, files))
+        windows = Windows(format, Corpus(side, reading.column).tokens_of(path, spool))
+        return next(windows.part(*reading.rows(len(windows), size))(size, files))

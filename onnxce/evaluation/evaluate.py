@@ -44,6 +44,7 @@ def evaluate(
     label_offset: int = 0,
     upsample: bool = False,
     batch_axis: int | None = None,
+    pad_id: int | None = None,
     **options: Any,
 ) -> Result:
     """Stream labelled data through a model, with the loss inside the graph.
@@ -62,6 +63,7 @@ def evaluate(
         label_offset: Added to every label that is not ignored.
         upsample: Enlarge segmentation logits to the size of the labels, bilinearly.
         batch_axis: The axis along which arrays have their examples, and the model too if it names none.
+        pad_id: The token that rows of ids are padded with; by default the one that the model's files name.
         options: `provider`, `baseline`, `baseline_provider`, `batch_size`, `top_k`, `logits`, `baseline_logits`,
             `target`, `fuse`, `check`, `strict`, `save_rows`, `save_predictions`, `workers`, `scheduler`,
             `checkpoint` and `progress`; docs/evaluation.md explains them.
@@ -74,7 +76,7 @@ def evaluate(
     with collecting_warnings(setup.warnings):
         named = classes_of(setup, classes)
     are_of_labels = not loss.binary or (named and len(named.names) == 2 and not label_count(setup))
-    side = SideFiles(setup.model.notes, tokenizer, preprocessor)
+    side = SideFiles(setup.model.notes, tokenizer, preprocessor, pad_id)
     format = TableFormat(
         tuple(data_inputs(each.inputs) for each in setup.models),
         side,

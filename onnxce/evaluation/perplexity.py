@@ -2,131 +2,141 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, from_keywords, whole_number
+from onnxce.evaluation.data.corpus import Corpus, Given, has_columns
+from onnxce.evaluation.data.readers import sources_of
 from onnxce.evaluation.data.sequences import ROLES, roles_of
-from onnxce.evaluation.data.texts import has_columns
-from onnxce.evaluation.data.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
-from onnxce.evaluation.data.windows import IGNORED, WindowFormat
+from onnxce.evaluation.data.side_files import MAX_TOKEN_ID, SideFiles
+from onnxce.evaluation.data.windows import IGNORED, WindowFormat, WindowInputs
 from onnxce.evaluation.model.feeding import data_inputs, fixed_size
 from onnxce.evaluation.model.model_file import ModelFile
-from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.evaluation.options import Options, Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.run import run
-from onnxce.evaluation.tasks.language_modelling import LanguageModelling, needs_tokenizer
+from onnxce.evaluation.tasks.language_modelling import LanguageModelling
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
 from onnxce.graph.signature import TensorSpec
-from onnxce.loss import Loss
+from onnxce.loss import Loss, flag
+from onnxce.npy_files import StoredArray
 
 DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 2**21
 
+Data = PathLike | Sequence[PathLike] | Array | Sequence[Sequence[int]] | Mapping[str, Any]
+Specs = Sequence[Mapping[str, TensorSpec]]
+
 
 def perplexity(
     model: ModelLike | ModelFile,
-    data: PathLike | Sequence[PathLike] | Array,
+    data: Data,
     *,
     tokenizer: PathLike | None = None,
     context: int | None = None,
     stride: int | None = None,
     bos: bool | int = False,
     column: str | None = None,
+    documents: bool = False,
+    prompt: str | None = None,
+    bos_each_window: bool = False,
+    pad_id: int | None = None,
     **options: Any,
 ) -> Result:
     """Score each token once, in the first window where it is not the first token.
 
     Args:
         model: An `onnx.ModelProto` or a path.
-        data: Text, JSON Lines, Parquet or .npy files, or an array of token ids. Windows never span files.
+        data: Files of text, tables or token ids; or token ids, or a mapping of columns. Windows never span files.
         tokenizer: A tokenizer.json, its folder or a hub name; by default the one beside the model.
         context: Tokens in a window; by default the model's fixed length, or 512.
         stride: Tokens from one window's start to the next; by default half the context.
         bos: Put the beginning-of-sequence token, or the token with this id, before each sequence.
-        column: The text column of JSON Lines and Parquet files; by default `text`.
+        column: A table's column of text or token ids; by default `text`, or else `input_ids`.
+        documents: Score each row of text alone, in place of joining them.
+        prompt: A column that is read before each row's text, and not scored. It implies `documents`.
+        bos_each_window: Begin every window with the beginning-of-sequence token, or the one that `bos` names.
+        pad_id: The token that rows of ids are padded with; by default the one that the model's files name.
         options: As for `evaluate`.
     """
     chosen, sources = from_keywords(Options, options), _sources(data)
     setup = Setup(chosen, model, Loss(ignore_index=IGNORED), shift=True)
-    specs, notes, words = [each.inputs for each in setup.models], setup.model.notes, None
-    if column is not None and not any(isinstance(source, Path) and has_columns(source) for source in sources):
-        raise InputError(f"column {column!r} was given, but no file is JSON Lines or Parquet")
-    if any(map(needs_tokenizer, sources)) or tokenizer is not None or bos is True:
-        tokenizer_file = locate_tokenizer(tokenizer, notes).absolute()
-        words, notes = load_tokenizer(tokenizer_file), notes.also_in(tokenizer_file.parent)
+    if column is not None and not any(map(has_columns, sources)):
+        raise InputError(f"column {column!r} was given, but no file is a table")
+    side = SideFiles(setup.model.notes, tokenizer, pad_id=pad_id)
+    is_bos_sought = isinstance(bos, bool) and (flag("bos_each_window", bos_each_window) or bos)
+    uses_tokenizer = tokenizer is not None or (is_bos_sought and side.tokenizer_if_any is not None)
+    first = side.bos_id if is_bos_sought else None if bos is False else whole_number("bos", bos, 0, MAX_TOKEN_ID)
+    if is_bos_sought and first is None:
+        raise InputError("neither the tokenizer nor the model's files name a beginning-of-sequence token; use --bos-id")
 
-    format = window_format(specs, notes, context, stride, _bos_id(bos, words, notes), setup.is_static)
-    with ExitStack() as resources:
-        return run(LanguageModelling(setup, format, sources, words, column or "text", resources))
+    format = window_format([each.inputs for each in setup.models], side, context, stride, setup.is_static)
+    format = replace(format, bos=first, bos_each_window=bos_each_window, has_prompts=prompt is not None)
+    corpus = Corpus(side, column, prompt, flag("documents", documents) or prompt is not None, first)
+    with TemporaryFile() as spool:  # The system removes it, even after a kill.
+        return run(LanguageModelling(setup, format, corpus, sources, uses_tokenizer, spool))
 
 
 def window_format(
-    specs: Sequence[Mapping[str, TensorSpec]],
-    notes: ModelNotes,
+    specs: Specs,
+    side: SideFiles,
     context: int | None,
     stride: int | None,
-    bos: int | None,
     is_static: bool,
+    usual: int = DEFAULT_CONTEXT,
 ) -> WindowFormat:
-    context, fixed_length = _context(context, specs, notes)
+    """Unless it is given or fixed, the context is the `usual` one, or the model's limit if that is less."""
+    roles, fixed, limit = _roles(specs), _fixed_length(specs), side.most_positions
+    limit = fixed or limit
+    context = whole_number(
+        "context", fixed or min(usual, limit or usual) if context is None else context, 2, MAX_CONTEXT
+    )
+    if limit is not None and context > limit:
+        raise InputError(f"context {context} is more than the {limit} positions that the model takes")
     stride = (
         context // 2 if stride is None else whole_number(f"the stride, with context {context},", stride, 1, context)
     )
-    return WindowFormat(_roles(specs), context, stride, fixed_length or (context if is_static else None), bos)
+    inputs = WindowInputs(roles, fixed or (context if is_static else None), side.first_position)
+    return WindowFormat(inputs, context, stride)
 
 
-def _sources(data: PathLike | Sequence[PathLike] | Array) -> list[Any]:
-    if isinstance(data, str | os.PathLike):
-        return [Path(data)]
-    if isinstance(data, np.ndarray):
+def _sources(data: Data) -> list[Given]:
+    if isinstance(data, Mapping):
         return [data]
-    items = list(data)
-    if all(isinstance(item, str | os.PathLike) for item in items):
-        return [Path(item) for item in items]
-    try:
-        return [np.asarray(items)]
-    except ValueError:
-        raise InputError("sequences of token ids must all have one length; put others in files of their own") from None
+    items: Any = [data] if isinstance(data, str | os.PathLike) else data if isinstance(data, np.ndarray) else list(data)
+    if isinstance(items, list) and all(isinstance(item, str | os.PathLike) for item in items):
+        return [source for item in items for source in sources_of(Path(item))]
+    return [StoredArray.holding(items)]
 
 
-def _context(asked: int | None, specs: Sequence[Mapping[str, TensorSpec]], notes: ModelNotes) -> tuple[int, int | None]:
-    """The window's length, and the sequence length that the model insists on."""
+def _fixed_length(specs: Specs) -> int | None:
+    """The sequence length that the models insist on."""
     lengths = set(filter(None, (fixed_size(each, 1) for each in specs)))
+    if 1 in lengths:
+        raise InputError(
+            "the model takes one token at a time, so it is a decoder's later steps alone; "
+            "give the export that reads a whole prompt, such as decoder_model_merged.onnx"
+        )
     if len(lengths) > 1:
         raise InputError(f"the model and its baseline have different fixed sequence lengths, {sorted(lengths)}")
-    fixed = next(iter(lengths), None)
-    limit = fixed or notes.size("context_length", "max_position_embeddings", "n_positions")
-    context = fixed or min(DEFAULT_CONTEXT, limit or DEFAULT_CONTEXT) if asked is None else asked
-    whole_number("context", context, 2, MAX_CONTEXT)
-    if limit is not None and context > limit:
-        raise InputError(f"context {context} is more than the {limit} positions that the model takes")
-    return context, fixed
+    return next(iter(lengths), None)
 
 
-def _roles(specs: Sequence[Mapping[str, TensorSpec]]) -> tuple[tuple[str, str], ...]:
+def _roles(specs: Specs) -> dict[str, str]:
     roles: dict[str, str] = {}
     for inputs in map(data_inputs, specs):
         own = roles_of(inputs)
         if own.keys() != inputs.keys() or "tokens" not in own.values():
             raise InputError(
                 f"this does not look like a causal language model: its inputs are {list(inputs)}, "
-                f"and onnxce can make {', '.join(ROLES)} and an empty past_key_values"
+                f"and onnxce can make {', '.join(ROLES)}, num_logits_to_keep and an empty cache"
             )
         roles |= {name: own[name] for name in inputs}
-    return tuple(roles.items())
-
-
-def _bos_id(bos: bool | int, words: Tokenizer | None, notes: ModelNotes) -> int | None:
-    if not isinstance(bos, bool):
-        return whole_number("bos", bos, 0, 2**31 - 1)
-    found = words.bos_id(notes) if bos and words else None
-    if bos and found is None:
-        raise InputError("neither the tokenizer nor the model's files name a beginning-of-sequence token; use --bos-id")
-    return found
+    return roles

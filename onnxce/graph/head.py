@@ -24,6 +24,12 @@ class Head:
     nodes: tuple[ir.Node, ...]
     logits: ir.Value
 
+    @property
+    def dequantises(self) -> bool:
+        """If so, ONNX Runtime's choice of kernel depends on which graph its nodes are in."""
+        makers = (operand.producer() for node in self.nodes for operand in node.inputs[1:] if operand is not None)
+        return any(is_standard(maker, "DequantizeLinear") for maker in makers)
+
     def apply(self, op: Builder, rows: ir.Value, classes: int) -> ir.Value:
         """The logits of a matrix of hidden rows."""
         original = self.hidden

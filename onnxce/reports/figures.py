@@ -70,7 +70,9 @@ def _count(result: Figures) -> str:
 
 
 def _windows(result: Figures) -> str:
-    start = "" if result["bos"] is None else f", after token {result['bos']}"
+    start = (
+        "" if result["bos"] is None else f", {'each ' * result.get('bos_each_window', 0)}after token {result['bos']}"
+    )
     return f"context {result['context']:,}, stride {result['stride']:,}{start}"
 
 
@@ -102,6 +104,7 @@ def _device(result: Figures, whose: str = "") -> str:
 # For each key that a result may have: the name of its line, and the line's text.
 _HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "perplexity": ("perplexity", lambda result: number(result["perplexity"])),
+    "word_perplexity": ("word perplexity", lambda result: number(result["word_perplexity"])),
     "bits_per_byte": ("bits per byte", lambda result: number(result["bits_per_byte"])),
     "loss": ("loss", _loss),
     "accuracy": ("accuracy", lambda result: f"{percent(result['accuracy'])} ({result['correct']:,} right)"),
@@ -111,6 +114,8 @@ _HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "auroc": ("AUROC", lambda result: number(result["auroc"], 4) + ", of all labels pooled" * ("per_label" in result)),
     "calibration_error": ("calibration error", lambda result: number(result["calibration_error"], 3)),
     "count": ("count", _count),
+    "documents": ("documents", lambda result: f"{result['documents']:,}, each scored alone"),
+    "joined_rows": ("rows", lambda result: f"{result['joined_rows']:,}, joined into running text"),
     "truncated": ("texts cut", lambda result: f"{result['truncated']:,}, to {result['max_tokens']:,} tokens"),
     "context": ("windows", _windows),
     "kl": ("kl", _kl),

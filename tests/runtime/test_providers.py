@@ -11,6 +11,7 @@ import onnxce
 from benchmarks.standard_graphs import HARD_INPUTS, hard_input, standard_graph
 from onnxce import Loss
 from onnxce.configuration import read_settings, split_settings
+from onnxce.evaluation.likelihoods import Likelihoods
 from onnxce.evaluation.model import device_check
 from onnxce.loss import OUTPUTS
 from onnxce.runtime.devices import one_node_model
@@ -18,7 +19,9 @@ from onnxce.runtime.providers import installed_names
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Comparator
 from onnxce.verification.verify import run_cases
+from tests import decoders
 from tests.evaluation.model import test_scores
+from tests.evaluation.test_likelihoods import REQUESTS
 from tests.exporters import test_binary_and_scales, test_lower
 from tests.support import (
     DIGITS,
@@ -31,7 +34,7 @@ from tests.support import (
     require,
     run_command,
 )
-from tests.tiny_models import identity, statically_quantised
+from tests.tiny_models import build, identity, node, statically_quantised, tensor
 
 CONFIGS = sorted((ROOT / "models").rglob("*.toml"))
 slow = pytest.mark.providers
@@ -439,3 +442,21 @@ def test_qnn_from_a_library_path_with_options(qnn):
     assert good.returncode == 0 and "target qnn" in good.stdout
     bad = run_command("verify", "--shape", "8,10", *flags, "--provider-option", "backend_path=missing.so")
     assert bad.returncode == 2 and bad.stderr.startswith("error:")
+
+
+@slow
+def test_likelihoods_of_continuations(provider):
+    """Each position sees its own token alone, which every provider can run."""
+    nodes = [node("Gather", "embedding input_ids", "hidden"), node("MatMul", "hidden head", "logits")]
+    logits = tensor("logits", "f4", ["b", "s", len(decoders.EMBEDDING)])
+    model = build(
+        nodes,
+        [tensor("input_ids", "i4", ["b", "s"])],
+        [logits],
+        {"embedding": decoders.EMBEDDING, "head": decoders.HEAD},
+    )
+    table = log_softmax(decoders.EMBEDDING @ decoders.HEAD)
+    want = [table[[given[-1], *rest[:-1]], rest].sum() for given, rest in REQUESTS]
+    scorer = Likelihoods(model, provider)
+    assert_close([each.log_likelihood for each in scorer.of(REQUESTS)], want, "float16")
+    assert scorer.conditions["device_kl"] < 1e-3 and "CPUExecutionProvider" not in scorer.conditions["placement"]

@@ -11,11 +11,12 @@ from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.data.classes import Classes
-from onnxce.evaluation.data.columns import Column, Values, side_by_side, text
+from onnxce.evaluation.data.columns import Column, Values, number, side_by_side, text
 from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.inputs import Plan
 from onnxce.evaluation.data.labels import refuse_other_count
-from onnxce.evaluation.data.sequences import lengths_of, mask_of, padded, positions_of
+from onnxce.evaluation.data.padding import causal_mask, encoder_mask, kept_by
+from onnxce.evaluation.data.sequences import lengths_of, padded, positions_of
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.graph.builder import fixed
 from onnxce.graph.classical import Spellings
@@ -54,11 +55,22 @@ class TableBatch(Batch):
 
 
 class Assembly:
-    """Reads, tokenises and pads. An input in `lengths` is padded to that in every batch, as a static target needs."""
+    """Reads, tokenises and pads. An input in `lengths` is padded to that in every batch, as a static target needs.
 
-    def __init__(self, plan: Plan, side: SideFiles, lengths: Mapping[str, int], spellings: Spellings) -> None:
+    `labels_tokens` says that each token has a label, and `is_causal` that it is the next token.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        side: SideFiles,
+        lengths: Mapping[str, int],
+        spellings: Spellings,
+        labels_tokens: bool,
+        is_causal: bool,
+    ) -> None:
         self._plan, self._side, self._tokens = plan, side, plan.with_role("tokens")
-        self._spellings = spellings
+        self._spellings, self._labels_tokens, self._is_causal = spellings, labels_tokens, is_causal
         shapes = [plan.specs[name].shape or () for name in plan.roles]
         model_length = next(filter(None, (fixed(shape[1]) for shape in shapes if len(shape) > 1)), None)
         self._lengths = dict(lengths) | (dict.fromkeys(plan.roles, model_length) if model_length else {})
@@ -77,9 +89,9 @@ class Assembly:
 
     def inputs(self, start: int, stop: int) -> TableBatch:
         """Without labels as yet."""
-        plan, batch = (
-            self._plan,
-            TableBatch({}, np.empty(0), np.arange(start, stop), length_is_fixed=bool(self._lengths)),
+        plan = self._plan
+        batch = TableBatch(
+            {}, np.empty(0), np.arange(start, stop), length_is_fixed=bool(self._lengths), roles=plan.roles
         )
         values = {name: self._read(name, columns, batch) for name, columns in plan.fed.items()}
         if plan.text:
@@ -87,9 +99,7 @@ class Assembly:
             values, batch = tokenised | values, replace(batch, truncated=truncated)
         for name, rows in values.items():
             batch.arrays[name] = self._padded(name, rows, batch) if name in self.padded_inputs else np.asarray(rows)
-        if self._tokens is not None:
-            self._complete(self._tokens, batch)
-        return batch
+        return batch if self._tokens is None else self._completed(self._tokens, batch)
 
     def _read(self, name: str, columns: list[Column], batch: TableBatch) -> Values:
         spec, column, start, stop = self._plan.specs[name], columns[0], int(batch.rows[0]), int(batch.rows[-1]) + 1
@@ -144,28 +154,48 @@ class Assembly:
             )
         return padded(rows, length, filler)
 
-    def _complete(self, tokens: str, batch: TableBatch) -> None:
-        """Make the inputs that the data lacks."""
+    def _completed(self, tokens: str, batch: TableBatch) -> TableBatch:
+        """With the inputs that the data lacks, and with its mask."""
         plan, arrays, ids, lengths = self._plan, batch.arrays, batch.arrays[tokens], batch.lengths.get(tokens)
         for name in (name for name in plan.roles if name in plan.fed and name in batch.lengths):
             require_lengths(plan.fed[name][0], batch.lengths[name], lengths, batch.rows)
         missing = [name for name in plan.made if name not in arrays]
         if missing and ids.ndim != 2:
             raise InputError(f"{missing[0]!r} cannot be made for {tokens!r} of shape {ids.shape}")
-        mask = next((arrays[name] for name, role in plan.roles.items() if role == "mask" and name in arrays), None)
-        if mask is None and any(plan.roles[name] != "zeros" for name in missing):
-            if plan.text and lengths is not None:
-                mask = np.arange(ids.shape[1]) < lengths[:, None]
-            else:
-                mask = mask_of(convert(tokens, ids, "int64", int(batch.rows[0])), lengths, self._side, batch.findings)
+        mask = self._mask(tokens, batch, any(plan.roles[name] != "zeros" for name in missing))
         for name in missing:
             role = plan.roles[name]
             if mask is None or role in ("zeros", "tokens"):
                 arrays[name] = ids if role == "tokens" else np.zeros_like(ids)
             else:
-                arrays[name] = mask if role == "mask" else positions_of(mask, self._side)
+                arrays[name] = mask.astype(np.int64) if role == "mask" else positions_of(mask, self._side)
             if lengths is not None:
                 batch.lengths[name] = lengths
+        return replace(batch, mask=mask if mask is not None and mask.shape == ids.shape else None)
+
+    def _mask(self, tokens: str, batch: TableBatch, is_needed: bool) -> Array | None:
+        """Where the tokens are not padding."""
+        plan, ids, lengths, start = self._plan, batch.arrays[tokens], batch.lengths.get(tokens), int(batch.rows[0])
+        if plan.text and lengths is not None:
+            return np.asarray(np.arange(ids.shape[1]) < lengths[:, None])
+        given = batch.arrays.get(plan.with_role("mask") or "")
+        if plan.spare_mask is not None and ids.ndim == 2:
+            rows = plan.spare_mask.read(start, start + len(ids), number, np.float64)
+            require_lengths(
+                plan.spare_mask, lengths_of(rows), lengths_of(ids) if lengths is None else lengths, batch.rows
+            )
+            given = padded([kept_by(row) for row in rows], ids.shape[1], 0)
+        mask = None if given is None else kept_by(given)
+        if ids.ndim != 2 or not (is_needed or self._labels_tokens) or (mask is not None and mask.shape != ids.shape):
+            return mask
+        if mask is None:
+            mask = np.arange(ids.shape[1]) < (lengths_of(ids) if lengths is None else lengths)[:, None]
+        ids, side = convert(tokens, ids, "int64", start), self._side
+        if self._is_causal:
+            return causal_mask(ids, mask, side, batch.findings, given is not None)
+        if given is not None and not side.pad_id_is_given:
+            return mask
+        return encoder_mask(ids, mask, side, batch.findings if is_needed else {})
 
 
 def require_lengths(column: Column, found: Array, wanted: Array | None, rows: Array) -> None:

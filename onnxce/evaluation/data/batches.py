@@ -1,6 +1,6 @@
 """What every kind of data is turned into: numbered examples that can be read in batches."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
@@ -9,9 +9,21 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from onnxce.dtypes import Array
+from onnxce.errors import note, warn
 from onnxce.files import Snapshot
 
 NOTE = "note:"  # A finding whose kind starts so only says what was taken.
+
+
+def say(kind: str, finding: str) -> None:
+    (note if kind.startswith(NOTE) else warn)(finding)
+
+
+class Past(NamedTuple):
+    """A language model's cache after `length` tokens of one example, by the names of its inputs."""
+
+    arrays: Mapping[str, Array]
+    length: int
 
 
 @dataclass(frozen=True)
@@ -19,7 +31,8 @@ class Batch:
     """Arrays by input name, and their labels. `rows` has each example's row in its file.
 
     `shown` has each example's `text` or `image`, `truncated` counts the texts that were cut, and `findings` are
-    warnings by their kind.
+    warnings by their kind. Of rows of tokens, `roles` says what each input holds, `mask` is false at the padding,
+    and `past` is what every example goes on from.
     """
 
     arrays: dict[str, Array]
@@ -30,6 +43,18 @@ class Batch:
     truncated: int = 0
     label_offset: int = 0
     findings: dict[str, str] = field(default_factory=dict)
+    roles: Mapping[str, str] = field(default_factory=dict)
+    mask: Array | None = None
+    past: Past | None = None
+
+    def with_role(self, role: str) -> str | None:
+        return next((name for name, its in self.roles.items() if its == role), None)
+
+    def cut(self, places: slice | Array) -> "Batch":
+        """These places of each row of tokens, and of the labels if there is one for each token."""
+        arrays = {name: array[:, places] if name in self.roles else array for name, array in self.arrays.items()}
+        is_by_token = self.label.shape[:2] == self.arrays[str(self.with_role("tokens"))].shape
+        return Batch(arrays, self.label[:, places] if is_by_token else self.label, self.rows, roles=self.roles)
 
     def padded(self, size: int) -> Self:
         """Fill up with copies of the last example, which leave per-batch quantisation ranges as they are."""
@@ -91,7 +116,10 @@ Part = Callable[[int, LastOpened], Iterator[Batch]]
 
 
 class Source(NamedTuple):
-    """The examples of a file, a folder or some arrays. `part(start, stop)` gives a range of them."""
+    """The examples of a file, a folder or some arrays. `part(start, stop)` gives a range of them.
+
+    It has a number of `documents` if its rows are scored alone, each in any number of examples.
+    """
 
     name: str
     length: int
@@ -99,6 +127,7 @@ class Source(NamedTuple):
     snapshot: Snapshot
     is_folder: bool = False
     images: Sequence[str] = ()
+    documents: int = 0
 
 
 def name_of(source: object) -> str:

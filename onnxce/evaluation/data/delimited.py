@@ -12,42 +12,74 @@ from pathlib import Path
 from typing import Any
 
 from onnxce.errors import InputError, brief
-from onnxce.evaluation.data.rows import RowFile, Rows, check_width, lines_of
+from onnxce.evaluation.data.rows import RowFile, Rows, check_width, lines_of, suffix_of
 from onnxce.npy_files import Openers
 
 DELIMITED_SUFFIXES = (".csv", ".tsv")
 MAX_CELL_CHARACTERS = 2**24
 
 _SEPARATORS = "\t;|,"  # Of those that fit alike, the first is least likely to be part of a value.
+_LINE_END = re.compile(r"\r\n?")
+_NO_SEPARATOR = "\x1f"
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 64, 2**22
 
 
 def read_delimited(path: Path, resources: ExitStack) -> Openers:
+    return _read(max(_dialects(path), key=_Dialect.regularity), resources)
+
+
+def read_prose(path: Path, resources: ExitStack, column: str) -> Openers:
+    """A table of text, which may have just this `column`. Cells keep their spaces, unless the header has some too."""
+    dialects = [replace(each, named=column.strip().casefold(), trims=False) for each in _dialects(path)]
+    headers = {dialect: found[1] for dialect in dialects if (found := dialect.named_header())}
+    if not headers:
+        raise InputError(
+            f"{path}: no header has the column {column!r} (see --column); it begins {dialects[0].opening()}"
+        )
+    dialect = max(headers, key=lambda each: (len(headers[each]) > 1, each.regularity()))
+    cells = headers[dialect]
+    dialect = replace(dialect, trims=any(cell != cell.strip() for cell in cells), has_one_column=len(cells) == 1)
+    return _read(dialect, resources)
+
+
+def _dialects(path: Path) -> list["_Dialect"]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    dialect = max((_Dialect(path, each) for each in _SEPARATORS), key=_Dialect.regularity)
+    return [_Dialect(path, each) for each in _SEPARATORS]
+
+
+def _read(dialect: "_Dialect", resources: ExitStack) -> Openers:
     # Many TSV files have no quoting. Quotes in their text would be an error, or join the rows between two of them.
-    if dialect.separator == "\t":
-        for narrower in (replace(dialect, rows_may_span_lines=False), replace(dialect, has_quoting=False)):
-            with suppress(InputError):
-                return _columns(narrower, resources)
-    return _columns(dialect, resources)
+    tried, unquoted = [dialect], replace(dialect, has_quoting=False)
+    if dialect.has_one_column:  # No row's width could show that quoting is needed, so it comes first.
+        tried += [unquoted] * (suffix_of(dialect.path) == ".tsv")
+    elif dialect.separator == "\t":
+        tried[:0] = replace(dialect, rows_may_span_lines=False), unquoted
+    for each in tried[:-1]:
+        with suppress(InputError):
+            return _columns(each, resources)
+    return _columns(tried[-1], resources)
 
 
 @dataclass(frozen=True)
 class _Dialect:
+    """The header is the first row that has the cell `named`, if one is."""
+
     path: Path
     separator: str
     has_quoting: bool = True
     rows_may_span_lines: bool = True
+    named: str | None = None
+    trims: bool = True
+    has_one_column: bool = False
 
     def rows(self, strict: bool = True) -> Rows:
         """Those that are not blank."""
         with closing(lines_of(self.path, "CSV")) as lines:
             reader = csv.reader(
                 self._tidied(lines),
-                delimiter=self.separator,
+                delimiter=_NO_SEPARATOR if self.has_one_column else self.separator,
                 quoting=csv.QUOTE_MINIMAL if self.has_quoting else csv.QUOTE_NONE,
-                skipinitialspace=True,
+                skipinitialspace=self.trims,
                 strict=strict,
             )
             line = 1
@@ -86,8 +118,18 @@ class _Dialect:
         counts = Counter(width for width in widths if width > 1)
         return max(counts.values(), default=0) / max(len(widths), 1)
 
+    def named_header(self) -> tuple[int, list[str]] | None:
+        """With its cells as they are written."""
+        rows = (row for row in self.sample() if self.named in {cell.strip(' \t"').casefold() for cell in row[1]})
+        return next(rows, None)
+
+    def opening(self) -> str:
+        return brief([self.separator.join(cells) for _, cells in self.sample()[:2]])
+
     def header(self) -> tuple[int, list[str]]:
-        """The first row that is as wide as most, which a title above it is not."""
+        """Unless it is named, the first row that is as wide as most, which a title above it is not."""
+        if found := self.named and self.named_header():
+            return found[0], _trimmed(found[1])
         sample = [(line, _trimmed(cells)) for line, cells in self.sample()]
         widths = Counter(len(cells) for _, cells in sample if len(cells) > 1)
         for place, (line, cells) in enumerate(sample if widths else ()):
@@ -125,7 +167,9 @@ def _columns(dialect: _Dialect, resources: ExitStack) -> Openers:
                 yield line, cells
 
     def pick(_: int, cells: list[str], places: Sequence[Any]) -> list[str]:
-        return list(map(str.strip, map(cells.__getitem__, places)))
+        picked = map(cells.__getitem__, places)
+        picked = map(str.strip, picked) if dialect.trims else picked
+        return list(picked) if dialect.named is None else [_LINE_END.sub("\n", cell) for cell in picked]
 
     file = RowFile(rows, pick, resources)
     return {name: partial(file.column, place) for place, name in enumerate(names) if name}

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from onnxce.errors import InputError, brief, match_name
 from onnxce.evaluation.data.columns import Column
 from onnxce.evaluation.data.images import ImageFiles
-from onnxce.evaluation.data.sequences import roles_of
+from onnxce.evaluation.data.sequences import ROLES, roles_of
 from onnxce.graph.builder import fixed
 from onnxce.graph.signature import TensorSpec
 
@@ -24,6 +24,7 @@ class Plan:
 
     The other inputs follow from the tokens by their `roles`. `notes` say what was taken where no name settled it, and
     `doubts` where that may well be wrong. `in_order` are the columns that feed a matrix by their order alone.
+    `spare_mask` is the data's mask where the model takes none; it still says which labels are padding.
     """
 
     specs: dict[str, TensorSpec] = field(default_factory=dict)
@@ -33,6 +34,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     in_order: tuple[str, ...] = ()
+    spare_mask: Column | None = None
 
     @property
     def made(self) -> list[str]:
@@ -62,13 +64,23 @@ def plan_inputs(
     labels: Sequence[str],
     asked: Sequence[str],
     open: Callable[[str], Column],
+    label_shape: tuple[int, ...],
 ) -> Plan:
-    """`available` are all the columns, and `asked` those of `--column`."""
+    """`available` are all the columns, and `asked` those of `--column`. `label_shape` is that of hard labels."""
     plan, chosen = Plan(), split_names(asked, available, "the column {!r} (see --column)")
     if clash := [name for name in chosen if name in labels]:
         raise InputError(f"the column {clash[0]!r} holds the labels, so it cannot be an input too")
     for specs in models:
         _add(plan, specs, available, labels, chosen, open)
+        # A lone input of integers may be pixels or counts, which are neither padded nor masked.
+        roles = roles_of(specs)
+        tokens = next((name for name, role in roles.items() if role == "tokens"), "")
+        is_labelled = len(label_shape) == 2 and tokens in plan.fed and plan.fed[tokens][0].stored.shape == label_shape
+        if plan.text or len(roles) > 1 or tokens.lower() == "input_ids" or is_labelled:
+            plan.roles = roles | plan.roles
+    if plan.with_role("tokens") in plan.fed and plan.with_role("mask") is None:
+        masks = (name for name in available if ROLES.get(str(name).strip().lower()) == "mask")
+        plan.spare_mask = next(map(open, masks), None)
     return plan
 
 
@@ -104,9 +116,6 @@ def _add(
             match_name(available, [name], f"the model's input {name!r}")
     plan.fed = {name: [open(column)] for name, column in found.items()} | plan.fed
     plan.specs = dict(specs) | plan.specs
-    # A lone input of integers may be pixels or counts, which are neither padded nor masked.
-    is_sequence = plan.text or len(roles) > 1 or str(tokens).lower() == "input_ids"
-    plan.roles = (roles if is_sequence else {}) | plan.roles
 
 
 def _named(available: Sequence[str], name: str) -> str | None:

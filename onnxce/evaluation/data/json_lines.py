@@ -19,12 +19,11 @@ def json_lines(path: Path) -> Rows:
         yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def cells_of(path: Path, number: int, line: str, columns: Sequence[str], hint: str = "") -> list[Any]:
+def cells_of(path: Path, number: int, line: str, columns: Sequence[str]) -> list[Any]:
     with blaming(f"{path}, line {number}"):
         record = _record(line)
         return [
-            record[name if name in record else match_name(record, [name], f"the column {name!r}{hint}")]
-            for name in columns
+            record[name if name in record else match_name(record, [name], f"the column {name!r}")] for name in columns
         ]
 
 

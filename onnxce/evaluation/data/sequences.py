@@ -1,6 +1,6 @@
 """Rows of different lengths, padded for each batch, and the inputs that follow from token ids."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -19,8 +19,6 @@ ROLES = {
     "segment_ids": "zeros",
 }
 
-_SUSPECT_RUN = 3
-
 
 def roles_of(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
     """Of the inputs that have one. If none is named as the tokens, a lone unknown input of integers holds them."""
@@ -29,6 +27,11 @@ def roles_of(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
     if "tokens" not in roles.values() and len(unknown) == 1 and specs[unknown[0]].dtype.kind in "iu":
         roles[unknown[0]] = "tokens"
     return roles
+
+
+def has_decoder(inputs: Iterable[str]) -> bool:
+    """Whether the tokens are an encoder's, and the labels belong to a decoder."""
+    return any(name.lower().startswith("decoder") for name in inputs)
 
 
 def lengths_of(values: Values) -> Array:
@@ -43,23 +46,6 @@ def padded(values: Values, length: int, filler: int) -> Array:
     for place, row in enumerate(values):
         result[place, : len(row)] = row
     return result
-
-
-def mask_of(tokens: Array, lengths: Array | None, side: SideFiles, findings: dict[str, str]) -> Array:
-    """Ones but for padding: ours, beyond `lengths`, and any that the data came with."""
-    mask = np.arange(tokens.shape[1]) < (np.full(len(tokens), np.inf) if lengths is None else lengths)[:, None]
-    if side.pad_id is None:
-        ends = np.where(mask, tokens, 1)[:, -_SUSPECT_RUN:]
-        if ends.shape[1] == _SUSPECT_RUN and not ends.any(axis=1).all():
-            findings["padding"] = (
-                "rows end in zeros, which count as tokens, since the data has no attention_mask; "
-                "if they are padding, add one, or a config.json with pad_token_id beside the model"
-            )
-        return mask.astype(np.int64)
-    is_token = mask & (tokens != side.pad_id)
-    if side.pad_is_a_token_too:  # Only a run at the end can be padding.
-        is_token = np.logical_or.accumulate(is_token[:, ::-1], axis=1)[:, ::-1]
-    return np.asarray(is_token, np.int64)
 
 
 def positions_of(mask: Array, side: SideFiles) -> Array:

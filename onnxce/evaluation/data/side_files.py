@@ -1,16 +1,21 @@
 """The tokenizer, the image preprocessor and the settings that turn data into a model's inputs."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError
+from onnxce.errors import InputError, OnnxceError, whole_number
 from onnxce.evaluation.data.images import PREPROCESSOR, Preprocessor
 from onnxce.evaluation.data.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.files import PathLike, Snapshot
 
+MAX_TOKEN_ID = 2**31 - 1
+
+_USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
 _NO_LIMIT = 10**6  # transformers writes 1e30 for none.
 # These count positions from the pad token's id on.
 _AFTER_PAD = ("camembert", "data2vec-text", "longformer", "mpnet", "roberta", "xlm-roberta")
@@ -19,12 +24,24 @@ _AFTER_PAD = ("camembert", "data2vec-text", "longformer", "mpnet", "roberta", "x
 class SideFiles:
     """Each is read when it is first needed, and in a worker again. `used` has the files of those that were."""
 
-    def __init__(self, notes: ModelNotes, tokenizer: PathLike | None = None, preprocessor: PathLike | None = None):
+    def __init__(
+        self,
+        notes: ModelNotes,
+        tokenizer: PathLike | None = None,
+        preprocessor: PathLike | None = None,
+        pad_id: int | None = None,
+    ):
         self._notes, self._given_tokenizer, self._given_preprocessor = notes, tokenizer, preprocessor
-        self.used = Snapshot()
+        self.used, self.pad_id_is_given = Snapshot(), pad_id is not None
+        if pad_id is not None:
+            self.pad_id = whole_number("pad_id", pad_id, 0, MAX_TOKEN_ID)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in vars(self).items() if key not in ("tokenizer", "preprocessor")}
+        return {
+            key: value
+            for key, value in vars(self).items()
+            if key not in ("tokenizer", "tokenizer_if_any", "preprocessor")
+        }
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -32,6 +49,14 @@ class SideFiles:
         self._notes = self._notes.also_in(path.parent)
         self.used.add([path])
         return load_tokenizer(path)
+
+    @cached_property
+    def tokenizer_if_any(self) -> Tokenizer | None:
+        """Token ids need none, so one that was not asked for may be missing or broken."""
+        with suppress(*[OnnxceError] * (self._given_tokenizer is None)):
+            return self.tokenizer
+        self._given_tokenizer = None
+        return None
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
@@ -52,17 +77,41 @@ class SideFiles:
             if given is not None and name not in vars(self):
                 raise InputError(f"{name} {str(given)!r} was given, but {why}")
 
+    def _stated_id(self, token: str) -> int | None:
+        return next(iter(self._notes.ids(f"{token}_token_id")), None)
+
+    def _named_id(self, token: str, usual: Sequence[str] = ()) -> int | None:
+        tokenizer = self.tokenizer_if_any
+        return tokenizer.special_id(self._notes, f"{token}_token", usual) if tokenizer else None
+
     @cached_property
     def pad_id(self) -> int | None:
-        if isinstance(stated := self._notes.find("pad_token_id"), int) and stated >= 0:
-            return stated
-        with suppress(InputError):  # Token ids need no tokenizer.
-            return self.tokenizer.special_id(self._notes, "pad_token", ("[PAD]", "<pad>"))
-        return None
+        stated = self._stated_id("pad")
+        return self._named_id("pad", ("[PAD]", "<pad>")) if stated is None else stated
+
+    @cached_property
+    def pad_is_a_token_too(self) -> bool:
+        """Unless the user says that it is padding."""
+        stated = (*self._notes.ids("bos_token_id"), *self._notes.ids("eos_token_id"))
+        named = (self._named_id(token) for token in ("bos", "eos") if self._notes.find(f"{token}_token"))
+        return not self.pad_id_is_given and self.pad_id in chain(stated, named)
 
     @property
-    def pad_is_a_token_too(self) -> bool:
-        return self.pad_id in (self._notes.find("bos_token_id"), self._notes.find("eos_token_id"))
+    def bos_id(self) -> int | None:
+        """The token that the tokenizer puts first, the one that the model's files name, or a usual one."""
+        added = self.tokenizer_if_any.added_bos if self.tokenizer_if_any else None
+        return _first(added, self._stated_id("bos"), self._named_id("bos", _USUAL_BOS))
+
+    @property
+    def opening_id(self) -> int | None:
+        """What lm-evaluation-harness puts before a text that has no context: the tokenizer's BOS, or else its EOS."""
+        own = self._named_id("bos"), self.tokenizer.added_bos, self._named_id("eos")
+        return _first(*own, self.bos_id, self._stated_id("eos"))
+
+    @property
+    def most_positions(self) -> int | None:
+        _ = self.tokenizer_if_any  # The files beside it may state the limit.
+        return self._notes.size("context_length", "max_position_embeddings", "n_positions")
 
     @property
     def first_position(self) -> int:
@@ -73,3 +122,7 @@ class SideFiles:
         positions = self._notes.size("max_position_embeddings", "n_positions")
         limits = (self._notes.size("model_max_length"), positions and positions - self.first_position)
         return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+
+
+def _first(*ids: int | None) -> int | None:
+    return next((each for each in ids if each is not None), None)

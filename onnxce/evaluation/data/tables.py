@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxce.dtypes import Array, convert, is_float
+from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, match_name
 from onnxce.evaluation.data.assembly import Assembly, TableBatch, require_lengths
 from onnxce.evaluation.data.batches import NOTE, Batch, LastOpened, Part
@@ -19,8 +19,9 @@ from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.inputs import Specs, plan_inputs, split_names
 from onnxce.evaluation.data.labels import LabelFormat, Labels
 from onnxce.evaluation.data.layout import BatchAxes
+from onnxce.evaluation.data.padding import doubt_closing_run
 from onnxce.evaluation.data.readers import is_table, read_arrays
-from onnxce.evaluation.data.sequences import lengths_of, padded
+from onnxce.evaluation.data.sequences import has_decoder, lengths_of, padded
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.graph.classical import Spellings
 from onnxce.npy_files import Openers, open_mapping
@@ -29,6 +30,8 @@ MAX_EXAMPLE_BYTES = 2**31
 
 _CELL_BYTES = 64  # Of a Python object.
 _SCANNED_ROWS = 256
+_MASKED = f"{NOTE}masked"
+_LEAST_TELLING_LABELS = 4
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,9 @@ class Table:
             labels = [match_name(names, ["label", "labels"], "the labels ('label' or 'labels'; see --label)")]
         else:
             labels = split_names([format.label], names, "the labels ({!r}; see --label)")
-        self.plan = plan = plan_inputs(format.models, names, labels, format.columns, column)
+        is_hard = not (format.labels.soft_label or format.is_binary)
+        label_shape = column(labels[0]).stored.shape if is_hard else ()
+        self.plan = plan = plan_inputs(format.models, names, labels, format.columns, column, label_shape)
         axes, label_columns = format.batch_axes, list(map(column, labels))
         is_turned = (replace(axes, is_in_data=False) if has_rows else axes).data_has_them(plan, label_columns[0])
         self.labels = Labels(
@@ -109,7 +114,11 @@ class Table:
             raise InputError(f"one example takes {self.example_bytes:,} bytes; the limit is {MAX_EXAMPLE_BYTES:,}")
         if format.shift and (format.labels.soft_label or len(self.labels.shape) != 2):
             raise InputError(f"--shift needs hard labels of shape (examples, positions), not {self.labels.shape}")
-        self.assembly = Assembly(plan, format.side, format.lengths, format.spellings)
+        self._labels_tokens = is_hard and len(self.labels.shape) == 2 and not has_decoder(plan.specs)
+        self.assembly = Assembly(plan, format.side, format.lengths, format.spellings, self._labels_tokens, format.shift)
+        is_padding_sought = self._labels_tokens or {plan.roles[name] for name in plan.made} - {"zeros"}
+        if format.side.pad_id_is_given and (plan.text or not (plan.roles and is_padding_sought)):
+            raise InputError(f"pad_id {format.side.pad_id} was given, but there is no mask to make from token ids")
         self.images = next((each.stored for each in plan.columns if isinstance(each.stored, ImageFiles)), None)
         if self.images is not None:
             self.example_bytes = sum(array.nbytes for array in self.assembly.inputs(0, 1).arrays.values())
@@ -122,6 +131,12 @@ class Table:
         for start in range(0, len(self) if self.assembly.padded_inputs else 0, _SCANNED_ROWS):
             batch = self.assembly.inputs(start, min(start + _SCANNED_ROWS, len(self)))
             yield from ((name, int(lengths.max())) for name, lengths in batch.lengths.items())
+
+    def ignores_unseen_padding(self) -> bool:
+        """Whether its first rows have labels at padding that the model has no mask for."""
+        if not (len(self) and self._labels_tokens and self.plan.roles) or self.plan.with_role("mask") is not None:
+            return False
+        return _MASKED in next(self.batches(0, min(len(self), _SCANNED_ROWS), _SCANNED_ROWS)).findings
 
     def part(self, start: int, stop: int, first_row: int = 0) -> Part:
         """For this process alone. Rows are numbered from `first_row`."""
@@ -143,8 +158,8 @@ class Table:
                 require_lengths(column, own, next(iter(batch.lengths.values())), batch.rows)
         label = values if lengths is not None or self.labels.is_gathered else column.regular(values, start)
         label = np.asarray(label)
-        if label.ndim == 2 and not (format.labels.soft_label or format.is_binary):
-            label = self._masked_and_shifted(label, batch)
+        if self._labels_tokens and batch.mask is not None and batch.mask.shape == label.shape:
+            label = self._masked_and_shifted(label, batch.mask, batch)
         elif format.shift:
             label = self._shifted(label, start)
         classes = format.labels.classes
@@ -154,21 +169,34 @@ class Table:
         batch = replace(batch, label=label, label_lengths=lengths, label_offset=format.labels.offset)
         return replace(batch, classes=classes) if is_relied_on else batch
 
-    def _masked_and_shifted(self, label: Array, batch: Batch) -> Array:
-        """Padding never counts. An encoder's mask says nothing of a decoder's labels."""
-        ignored, start, name = self.format.labels.ignored_as, int(batch.rows[0]), self.plan.with_role("mask")
-        has_decoder = any(each.lower().startswith("decoder") for each in self.plan.specs)
-        if name is None or has_decoder or batch.arrays[name].shape != label.shape:
-            return self._shifted(label, start) if self.format.shift else label
-        mask = batch.arrays[name]
-        is_additive = mask.min() < 0 or (is_float(mask.dtype) and not mask.any())  # Its 0 keeps a token.
-        counts = (mask == 0) if is_additive else (mask != 0)
+    def _masked_and_shifted(self, label: Array, is_token: Array, batch: Batch) -> Array:
+        """Padding never counts."""
+        ignored, start, counts = self.format.labels.ignored_as, int(batch.rows[0]), is_token
+        self._doubt(label, counts & (label != ignored), batch)
         if self.format.shift:
             label, counts = self._shifted(label, start), counts & np.roll(counts, -1, axis=1)
         if (label[~counts] == ignored).all():
             return label
-        batch.findings[f"{NOTE}masked"] = f"labels do not count where {name} is {'not ' * bool(is_additive)}0"
+        name = batch.with_role("mask")
+        is_zero = name is not None and not batch.arrays[name][~is_token].any()
+        batch.findings[_MASKED] = f"labels do not count {f'where {name} is 0' if is_zero else 'at padding'}"
         return np.where(counts, _signed(label, start), np.int64(ignored))
+
+    def _doubt(self, label: Array, counts: Array, batch: Batch) -> None:
+        """Warn of padding that counts, and of a shift too few or too many."""
+        tokens = batch.arrays[str(batch.with_role("tokens"))]
+        for row, counted in zip(tokens, counts, strict=True):
+            doubt_closing_run(row[counted], batch.findings)
+        is_same, is_next = (label == tokens)[counts], (label[:, :-1] == tokens[:, 1:])[counts[:, :-1]]
+        if len(is_next) < _LEAST_TELLING_LABELS or is_same.all() == is_next.all():
+            return
+        if is_same.all() and not self.format.shift:
+            batch.findings["shift"] = (
+                "the labels equal the input, so each token is scored against itself; "
+                "a causal language model predicts the next, and needs --shift"
+            )
+        elif is_next.all() and self.format.shift:
+            batch.findings["shift"] = "the labels are the next tokens already, so leave out --shift"
 
     def _shifted(self, label: Array, start: int) -> Array:
         last = np.full((len(label), 1), self.format.labels.ignored_as)

@@ -1,40 +1,24 @@
-"""Text from plain files, or from a column of Parquet or JSON Lines, a piece at a time."""
+"""Text from plain files or from a table's column, tokenised a piece at a time."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from onnxce.errors import InputError, blaming, brief, match_name
-from onnxce.evaluation.data.json_lines import JSON_LINES_SUFFIXES, cells_of, json_lines
-from onnxce.evaluation.data.parquet import PARQUET_SUFFIXES, open_parquet, pieces
-from onnxce.evaluation.data.rows import suffix_of
+from onnxce.errors import InputError
+from onnxce.evaluation.data.batches import NOTE
+from onnxce.evaluation.data.columns import BadCellError, Column, text
+from onnxce.evaluation.data.tokenizer import Tokenizer
+from onnxce.evaluation.data.tokens import Tokens
 from onnxce.files import reading
 
-_PIECE = 2**16
+_PIECE, _ROWS_AT_ONCE = 2**16, 64
 _BETWEEN_ROWS = "\n\n"  # As Hugging Face's recipe joins a data set's rows.
-_NOT_TEXT = (".npz", ".onnx", ".safetensors", ".json", ".csv", ".gz", ".zip", ".pdf")
+_SPACES = re.compile(r"\s+")
+# Scripts without spaces between their words lie above these.
+_WORD_THEN_WORD = re.compile(r"[0-9A-Za-z\u00c0-\u04ff.,:;?!][0-9A-Za-z\u00c0-\u04ff]")
 
 
-def has_columns(path: Path) -> bool:
-    return path.suffix.lower() in PARQUET_SUFFIXES or suffix_of(path) in JSON_LINES_SUFFIXES
-
-
-def read_text(path: Path, column: str) -> Iterator[str]:
-    suffix = path.suffix.lower()
-    if suffix in _NOT_TEXT and not has_columns(path):
-        raise InputError(f"{path}: expected plain text, .jsonl, .parquet or an .npy of token ids, not a {suffix} file")
-    if not has_columns(path):
-        yield from _plain(path)
-        return
-    for number, (where, row) in enumerate((_parquet_rows if suffix in PARQUET_SUFFIXES else _json_rows)(path, column)):
-        if not isinstance(row, str):
-            raise InputError(f"{path}: {where} has {brief(row)} in {column!r}, not text")
-        if number:
-            yield _BETWEEN_ROWS
-        yield from (row[start : start + _PIECE] for start in range(0, len(row), _PIECE))
-
-
-def _plain(path: Path) -> Iterator[str]:
+def plain_text(path: Path) -> Iterator[str]:
     with reading(path, "text in UTF-8"), path.open(encoding="utf-8-sig") as file:
         while piece := file.read(_PIECE):
             if "\0" in piece:
@@ -42,15 +26,64 @@ def _plain(path: Path) -> Iterator[str]:
             yield piece
 
 
-def _parquet_rows(path: Path, column: str) -> Iterator[tuple[str, object]]:
-    with ExitStack() as resources:
-        file = open_parquet(path, resources)
-        with blaming(path):
-            name = match_name(file.schema_arrow.names, [column], f"the column {column!r} (see --column)")
-        rows = (row for piece in pieces(path, file, name) for row in piece.to_pylist())
-        yield from ((f"row {number}", row) for number, row in enumerate(rows))
+def add_text(tokens: Tokens, pieces: Iterable[str], tokenizer: Tokenizer) -> None:
+    """One sequence."""
+    tokens.add(tokenizer.stream(_measured(tokens, pieces)))
 
 
-def _json_rows(path: Path, column: str) -> Iterator[tuple[str, object]]:
-    for number, line in json_lines(path):
-        yield f"line {number}", cells_of(path, number, line, [column], " (see --column)")[0]
+def add_joined(tokens: Tokens, column: Column, tokenizer: Tokenizer) -> None:
+    rows = (_BETWEEN_ROWS * bool(number) + row for number, row in enumerate(_texts(column)))
+    add_text(tokens, (piece for row in rows for piece in _pieces(row)), tokenizer)
+    tokens.joined_rows = column.stored.shape[0] * (column.stored.shape[0] > 1)
+
+
+def add_documents(tokens: Tokens, column: Column, tokenizer: Tokenizer) -> None:
+    for row in _texts(column):
+        add_text(tokens, _pieces(row), tokenizer)
+
+
+def add_prompted(tokens: Tokens, prompts: Column, column: Column, tokenizer: Tokenizer, opening: int | None) -> None:
+    """An empty prompt is the token `opening`, if there is one."""
+    tokens.text_bytes = 0
+    for number, (prompt, row) in enumerate(zip(_texts(prompts), _texts(column), strict=True)):
+        try:
+            given, scored = tokenizer.split(prompt, row, opening) if row else ([], [])
+        except InputError as error:
+            raise column.error(number, row, error) from None
+        tokens.add([given, scored], prompt=len(given))
+        tokens.text_bytes += _bytes(prompt[len(prompt.rstrip()) :] + row) if row else 0
+        tokens.words += len(row.split())
+        if _WORD_THEN_WORD.fullmatch(prompt[-1:] + row[:1]):
+            tokens.findings.setdefault(
+                f"{NOTE}no space",
+                f"nothing is put between a prompt and its text, so row {number} reads "
+                f"{prompt[-20:] + row[:20]!r}; if a space belongs there, begin the text with one",
+            )
+
+
+def _measured(tokens: Tokens, pieces: Iterable[str]) -> Iterator[str]:
+    """Words are what lies between runs of spaces, even nothing at either end, as lm-evaluation-harness counts them."""
+    tokens.text_bytes, last = tokens.text_bytes or 0, ""
+    for piece in pieces:
+        tokens.text_bytes += _bytes(piece)
+        tokens.words += len(_SPACES.findall(last + piece)) - last.isspace() + (not last)
+        last = piece[-1]
+        yield piece
+
+
+def _bytes(piece: str) -> int:
+    return len(piece.encode(errors="replace"))
+
+
+def _pieces(row: str) -> Iterator[str]:
+    return (row[start : start + _PIECE] for start in range(0, len(row), _PIECE))
+
+
+def _texts(column: Column) -> Iterator[str]:
+    length = column.stored.shape[0]
+    for start in range(0, length, _ROWS_AT_ONCE):
+        for number, cell in enumerate(column.stored.rows(start, min(start + _ROWS_AT_ONCE, length)).tolist(), start):
+            try:
+                yield text(cell)
+            except BadCellError as why:
+                raise column.error(number, cell, why) from None

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, import_extra
+from onnxce.errors import InputError, brief, import_extra
 from onnxce.evaluation.data.hugging_face import import_transformers
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.files import PathLike, Snapshot, reading
@@ -25,7 +25,6 @@ _MARGIN = 256
 _CUTS_TRIED = 32
 # Where a word ends, tokens nearly always do. Scripts without spaces end words with punctuation.
 _CUT_PATTERNS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
-_USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
 
 
 def locate_tokenizer(given: PathLike | None, notes: ModelNotes) -> Path:
@@ -118,14 +117,27 @@ class Tokenizer:
                     return cut
         return None
 
-    def bos_id(self, notes: ModelNotes) -> int | None:
-        """The token that the tokenizer puts first, the one that the model's files name, or a usual one."""
+    def split(self, prompt: str, text: str, opening: int | None) -> tuple[list[int], list[int]]:
+        """The tokens of a prompt and of the text after it, as lm-evaluation-harness parts them.
+
+        The text has the prompt's last spaces, and those tokens of the two together that the prompt alone lacks.
+        An empty prompt is the token `opening`, if there is one.
+        """
+        given = self.encode(prompt.rstrip())
+        scored = self.encode(prompt + text)[len(given) :]
+        if not given and opening is not None:
+            given, scored = [opening], scored[scored[:1] == [opening] :]
+        if not scored:
+            raise InputError(
+                f"no token is left to score after the prompt {brief(prompt[-40:])}; a space may be missing"
+            )
+        return given, scored
+
+    @cached_property
+    def added_bos(self) -> int | None:
+        """The token that it puts before every text, when it is asked for special tokens."""
         plain, special = self.encode("a"), self.encode("a", special=True)
-        if special[: len(plain)] != plain:
-            return special[0]
-        if isinstance(stated := notes.find("bos_token_id"), int):
-            return stated
-        return self.special_id(notes, "bos_token", _USUAL_BOS)
+        return special[0] if special[: len(plain)] != plain else None
 
     def special_id(self, notes: ModelNotes, key: str, usual: Sequence[str]) -> int | None:
         named = notes.find(key)

@@ -1,56 +1,45 @@
-"""Sequences of token ids: as given, or made from text once and kept on disk."""
+"""Sequences of token ids, kept on disk so that memory does not grow with them."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache
-from typing import IO, NamedTuple
+from array import array
+from collections.abc import Iterable, Sequence
+from typing import IO
 
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.errors import InputError
-from onnxce.evaluation.data.tokenizer import Tokenizer
 from onnxce.files import writing
-from onnxce.npy_files import StoredArray
 
-_ID_BYTES = 4
-
-
-class Tokens(NamedTuple):
-    """`read(sequence, start, stop)` gives ids. `text_bytes` is the size of the text, if they came from one."""
-
-    sequences: int
-    length: int
-    read: Callable[[int, int, int], Array]
-    text_bytes: int | None = None
+_ID_BYTES = 8
 
 
-def given_tokens(ids: StoredArray) -> Tokens:
-    if ids.dtype.kind not in "iu" or len(ids.shape) not in (1, 2) or ids.shape[1:] == (1,):
-        raise InputError(
-            f"token ids must be integers of shape (tokens,) or (sequences, tokens), not {ids.dtype} {ids.shape}"
-        )
-    if len(ids.shape) == 1:
-        return Tokens(1, ids.shape[0], lambda _, start, stop: ids.rows(start, stop))
-    row = lru_cache(maxsize=1)(lambda number: ids.rows(number, number + 1)[0])
-    return Tokens(ids.shape[0], ids.shape[1], lambda number, start, stop: row(number)[start:stop])
+class Tokens:
+    """The sequences of one file, at the end of a `spool` that other files share.
 
+    Of each sequence, `lengths` has the tokens that are kept, `skipped` those of its row that come before them, and
+    `prompts` those that are given and not scored. One that begins with `bos` loses it, since its windows add it.
+    `firsts` counts as the data came. `text_bytes` and `words` measure the scored text, if the tokens came from one.
+    """
 
-def tokenise(text: Iterable[str], tokenizer: Tokenizer, spool: IO[bytes]) -> Tokens:
-    """The ids go to the end of `spool`, which many texts may share, so that memory does not grow with them."""
-    text_bytes, offset = 0, spool.seek(0, 2)
+    def __init__(self, spool: IO[bytes], bos: int | None) -> None:
+        self._spool, self._bos = spool, bos
+        self._offsets, self.lengths, self.skipped, self.prompts, self.firsts = (array("q") for _ in range(5))
+        self.text_bytes: int | None = None
+        self.words = self.joined_rows = 0
+        self.findings: dict[str, str] = {}
 
-    def counted() -> Iterator[str]:
-        nonlocal text_bytes
-        for piece in text:
-            text_bytes += len(piece.encode(errors="replace"))
-            yield piece
+    def add(self, pieces: Iterable[Array | Sequence[int]], skipped: int = 0, prompt: int = 0) -> None:
+        offset, first = self._spool.seek(0, 2), None
+        for ids in pieces:
+            first = int(ids[0]) if first is None and len(ids) else first
+            with writing("the tokens to a temporary file"):
+                self._spool.write(np.asarray(ids).astype(np.int64).tobytes())
+        has_bos = first is not None and first == self._bos
+        self._offsets.append(offset + _ID_BYTES * has_bos)
+        self.lengths.append((self._spool.tell() - offset) // _ID_BYTES - has_bos)
+        self.skipped.append(skipped + has_bos)
+        self.prompts.append(max(prompt - has_bos, 0))
+        self.firsts.append(-1 if first is None else first)
 
-    for ids in tokenizer.stream(counted()):
-        with writing("the tokens to a temporary file"):
-            spool.write(np.array(ids, np.int32).tobytes())
-
-    def read(_: int, start: int, stop: int) -> Array:
-        spool.seek(offset + _ID_BYTES * start)
-        return np.frombuffer(spool.read(_ID_BYTES * (stop - start)), np.int32)
-
-    return Tokens(1, (spool.tell() - offset) // _ID_BYTES, read, text_bytes)
+    def read(self, sequence: int, start: int, stop: int) -> Array:
+        self._spool.seek(self._offsets[sequence] + _ID_BYTES * start)
+        return np.frombuffer(self._spool.read(_ID_BYTES * (min(stop, self.lengths[sequence]) - start)), np.int64)

@@ -1,9 +1,8 @@
 """Tokens cut into overlapping windows, in which each token is scored at most once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -11,9 +10,12 @@ import numpy as np
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError
 from onnxce.evaluation.data.batches import Batch, LastOpened, Part
+from onnxce.evaluation.data.sequences import padded
 from onnxce.evaluation.data.tokens import Tokens
 
 IGNORED = -100
+
+MOST_PADDING = 0.25  # As a part of a batch's tokens.
 
 
 @dataclass(frozen=True)
@@ -46,64 +48,117 @@ class WindowBatch(Batch):
 
 
 class Window(NamedTuple):
-    """`start` counts the BOS token, if there is one."""
+    """What the model reads, and at each place the token that is to follow, or `IGNORED`."""
 
     tokens: Array
+    label: Array
     row: int
-    start: int
+    first_token: int
+
+
+@dataclass(frozen=True)
+class WindowInputs:
+    """`roles` says what goes into each input of the model and its baseline."""
+
+    roles: Mapping[str, str]
+    padded_length: int | None = None
+    first_position: int = 0
+
+    def batch(self, windows: Sequence[Window], before: int = 0) -> WindowBatch:
+        """Padded on the right, which a causal model cannot see. The windows follow `before` tokens in its cache."""
+        lengths = np.array([len(window.tokens) for window in windows])
+        length = self.padded_length or int(lengths.max())
+        tokens = np.array([np.pad(window.tokens, (0, length - len(window.tokens)), "edge") for window in windows])
+        # After a cache, GroupQueryAttention takes the length of each row's past from the sum of its mask.
+        mask = (np.arange(before + length) < (lengths + bool(before) * (before + length))[:, None]).astype(np.int64)
+        positions = np.tile(np.arange(length) + before + self.first_position, (len(windows), 1))
+        by_role = {"tokens": tokens, "mask": mask, "positions": positions, "zeros": np.zeros_like(tokens)}
+        return WindowBatch(
+            {name: by_role[role] for name, role in self.roles.items()},
+            padded([window.label for window in windows], length, IGNORED),
+            np.array([window.row for window in windows]),
+            np.array([window.first_token for window in windows]),
+            tokens,
+            roles=self.roles,
+            mask=mask[:, before:] != 0,
+        )
+
+
+def of_like_length(windows: Sequence[Window], most: int, most_tokens: float, padding: float) -> Iterator[list[Window]]:
+    """Consecutive ones, as long as no more than the part `padding` need be added to them."""
+    group: list[Window] = []
+    for window in windows:
+        lengths = [len(each.tokens) for each in (*group, window)]
+        area = len(lengths) * max(lengths)
+        if group and (len(group) == most or area > min(most_tokens, (1 + padding) * sum(lengths))):
+            yield group
+            group = []
+        group.append(window)
+    if group:
+        yield group
 
 
 @dataclass(frozen=True)
 class WindowFormat:
     """Windows start every `stride` tokens, up to the first that reaches the end of its sequence.
 
-    `roles` says what goes into each input of the model and its baseline.
+    After a prompt, the last token is scored without being read, so that as much of the prompt fits as in
+    lm-evaluation-harness. Where sequences differ in length, `usual_length` is their windows' mean.
     """
 
-    roles: tuple[tuple[str, str], ...]
+    inputs: WindowInputs
     context: int
     stride: int
-    padded_length: int | None
-    bos: int | None
+    bos: int | None = None
+    bos_each_window: bool = False
+    has_prompts: bool = False
+    usual_length: int | None = None
 
     @property
-    def _lead(self) -> int:
-        return int(self.bos is not None)
+    def span(self) -> int:
+        return self.context + self.has_prompts
 
-    def count(self, tokens: Tokens) -> int:
-        length = tokens.length + self._lead
-        return tokens.sequences * (1 + -(-max(length - self.context, 0) // self.stride)) if length > 1 else 0
+    def batches(self, windows: Sequence[Window], size: int, _: LastOpened) -> Iterator[Batch]:
+        """A text's last window goes in a batch of its own, so that nothing is padded unless that saves time."""
+        if self.inputs.padded_length is not None:
+            limits = np.inf, np.inf
+        else:
+            limits = (np.inf, 0) if self.usual_length is None else (2 * size * self.usual_length, MOST_PADDING)
+        return map(self.inputs.batch, of_like_length(windows, size, *limits))
 
-    def part(self, tokens: Tokens, start: int, stop: int) -> Part:
+
+class Windows:
+    """Those of one file. Places in a sequence count its BOS token, if it gets one."""
+
+    def __init__(self, format: WindowFormat, tokens: Tokens) -> None:
+        self._format, self._tokens, self._lead = format, tokens, int(format.bos is not None)
+        span, stride = format.span, format.stride
+        self.lengths = np.array(tokens.lengths, np.int64) + self._lead
+        self._scored_from = np.maximum(np.array(tokens.prompts, np.int64) + self._lead, 1)
+        # A prompt loses its start until its text fits in one window, or else is kept as long as windows overlap.
+        fits = self.lengths - self._scored_from < span
+        self.origins = np.maximum(np.where(fits, self.lengths - span, self._scored_from - max(span - stride, 1)), 0)
+        self.origins *= format.has_prompts
+        later = -(-np.maximum(self.lengths - self.origins - span, 0) // stride)
+        self.counts = np.where(self.lengths > self._scored_from, 1 + later, 0)
+        self._firsts = np.cumsum(self.counts) - self.counts
+
+    def __len__(self) -> int:
+        return int(self.counts.sum())
+
+    def part(self, start: int, stop: int) -> Part:
         """It carries its tokens, so that no worker needs the text or the tokenizer."""
-        return partial(self._batches, [self._window(tokens, number) for number in range(start, stop)])
+        return partial(self._format.batches, [self._window(number) for number in range(start, stop)])
 
-    def _window(self, tokens: Tokens, number: int) -> Window:
-        row, index = divmod(number, self.count(tokens) // tokens.sequences)
-        start, lead = index * self.stride, self._lead
-        ids = tokens.read(row, max(start - lead, 0), min(start + self.context - lead, tokens.length)).astype(np.int64)
-        return Window(np.insert(ids, 0, self.bos) if self.bos is not None and not start else ids, row, start)
-
-    def _batches(self, windows: Sequence[Window], size: int, _: LastOpened) -> Iterator[Batch]:
-        """A short window goes in a batch of its own, so that nothing is padded unless the model needs it."""
-        for first in range(0, len(windows), size):
-            examples = map(self._example, windows[first : first + size])
-            for _length, group in groupby(examples, key=lambda example: len(example[0])):
-                tokens, mask, label, rows, first_token = map(np.array, zip(*group, strict=True))
-                positions = np.tile(np.arange(tokens.shape[1]), (len(tokens), 1))
-                by_role = {"tokens": tokens, "mask": mask, "positions": positions, "zeros": np.zeros_like(tokens)}
-                yield WindowBatch({name: by_role[role] for name, role in self.roles}, label, rows, first_token, tokens)
-
-    def _example(self, window: Window) -> tuple[Array, Array, Array, int, int]:
-        tokens = window.tokens
-        label = np.append(tokens[1:], IGNORED)
-        if window.start:  # The window before has scored all that it held.
-            label[: max(self.context - self.stride - 1, 0)] = IGNORED
-        filler = (0, (self.padded_length or len(tokens)) - len(tokens))
-        return (
-            np.pad(tokens, filler, "edge"),
-            np.pad(np.ones_like(tokens), filler),
-            np.pad(label, filler, constant_values=IGNORED),
-            window.row,
-            window.start + 1 - self._lead,
-        )
+    def _window(self, number: int) -> Window:
+        format, lead, row = self._format, self._lead, int(np.searchsorted(self._firsts, number, side="right")) - 1
+        index = number - self._firsts[row]
+        start = int(self.origins[row] + index * format.stride)
+        opens_with_bos = bool(lead and (format.bos_each_window or not start))
+        ids = self._tokens.read(row, start + opens_with_bos - lead, start + format.span - lead)
+        ids = np.insert(ids, 0, format.bos or 0) if opens_with_bos else ids
+        label = np.append(ids[1:], IGNORED)
+        # The window before has scored all that it held.
+        label[: max((format.span - format.stride if index else self._scored_from[row] - start) - 1, 0)] = IGNORED
+        first_token = start + 1 - lead + self._tokens.skipped[row]
+        return Window(ids[: format.context], label[: format.context], row, first_token)

@@ -1,7 +1,7 @@
 """Trials on a first batch that show when a model is being asked another question than its user means."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,30 +9,20 @@ import numpy as np
 from onnxce.dtypes import Array, is_float
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.measurements import peak
-from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
-
-Score = Callable[[Batch], Scored]
-Finding = tuple[str, str]  # Its kind, and the warning.
+from onnxce.evaluation.model.trying import EXACT, Finding, Trying, gap, of
 
 _TRIED_ALONE = 2
-# How far another kernel may move a loss, as a part of 1 + loss: in float32, and in 16 or 8 bits.
-_EXACT, _COARSE = 1e-3, 5e-2
 _LEAST_PIXELS, _BRIGHT = 16, 32
 _IN_TRAINING = "export it in inference mode, as after model.eval()"
 
 
-def findings(scored: Scored, score: Score, models: Mapping[str, Model], is_on_cpu: bool) -> Iterator[Finding]:
-    """`models` are the model and any baseline, by what messages call them."""
-    if not scored.count:
-        return
-    for whose, model in models.items():
+def examples_alone(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    for whose, model in trying.models.items():
         if model.has_training_norm:  # In batches of one, no trial can show it.
             yield f"{whose} alone", f"{whose} has batch normalisation in training mode; {_IN_TRAINING}"
     for example in _telling_examples(scored):
-        yield from _alone(scored, example, score, models, is_on_cpu)
-    yield from _pixels(scored, score, next(iter(models.values())))
+        yield from _alone(scored, example, trying)
 
 
 def _telling_examples(scored: Scored) -> list[int]:
@@ -45,11 +35,9 @@ def _telling_examples(scored: Scored) -> list[int]:
     return [example for example in dict.fromkeys(order) if counted[example].any()][:_TRIED_ALONE]
 
 
-def _alone(
-    scored: Scored, example: int, score: Score, models: Mapping[str, Model], is_on_cpu: bool
-) -> Iterator[Finding]:
+def _alone(scored: Scored, example: int, trying: Trying) -> Iterator[Finding]:
     """Beside a copy of itself, since a batch of one has faults of its own."""
-    batch, row = scored.batch, scored.batch.rows[example]
+    batch, row, score = scored.batch, scored.batch.rows[example], trying.score
     copies, was_padded = min(len(batch.label), 2), bool(batch.padding()[example])
     try:
         alone = score(batch.alone(example).padded(copies))
@@ -60,14 +48,14 @@ def _alone(
                 f"row {row} runs in its batch, but not alone, so another axis may be the batch (--batch-axis): {error}",
             )
         return
-    for whose, model in models.items():
-        tolerance = _EXACT if model.mixes_examples or (is_on_cpu and not model.is_coarse) else _COARSE
-        if (losses := _gap(_of(whose, scored), example, _of(whose, alone), tolerance)) is None:
+    for whose, model in trying.models.items():
+        tolerance = EXACT if model.mixes_examples else trying.tolerance(model)
+        if (losses := gap(of(whose, scored), example, of(whose, alone), tolerance)) is None:
             continue
         if model.mixes_examples:
             cause = "it is quantised anew for each batch, so its figures vary with the batch size; use --batch-size 1"
-        elif was_padded and not _gap(
-            _of(whose, scored), example, _of(whose, score(Batch.alone(batch, example).padded(copies))), tolerance
+        elif was_padded and not gap(
+            of(whose, scored), example, of(whose, score(Batch.alone(batch, example).padded(copies))), tolerance
         ):
             cause = "padding changes its answers; use --batch-size 1, which pads nothing"
         else:
@@ -79,27 +67,34 @@ def _alone(
         yield f"{whose} alone", f"{found}: {cause}"
 
 
-def _of(whose: str, scored: Scored) -> Scored:
-    return scored if whose == "the model" or scored.baseline is None else scored.baseline
+def left_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    """A model that counts positions from the start of the row, or that has no mask, is moved by it."""
+    batch, examples = scored.batch, len(scored.counts)
+    if batch.mask is None or not batch.arrays.keys() <= batch.roles.keys():
+        return
+    leading = batch.mask.argmax(axis=1) * scored.counts.reshape(examples, -1).any(axis=1)
+    example, is_by_token = int(leading.argmax()), batch.label.shape[:2] == batch.mask.shape
+    count, places = int(leading[example]), np.arange(batch.mask.shape[1])
+    if not count or (scored.counts[example, :count].any() if is_by_token else not trying.takes_any_length):
+        return
+    padded = Batch.alone(batch, example).padded(min(examples, 2))
+    try:
+        moved = padded.cut(places[count:] if trying.takes_any_length else np.roll(places, -count))
+        before, after = trying.score(padded), trying.score(moved)
+    except (InputError, ProviderError):
+        return
+    for whose, model in trying.models.items():
+        if losses := gap(of(whose, before), 0, of(whose, after), trying.tolerance(model)):
+            yield (
+                f"{whose} left padding",
+                f"left padding changes {whose}'s answers: row {batch.rows[example]} has a loss of {losses[0]:.4g} "
+                f"with it, and {losses[1]:.4g} without; pad on the right, or not at all",
+            )
 
 
-def _gap(in_batch: Scored, example: int, alone: Scored, tolerance: float) -> tuple[float, float] | None:
-    """The two losses of the position that moved most, if that is more than rounding explains."""
-
-    def counted(scored: Scored, name: str, example: int) -> Array:
-        return np.asarray(scored.figures[name][example][scored.counts[example]], np.float64)
-
-    before, after = counted(in_batch, "loss", example), counted(alone, "loss", 0)
-    scale = counted(in_batch, "share", example) * (1 + 0.01 * np.abs(counted(in_batch, peak.__name__, example)))
-    with np.errstate(invalid="ignore"):
-        excess = np.abs(after - before) - tolerance * (np.abs(scale) + np.minimum(np.abs(before), np.abs(after)))
-    worst = int(np.argmax(np.nan_to_num(excess, nan=0)))
-    return (before[worst], after[worst]) if excess[worst] > 0 else None
-
-
-def _pixels(scored: Scored, score: Score, model: Model) -> Iterator[Finding]:
+def pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
     """Some models scale their input themselves, so it takes a better result from scaled pixels to warn."""
-    batch = scored.batch
+    batch, score, model = scored.batch, trying.score, trying.models["the model"]
     floats = (name for name, spec in model.inputs.items() if is_float(spec.dtype) and name in batch.arrays)
     name = next((name for name in floats if _are_bytes(batch.arrays[name])), None)
     if name is None:

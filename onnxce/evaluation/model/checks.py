@@ -25,6 +25,11 @@ def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
     label, axis = batch.label, loss.class_axis(logits)
     if axis == 0 and (loss.weight_lengths or not loss.binary):
         raise InputError(f"axis {loss.axis} of the logits {logits} is the batch, so it cannot be the class axis")
+    if batch.mask is not None and label.shape[1:] == batch.mask.shape[1:] != (1,) and _is_one_position(loss, logits):
+        raise InputError(
+            f"for {label.shape[1]} tokens the logits have shape {logits}, so the model scores a whole text or the last "
+            "position alone, as when its head is pruned for generation; every token needs logits of its own"
+        )
     if logits[axis] == 1 and not loss.binary:
         binary = "; a single score for yes or no needs --binary"
         raise InputError(
@@ -50,6 +55,10 @@ def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
     except InputError as error:
         raise InputError(f"{error}{_offset_hint(loss, label, logits[axis], batch.label_offset)}") from None
     return label
+
+
+def _is_one_position(loss: Loss, logits: tuple[int, ...]) -> bool:
+    return not (loss.soft_label or loss.binary) and _without_ones(logits[1:]) == [logits[loss.axis]]
 
 
 def _offset_hint(loss: Loss, label: Array, classes: int, offset: int) -> str:

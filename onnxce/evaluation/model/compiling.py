@@ -66,29 +66,34 @@ class Compiled:
             gc.collect()  # A graph refers to itself, and may hold the weights.
         self._engine = Engine(serialized, provider, folder)
 
-    def run(self, inputs: Mapping[str, Array], unwanted: Collection[str] = ()) -> dict[str, Array]:
-        """`unwanted` figures stay on the device."""
+    def run(
+        self, inputs: Mapping[str, Array], unwanted: Collection[str] = (), kept: Collection[str] = ()
+    ) -> dict[str, Array]:
+        """`unwanted` figures stay on the device. `kept` are outputs of the model's own."""
         if self._model_alone is not None:
             inputs = {**inputs, SCORES: self._model_alone.run(inputs)}
         wanted = [output for name, output in self.graph.outputs.items() if name not in unwanted]
-        return self._engine.run(wanted, {name: inputs[name] for name in self._taken})
+        return self._engine.run([*wanted, *kept], {name: inputs[name] for name in self._taken})
 
     def conditions(self) -> dict[str, Any]:
         """Where and how it runs."""
-        backend, placement = self._engine.backend, self._engine.placement
-        conditions = {
-            "provider": backend.full_name,
-            "device": backend.device,
-            "simulated": backend.simulated,
-            "placement": placement,
-            "target": self.graph.config.target.name,
-            "fused": self.graph.head == FUSED,
-            "head": self.graph.head,
-        }
         if self._model_alone is None:
-            return conditions
-        both = Counter(self._model_alone.engine.placement) + Counter(placement)
-        return conditions | {"placement": dict(both), "loss_placement": placement, "head": f"plain: {self._why_apart}"}
+            return conditions_of(self.graph, self.graph.head, self._engine)
+        both = conditions_of(self.graph, f"plain: {self._why_apart}", self._model_alone.engine, self._engine)
+        return both | {"loss_placement": self._engine.placement}
+
+
+def conditions_of(graph: ScoringGraph, head: str, *engines: Engine) -> dict[str, Any]:
+    backend = engines[-1].backend
+    return {
+        "provider": backend.full_name,
+        "device": backend.device,
+        "simulated": backend.simulated,
+        "placement": dict(sum((Counter(engine.placement) for engine in engines), Counter())),
+        "target": graph.config.target.name,
+        "fused": head == FUSED,
+        "head": head,
+    }
 
 
 def trial_run(model: Model, scoring: Scoring, provider: Provider, inputs: Mapping[str, Array]) -> Array:

@@ -10,11 +10,13 @@ import onnx_ir as ir
 
 from onnxce.errors import InputError, brief, warn
 from onnxce.evaluation.model.alone import gives_probabilities
-from onnxce.evaluation.model.feeding import data_inputs, fixed_size
+from onnxce.evaluation.model.cache import CACHE_SWITCH, presents_of
+from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.exporters.attach import check_host
 from onnxce.files import Snapshot
 from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis, put_batch_first
+from onnxce.graph.branches import take_branch
 from onnxce.graph.builder import all_values, shape_of
 from onnxce.graph.classical import class_labels, is_classical, spaced_categories
 from onnxce.graph.head import PER_BATCH_QUANTISERS
@@ -63,7 +65,11 @@ class Model:
     """A model and its logits. `inputs` are the `declared_inputs` without the labels of a loss of its own.
 
     `inputs`, `declared_logits` and `editable` have the batch first. `batch_axes` says where the file has it otherwise.
+    A copy that works with its cache has the names of the outputs that are `kept`, or says that it `has_past` tokens.
     """
+
+    kept: frozenset[str] = frozenset()
+    has_past = False
 
     def __init__(
         self,
@@ -91,6 +97,8 @@ class Model:
             self.inputs[name] = self.inputs[name]._replace(shape=axis_first(shape, axis))
             self.logits_batch_axis = logits_batch_axis(declared, shape[axis], axis)
         self.declared_logits = declared and axis_first(declared, self.logits_batch_axis)
+        self.feeder = Feeder(self.inputs, self.notes)
+        self.presents = presents_of(self.inputs, (str(value.name) for value in graph.outputs))
         self.fixed_batch_size = fixed_size(self.inputs, 0)
         # Whether an example's figures depend on the others in its batch.
         self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in graph.all_nodes())
@@ -130,10 +138,13 @@ class Model:
         return widest_tensor(copy)
 
     def editable(self) -> tuple[ir.Model, ir.Value]:
-        """A copy without outputs, and its logits."""
+        """A copy without outputs but those that are `kept`, and its logits."""
         copy = self.file.parsed.clone()
+        take_branch(copy, CACHE_SWITCH, self.has_past)
+        kept = [value for value in copy.graph.outputs if value.name in self.kept]
         logits = find_scores(copy, *self._asked).to_read(copy)
         remove_own_loss(copy, logits, and_other_outputs=True)
+        copy.graph.outputs.extend(kept)
         if self.batch_axes:
             logits = put_batch_first(copy, self.batch_axes, logits, self.logits_batch_axis)
         return copy, logits

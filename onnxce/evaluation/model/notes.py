@@ -8,7 +8,8 @@ from typing import Any, Self
 
 from onnxce.files import MAX_SETTINGS_BYTES, reading
 
-_FILES = ("genai_config.json", "config.json", "tokenizer_config.json")
+_GENAI = "genai_config.json"
+_FILES = (_GENAI, "config.json", "tokenizer_config.json")
 
 
 class ModelNotes:
@@ -35,6 +36,10 @@ class ModelNotes:
         wider._read = self._read
         return wider
 
+    def and_above(self) -> Self:
+        """With the folder above, whatever the model's own is called, for sizes that a run would show wrong."""
+        return self.also_in(self._folders[0].parent) if self._folders else self
+
     def find(self, *keys: str) -> Any:
         """The first of these keys that a file has a value for, at any depth."""
         for path in (folder.absolute() / name for folder in self._folders for name in _FILES):
@@ -49,12 +54,23 @@ class ModelNotes:
     def _content(self, path: Path) -> object:
         if path not in self._read and path.is_file():
             with reading(path, "a JSON file in UTF-8", MAX_SETTINGS_BYTES):
-                self._read[path] = json.loads(path.read_text(encoding="utf-8-sig"))
+                self._read[path] = content = json.loads(path.read_text(encoding="utf-8-sig"))
+            model = content.get("model") if path.name == _GENAI and isinstance(content, dict) else None
+            if isinstance(model, dict) and model.get("bos_token_id") == 1:  # Also written for a model without one.
+                del model["bos_token_id"]
         return self._read.get(path)
 
     def size(self, *keys: str) -> int | None:
         value = self.find(*keys)
         return value if isinstance(value, int) and value > 0 else None
+
+    def ids(self, key: str) -> list[int]:
+        """Of a special token, which may have several."""
+        value = self.find(key)
+        return [each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int) and each >= 0]
+
+    def heads(self) -> int | None:
+        return self.size("num_key_value_heads", "num_attention_heads", "n_head")
 
     def head_size(self) -> int | None:
         if stated := self.size("head_size", "head_dim"):

@@ -10,10 +10,9 @@ import numpy as np
 
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError, ProviderError
-from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.data.batches import Batch, Past
 from onnxce.evaluation.model.checks import checked_label, refuse_other_shape
 from onnxce.evaluation.model.compiling import Compiled, trial_run
-from onnxce.evaluation.model.feeding import Feeder
 from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes, named_sizes
 from onnxce.evaluation.model.measurements import log_prob, mass, peak
 from onnxce.evaluation.model.model_file import Model
@@ -50,7 +49,7 @@ class Scorer:
         self._for_trial_alone = [each.__name__ for each in for_trial if each not in measurements]
         measurements = tuple(dict.fromkeys([*measurements, peak, *for_trial]))
         self._measurements = measurements
-        self._feeder = Feeder(model.inputs, model.notes)
+        self._feeder = model.feeder
         self._padded_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
         # Resize would stretch whatever it gets, and hide a wrong shape.
         declared = None if scoring.upsample else model.declared_logits
@@ -68,6 +67,11 @@ class Scorer:
             return self._witness.trial(batch, partial(self._score, batch, baseline), self._model.input_kind == "logits")
         return self._score(batch, baseline, self._for_trial_alone)
 
+    def past_after(self, batch: Batch) -> Past:
+        """The cache after one row of tokens, of a model that keeps it."""
+        outputs = self._run(batch, self._feeder.inputs(batch), None, self._for_trial_alone, self._model.kept)[2]
+        return Past({name: outputs[output] for name, output in self._model.presents.items()}, batch.label.shape[1])
+
     def _score(self, batch: Batch, baseline: Array | None, unwanted: Collection[str] = ()) -> Scored:
         loss, examples = self._scoring.loss, len(batch.label)
         padded = batch.padded(self._padded_size or examples)
@@ -75,6 +79,8 @@ class Scorer:
         try:
             shape, label, figures = self._run(padded, inputs, baseline, unwanted)
         except (InputError, ProviderError) as error:  # A stale declaration may be the cause.
+            if batch.past is not None:  # The model has run already, so it is not.
+                raise
             with self._loading:
                 self._scoring, self._compiled = replace(self._scoring, trusts_shapes=False), None
                 self._logits_shape.forget()
@@ -99,9 +105,14 @@ class Scorer:
         return Scored(batch, counts, figures | {"label": classes}, self._scoring.classes(shape), soft_label)
 
     def _run(
-        self, batch: Batch, inputs: dict[str, Array], baseline: Array | None, unwanted: Collection[str]
+        self,
+        batch: Batch,
+        inputs: dict[str, Array],
+        baseline: Array | None,
+        unwanted: Collection[str],
+        kept: Collection[str] = (),
     ) -> tuple[Sizes, Array, dict[str, Array]]:
-        """The logits' shape, the checked labels, and the graph's figures."""
+        """The logits' shape, the checked labels, and the graph's figures with the model's outputs that are `kept`."""
         loss = self._scoring.loss
         with self._loading:
             given = self._logits_shape.of(batch, named_sizes(self._model.inputs, inputs), partial(self._try, batch))
@@ -109,13 +120,17 @@ class Scorer:
         label, axis = checked_label(loss, batch, shape), loss.class_axis(shape)
         compiled = self._compiled_to_fit(inputs, given, shape, baseline)
         added = compiled.graph.feed(label, baseline, int(batch.rows[0])) | {SIZES: np.array(shape, np.int64)}
-        results = compiled.run(inputs | added, unwanted)
+        results = compiled.run(inputs | added, unwanted, kept)
         if GRID in compiled.graph.outputs:
             grid = results[compiled.graph.outputs[GRID]].shape
             actual = grid if loss.binary else (*grid[:axis], shape[axis], *grid[axis + 1 :])
             refuse_other_shape(loss, batch, shape, actual)
         self._conditions, self._classes = compiled.conditions(), compiled.graph.classes
-        return shape, label, compiled.graph.figures(results, loss.position_shape(shape))
+        return (
+            shape,
+            label,
+            compiled.graph.figures(results, loss.position_shape(shape)) | {name: results[name] for name in kept},
+        )
 
     def _on_cpu(self, batch: Batch) -> Scored:
         """With the head apart, as on a device: fusing would round a float16 model's hidden states."""

@@ -8,6 +8,7 @@ from onnxce.dtypes import Array
 from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scoring_graph import Scoring
+from onnxce.evaluation.model.trying import Trial
 from onnxce.evaluation.tasks.task import SideBySide
 from onnxce.runtime.providers import Provider
 
@@ -26,7 +27,7 @@ class Job:
     side_by_side: SideBySide
     keep_losses: bool
     keep_predictions: bool
-    tries_behaviour: bool
+    trials: tuple[Trial, ...]
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 

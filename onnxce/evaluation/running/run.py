@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from copy import deepcopy
 
-from onnxce.errors import InputError, collecting_warnings, note, warn
-from onnxce.evaluation.data.batches import NOTE
+from onnxce.errors import InputError, collecting_warnings, warn
+from onnxce.evaluation.data.batches import NOTE, say
 from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.result import Result, StrictError
 from onnxce.evaluation.running.cluster import on_cluster
@@ -75,7 +75,7 @@ def _say_once(findings: Mapping[str, str], said: set[str]) -> None:
     for kind, message in findings.items():
         if kind not in said:
             said.add(kind)
-            (note if kind.startswith(NOTE) else warn)(message)
+            say(kind, message)
 
 
 def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardResult]:
@@ -91,7 +91,7 @@ def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardRe
         task.side_by_side(state.batch_size),
         keep_losses=options.save_rows is not None,
         keep_predictions=options.save_predictions is not None,
-        tries_behaviour=task.tries_behaviour and options.check,
+        trials=task.trials if options.check else (),
     )
     shards = (
         shard._replace(may_try=setup.wants_trial and not state.has_trial)

@@ -1,6 +1,6 @@
-"""Each scored position's label, prediction, confidence and loss, written as one Parquet file."""
+"""Each scored position's label, prediction, confidence and loss, or each document's totals, as one Parquet file."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,9 @@ class SavedPredictions:
     def finish(self, result: Result) -> None:
         with replacing(self._output) as scratch:
             groups = (np.frombuffer(piece, _RECORD) for piece in self.spool.pieces(_GROUP_ROWS * _RECORD.itemsize))
+            if any(source.documents for source in self._sources):
+                self._parquet.write_table(self._by_document(groups), scratch)
+                return
             first = next(groups)
             has_positions = bool(first["position"][0] >= 0)
             schema = self._table(first, has_positions, result).schema
@@ -62,10 +65,30 @@ class SavedPredictions:
                 for records in chain([first], groups):
                     writer.write_table(self._table(records, has_positions, result))
 
+    def _by_document(self, groups: Iterable[Array]) -> Any:
+        """A document with no token to score has no loss."""
+        sizes = [source.documents for source in self._sources]
+        firsts, files = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
+        count, correct, total = sums = np.zeros((3, len(files)))
+        for records in groups:
+            values = 1, records["label"] == records["prediction"], records["loss"]
+            for each, value in zip(sums, values, strict=True):
+                np.add.at(each, firsts[records["file"]] + records["row"], value)
+        with np.errstate(all="ignore"):
+            figures = {"log_likelihood": -total, "loss": total / count, "perplexity": np.exp(total / count)}
+        columns = {"file": self._names(files), "row": np.arange(len(files)) - firsts[files]}
+        columns |= {"count": count.astype(np.int64), "correct": correct.astype(np.int64)}
+        return self._arrow.table(
+            columns | {name: self._arrow.array(each, mask=count == 0) for name, each in figures.items()}
+        )
+
+    def _names(self, files: Array) -> Any:
+        return self._arrow.array([_in_utf8(source.name) for source in self._sources]).take(files)
+
     def _table(self, records: Array, has_positions: bool, result: Result) -> Any:
         arrow, sources, classes = self._arrow, self._sources, result.get("classes")
         columns = {name: records[name] for name in _RECORD.names or () if has_positions or name != "position"}
-        columns["file"] = arrow.array([_in_utf8(source.name) for source in sources]).take(records["file"])
+        columns["file"] = self._names(records["file"])
         for name in ("label", "prediction") if classes else ():
             columns[name] = arrow.array(classes).take(records[name])
         if labels := result.get("per_label"):

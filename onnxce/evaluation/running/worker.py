@@ -12,11 +12,12 @@ from onnxce.dtypes import HALF_TYPES, Array
 from onnxce.errors import OnnxceError, blaming
 from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.metrics.metric import Metrics
-from onnxce.evaluation.model.behaviour import Finding, findings
 from onnxce.evaluation.model.measurements import log_prob
 from onnxce.evaluation.model.pair import Pair, for_kl_on_host
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
+from onnxce.evaluation.model.tiles import Halves, suits_tiles
+from onnxce.evaluation.model.trying import Finding, Trying
 from onnxce.evaluation.running.job import Job, ShardResult
 from onnxce.evaluation.running.lanes import Lanes
 from onnxce.evaluation.running.saved_predictions import predictions_of
@@ -46,12 +47,16 @@ class Worker:
         # A device that computes in 16 bits has more noise than the KL of a well quantised model.
         kl_on_host = other is not None or job.scoring.device.precision in HALF_TYPES
         model = scorer(job.model, job.scoring, for_kl_on_host(needs) if kl_on_host else needs, self._lanes.provider)
+        halves = []
         if job.baseline is not None:
-            needs = (*(need for metric in job.metrics for need in metric.needs_of_baseline), log_prob)
+            theirs = (*(need for metric in job.metrics for need in metric.needs_of_baseline), log_prob)
             scoring = job.scoring.on(other) if other else job.scoring
-            baseline = scorer(job.baseline, scoring, needs, other or self._lanes.provider, whose="the baseline")
+            baseline = scorer(job.baseline, scoring, theirs, other or self._lanes.provider, whose="the baseline")
+            both = (job.model, needs), (job.baseline, theirs)
+            if not kl_on_host and all(suits_tiles(each, scoring, provider) for each, _ in both):
+                halves = [Halves(each, scoring, its, self._lanes.provider) for each, its in both]
         are_logits = all(each.input_kind == "logits" for each in (job.model, job.baseline) if each)
-        self._pair = Pair(model, baseline, kl_on_host, are_logits)
+        self._pair = Pair(model, baseline, kl_on_host, are_logits, halves)
 
     @classmethod
     def among_others(cls, job: Job, number: int) -> "Worker":
@@ -96,9 +101,7 @@ class Worker:
             kept.findings.update(batch.findings)
             # A device that is already found wrong would make any trial blame the model.
             is_trusted = not any(each and each.finding for each in (scored, scored.baseline))
-            for kind, message in (
-                self._behaviour(scored) if shard.is_first and job.tries_behaviour and is_trusted else ()
-            ):
+            for kind, message in self._behaviour(scored) if shard.is_first and scored.count and is_trusted else ():
                 kept.findings.setdefault(kind, message)
         if job.keep_losses:
             kept.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))
@@ -112,7 +115,10 @@ class Worker:
         if job.baseline is not None and job.baseline is not job.model:
             models["the baseline"] = job.baseline
         is_on_cpu = all(each.is_cpu for each in (*job.providers, job.baseline_provider) if each)
-        return findings(scored, self._pair.score_aside, models, is_on_cpu)
+        is_static = job.scoring.is_static or (job.baseline_provider and job.scoring.on(job.baseline_provider).is_static)
+        static_size = job.batch_size if is_static else None
+        trying = Trying(self._pair.score_aside, models, is_on_cpu, static_size, job.scoring.loss.ignore_index)
+        return (finding for trial in job.trials for finding in trial(scored, trying))
 
     def close(self) -> None:
         self._lanes.close()

@@ -12,12 +12,15 @@ from onnxce.errors import InputError, blaming, brief, collecting_warnings, note,
 from onnxce.evaluation.data.batches import Source, name_of
 from onnxce.evaluation.data.images import check_images
 from onnxce.evaluation.data.readers import files_of
+from onnxce.evaluation.data.sequences import has_decoder
 from onnxce.evaluation.data.tables import Table, TableFormat
 from onnxce.evaluation.metrics.accuracy import PerClass, PerLabel
 from onnxce.evaluation.metrics.auroc import Auroc
 from onnxce.evaluation.metrics.confusion import Chance, Confusion
 from onnxce.evaluation.metrics.metric import Metric
 from onnxce.evaluation.metrics.plausibility import Truncation
+from onnxce.evaluation.model.behaviour import examples_alone, left_padding, pixels
+from onnxce.evaluation.model.causality import causality
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.naming import by_value_or_by_place, label_count, name_classes
@@ -34,8 +37,6 @@ Given = Path | Mapping[str, Any]
 
 
 class Classification(Task):
-    tries_behaviour = True
-
     def __init__(self, setup: Setup, format: TableFormat, data: Sequence[Given]) -> None:
         super().__init__(setup)
         snapshots, tables = [Snapshot(files_of(source)) for source in data], partial(_tables, data)
@@ -44,6 +45,9 @@ class Classification(Task):
         if setup.is_static and not isinstance(self, StreamedClassification):
             format = replace(format, lengths=_longest(data, format))
         self._format, self.sources, sizes = format, [], []
+        # An encoder is meant to see all of its input.
+        is_causal = format.shift and not has_decoder(setup.input_names())
+        self.trials = (examples_alone, left_padding, pixels, *[causality] * is_causal)
         self._most_tokens: int | None = None
         self.settings = {
             "inputs": setup.input_names(with_own_labels=True),
@@ -54,6 +58,8 @@ class Classification(Task):
             "label_offset": format.labels.offset or None,
             "upsample": setup.scoring.upsample or None,
             "batch_axis": setup.batch_axis,
+            "pad_id": format.side.pad_id if format.side.pad_id_is_given else None,
+            "padding": None,
         }
         messages: dict[str, Callable[[str], None]] = {}
         for source, snapshot, table in zip(data, snapshots, tables(format), strict=True):
@@ -89,6 +95,8 @@ class Classification(Task):
             self.settings["classes"] = format.labels.named.names
         if table.plan.made:
             self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
+        if table.ignores_unseen_padding():
+            self.settings["padding"] = True
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
 
     def metrics(self) -> list[Metric]:

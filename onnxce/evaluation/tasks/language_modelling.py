@@ -1,83 +1,123 @@
 """A causal language model on text or token ids."""
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict
-from functools import cache, partial
-from pathlib import Path
-from tempfile import TemporaryFile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import IO
 
 import numpy as np
 
-from onnxce.dtypes import Array
-from onnxce.errors import InputError, blaming
-from onnxce.evaluation.data.batches import Source, name_of
+from onnxce.errors import InputError, collecting_warnings
+from onnxce.evaluation.data.batches import NOTE, Source, name_of, say
+from onnxce.evaluation.data.corpus import Corpus, Given, is_delimited
 from onnxce.evaluation.data.readers import files_of
-from onnxce.evaluation.data.texts import read_text
-from onnxce.evaluation.data.tokenizer import Tokenizer
-from onnxce.evaluation.data.tokens import Tokens, given_tokens, tokenise
-from onnxce.evaluation.data.windows import WindowFormat
+from onnxce.evaluation.data.tokens import Tokens
+from onnxce.evaluation.data.windows import WindowFormat, Windows
 from onnxce.evaluation.metrics.extremes import DisagreeingPassages, HardestPassages
 from onnxce.evaluation.metrics.loss import LossByPosition
 from onnxce.evaluation.metrics.metric import Metric
+from onnxce.evaluation.model.causality import causality
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.task import SideBySide, Task
 from onnxce.files import Snapshot
-from onnxce.npy_files import StoredArray, open_npy
 
 _TOKENS_A_BATCH, _MOST_WINDOWS_A_BATCH = 2048, 64
 _WINDOWS_A_SHARD = 8
 _LEAST_TOKENS_A_THREAD = 512
 
 
-def needs_tokenizer(source: Path | Array) -> bool:
-    return isinstance(source, Path) and source.suffix.lower() != ".npy"
-
-
-def tokens_of(source: Path | Array, words: Tokenizer | None, column: str, spool: Callable[[], IO[bytes]]) -> Tokens:
-    """`spool` opens the file that holds a text's tokens."""
-    if not isinstance(source, Path):
-        return given_tokens(StoredArray.holding(source))
-    if needs_tokenizer(source):
-        assert words is not None
-        return tokenise(read_text(source, column), words, spool())
-    with blaming(source):
-        return given_tokens(open_npy(source))
-
-
 class LanguageModelling(Task):
-    """Text is tokenised here, once. Its tokens last as long as `resources`."""
+    """Text is tokenised here, once, into `spool`. `uses_tokenizer` says that an option relies on the tokenizer."""
+
+    trials = (causality,)
 
     def __init__(
         self,
         setup: Setup,
         format: WindowFormat,
-        data: Sequence[Path | Array],
-        words: Tokenizer | None,
-        column: str,
-        resources: ExitStack,
+        corpus: Corpus,
+        data: Sequence[Given],
+        uses_tokenizer: bool,
+        spool: IO[bytes],
     ) -> None:
         super().__init__(setup)
-        self._format, self._words = format, words
-        # The system removes the file, even after a kill.
-        spool = cache(lambda: resources.enter_context(TemporaryFile()))  # noqa: SIM115
-        self.settings = asdict(format) | {"column": column}
-        self.side_files = words.snapshot if words else Snapshot()
-        self.batch_size = setup.batch_size(max(min(_TOKENS_A_BATCH // format.context, _MOST_WINDOWS_A_BATCH), 1))
-        self.sources, self._tokens, sizes = [], 0, []
-        for source in data:
-            snapshot, tokens = Snapshot(files_of(source)), tokens_of(source, words, column, spool)
-            self.sources.append(Source(name_of(source), format.count(tokens), partial(format.part, tokens), snapshot))
-            self._tokens += tokens.sequences * tokens.length
-            sizes.append(tokens.text_bytes)
-        self._bytes = None if None in sizes else sum(filter(None, sizes))
+        snapshots = [Snapshot(files_of(source)) for source in data]
+        self._files = files = [corpus.tokens_of(source, spool) for source in data]
+        self._corpus, self._format = corpus, (format := _with_usual_length(format, files))
+        self._tokens = sum(sum(each.lengths) - sum(each.prompts) for each in files)
+        has_text = [each.text_bytes is not None for each in files]
+        self._bytes = sum(each.text_bytes or 0 for each in files) if all(has_text) else None
+        self._words = corpus.side.tokenizer if uses_tokenizer or any(has_text) else None
+        self.side_files = corpus.side.used if self._words else Snapshot()
+        if corpus.side.pad_id_is_given and all(has_text):
+            raise InputError(f"pad_id {corpus.side.pad_id} was given, but the data is text, which has no padding")
+
+        windows = [Windows(format, each) for each in files]
+        self.sources = [
+            Source(name_of(source), len(own), own.part, snapshot, documents=len(own.counts) * corpus.documents)
+            for source, own, snapshot in zip(data, windows, snapshots, strict=True)
+        ]
         if not self.length:
             raise InputError(
                 f"nothing was scored: a sequence needs two tokens or more, and the data has {self._tokens} in all"
             )
+        findings = {kind: text for each in reversed(files) for kind, text in each.findings.items()}
+        findings |= dict(self._about_rows(windows)) | dict(self._about_bos(windows))
+        with collecting_warnings(setup.warnings):
+            for kind, message in findings.items():
+                say(kind, message)
+        self._length = format.usual_length or format.context
+        self.batch_size = setup.batch_size(max(min(_TOKENS_A_BATCH // self._length, _MOST_WINDOWS_A_BATCH), 1))
+        self.settings = {
+            "roles": list(format.inputs.roles.items()),
+            "context": format.context,
+            "stride": format.stride,
+            "padded_length": format.inputs.padded_length,
+            "bos": format.bos,
+            "column": corpus.column or "text",
+            # These are null unless they decide a figure, as in a checkpoint from before they could.
+            "first_position": format.inputs.first_position or None,
+            "bos_each_window": format.bos_each_window or None,
+            "documents": corpus.documents or None,
+            "prompt": corpus.prompt,
+            "pad_id": corpus.side.pad_id if f"{NOTE}padding" in findings else None,
+            "first token": "doubled" in findings or None,
+            "kind of file": any(map(is_delimited, data)) or None,
+        }
+
+    def _about_rows(self, windows: Sequence[Windows]) -> Iterator[tuple[str, str]]:
+        if joined := sum(each.joined_rows for each in self._files):
+            yield f"{NOTE}joined", f"{joined:,} rows are joined into running text; --documents scores each alone"
+        if short := sum(int((each.counts == 0).sum()) for each in windows):
+            yield f"{NOTE}short", f"{short:,} of the sequences have no token to score"
+        if cut := sum(np.count_nonzero(each.origins * each.counts) for each in windows):
+            yield "cut", f"{cut:,} of the prompts lose their start, to fit in --context {self._format.context}"
+
+    def _about_bos(self, windows: Sequence[Windows]) -> Iterator[tuple[str, str]]:
+        format, tokenizer = self._format, self._corpus.side.tokenizer_if_any
+        added = tokenizer.added_bos if tokenizer else None
+        firsts = np.concatenate(
+            [np.array(each.firsts)[own.counts > 0] for each, own in zip(self._files, windows, strict=True)]
+        )
+        if format.bos is not None and (doubled := np.count_nonzero(firsts == format.bos)):
+            yield (
+                "doubled",
+                f"{doubled:,} of the sequences already begin with token {format.bos}, so they get no second",
+            )
+        has_later = any((each.counts > 1).any() or (each.origins * each.counts).any() for each in windows)
+        has_first = format.bos is not None or (firsts == added).all()
+        if format.bos_each_window or (has_first and not has_later):
+            return
+        which = "windows after a sequence's first" if has_first else "the windows"
+        if added is not None:
+            yield (
+                "bos",
+                f"the tokenizer begins every text with token {added}, but {which} lack it; use --bos-each-window",
+            )
+        elif format.bos is not None:
+            why = f"{which} lack token {format.bos}; a model that relies on it, such as Gemma, needs --bos-each-window"
+            yield f"{NOTE}bos" if tokenizer else "bos", why
 
     def metrics(self) -> list[Metric]:
         compared = [DisagreeingPassages()] if self.setup.baseline is not None else []
@@ -91,24 +131,30 @@ class LanguageModelling(Task):
 
         So a window on each core is quicker than a batch across all of them, and takes a fraction of the memory.
         """
-        windows = math.ceil(_LEAST_TOKENS_A_THREAD / self._format.context)
+        windows = math.ceil(_LEAST_TOKENS_A_THREAD / self._length)
         if self.setup.can_regroup and self.setup.is_on_cpu and windows <= batch_size:
             return SideBySide(batch_size // windows, windows)
         return super().side_by_side(batch_size)
 
     def finish(self, result: Result) -> Result:
-        format, loss = self._format, result["loss"]
+        # Unscored tokens are taken to cost the mean; leaving them free would flatter the model.
+        format, total = self._format, result["loss"] * self._tokens
         figures = Result(
-            perplexity=_exp(loss),
-            # Unscored tokens are taken to cost the mean; leaving them free would flatter the model.
-            bits_per_byte=loss * self._tokens / self._bytes / math.log(2) if self._bytes else None,
+            perplexity=_exp(result["loss"]),
+            bits_per_byte=total / self._bytes / math.log(2) if self._bytes else None,
             tokens=self._tokens,
             unscored=self._tokens - result["count"],
             bytes=self._bytes,
             context=format.context,
             stride=format.stride,
             bos=format.bos,
+            bos_each_window=format.bos_each_window,
+            joined_rows=sum(each.joined_rows for each in self._files) or None,
         )
+        if self._corpus.documents:
+            words = sum(each.words for each in self._files) if self._bytes else None
+            figures["documents"], figures["words"] = sum(source.documents for source in self.sources), words
+            figures["word_perplexity"] = _exp(total / words) if words else None
         if "baseline_loss" in result:
             figures["baseline_perplexity"] = _exp(result["baseline_loss"])
             figures["perplexity_change"] = figures["perplexity"] - figures["baseline_perplexity"]
@@ -116,6 +162,14 @@ class LanguageModelling(Task):
             tokens = passage["tokens"]
             passage["text"] = self._words.pieces(tokens) if self._words else [f" {token}" for token in tokens]
         return Result(figures | result)
+
+
+def _with_usual_length(format: WindowFormat, files: Sequence[Tokens]) -> WindowFormat:
+    if format.inputs.padded_length is not None or all(len(set(each.lengths)) < 2 for each in files):
+        return format
+    lengths = np.concatenate([np.array(each.lengths) for each in files]) + 1
+    read = np.minimum(lengths, format.context)
+    return replace(format, usual_length=math.ceil(np.average(read, weights=lengths / read)))
 
 
 def _exp(loss: float) -> float:

@@ -18,6 +18,7 @@ from onnxce.evaluation.metrics.plausibility import (
     ScoreKind,
     SoftLabelSums,
 )
+from onnxce.evaluation.model.trying import Trial
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.files import Snapshot
@@ -51,7 +52,7 @@ class Task(ABC):
     settings: dict[str, Any]
     batch_size: int
     side_files = Snapshot()
-    tries_behaviour = False
+    trials: tuple[Trial, ...] = ()
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

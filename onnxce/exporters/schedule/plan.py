@@ -59,6 +59,11 @@ def is_matrix(config: Configuration, has_extras: bool) -> bool:
     return has_extras and not stays
 
 
+def head_rows(classes: int) -> int:
+    """How many positions go through a head at once."""
+    return max(_HEAD_TILE_ELEMENTS // classes, _LEAST_HEAD_ROWS)
+
+
 def choose_head(config: Configuration, logits: ir.Value, fuse: bool) -> tuple[Head | None, str]:
     """The head to fuse with the loss, if any, and words that say which path is taken and why."""
     obstacles = {
@@ -99,8 +104,7 @@ class Schedule:
 
         if self._all_sideways:  # With so few classes, picking out the kept positions costs more than it saves.
             dropped = None
-        rows = max(_HEAD_TILE_ELEMENTS // classes, _LEAST_HEAD_ROWS)
-        return tiling.over_kept_positions(op, self.tensors, from_hidden, dropped, rows)
+        return tiling.over_kept_positions(op, self.tensors, from_hidden, dropped, head_rows(classes))
 
     def in_tiles(self, op: Ops) -> list[ir.Value]:
         """A symbolic shape leaves it to each run whether the input is large enough to cut."""

@@ -6,7 +6,7 @@ import pytest
 import onnxce
 from onnxce import Loss
 from tests.support import assert_close, log_softmax
-from tests.tiny_models import build, classifier, identity, node, save, tensor
+from tests.tiny_models import build, classifier, identity, language_model, node, save, tensor
 
 RANDOM = np.random.default_rng(0)
 LOGITS, LABEL = RANDOM.normal(0, 3, (40, 5)), RANDOM.integers(0, 5, 40)
@@ -140,7 +140,7 @@ def test_arguments_of_the_wrong_kind(tmp_path):
         onnxce.evaluate(MODEL, (LOGITS, LABEL), "cpu")
     with pytest.raises(onnxce.InputError, match=r"expected an onnxce\.Loss, not 'out\.onnx'"):
         onnxce.attach(MODEL, "out.onnx")
-    with pytest.raises(onnxce.InputError, match="one length"):
-        onnxce.perplexity(MODEL, [[1, 2, 3], [4, 5]])
+    with pytest.raises(onnxce.InputError, match="token ids must be integers"):
+        onnxce.perplexity(language_model(), [[1, 2, 3], [4, 5.5]])
     with pytest.raises(onnxce.InputError, match=r"\.html"):
         onnxce.write_report(onnxce.evaluate(MODEL, (LOGITS, LABEL)), tmp_path / "model.onnx")

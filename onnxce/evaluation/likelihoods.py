@@ -1,0 +1,238 @@
+"""The log-likelihoods of continuations, where those that share a context run it once, through the model's cache."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from onnxce.errors import InputError, ProviderError, collecting_warnings, note, warn
+from onnxce.evaluation.data.side_files import SideFiles
+from onnxce.evaluation.data.windows import IGNORED, MOST_PADDING, Window, of_like_length
+from onnxce.evaluation.model.cache import CACHE_SWITCH
+from onnxce.evaluation.model.causality import causality
+from onnxce.evaluation.model.feeding import fixed_size
+from onnxce.evaluation.model.measurements import prediction
+from onnxce.evaluation.model.scored import Scored
+from onnxce.evaluation.model.scorer import Scorer
+from onnxce.evaluation.model.trying import Trying, gap
+from onnxce.evaluation.options import Options, Setup
+from onnxce.evaluation.perplexity import MAX_CONTEXT, window_format
+from onnxce.evaluation.running.lanes import Lanes
+from onnxce.files import PathLike
+from onnxce.graph.model_files import ModelLike
+from onnxce.loss import Loss
+from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
+
+_CONTEXT_IF_UNSTATED = 2048  # As in lm-evaluation-harness.
+_USUAL_BATCH, _MOST_LANES = 16, 4
+_TOKENS_A_BATCH = {True: 512, False: 2048}  # On the CPU, and on a device.
+_LEAST_TOKENS_SAVED = 24  # Fewer do not repay another run of the model.
+_MOST_CACHED_TOKENS = 2**13  # Each continuation in a batch has a copy of the cache.
+_LENGTH_STEP, _TRIED_CONTINUATION = 32, 5
+
+
+class Request(NamedTuple):
+    context: Sequence[int]
+    continuation: Sequence[int]
+
+
+class Likelihood(NamedTuple):
+    """`is_greedy` says that every token is the model's likeliest."""
+
+    log_likelihood: float
+    is_greedy: bool
+
+
+class _Work(NamedTuple):
+    """Windows whose first `shared` tokens go through the cache."""
+
+    windows: list[Window]
+    shared: int = 0
+
+
+class Likelihoods:
+    """`conditions` says where and how the model ran, and `side` has the files beside it.
+
+    `options` are `batch_size`, `logits` and `check`.
+    """
+
+    def __init__(
+        self,
+        source: ModelLike,
+        where: ProviderLike = "cpu",
+        tokenizer: PathLike | None = None,
+        context: int | None = None,
+        **options: Any,
+    ) -> None:
+        provider = as_provider(where)
+        self._setup = setup = Setup(Options(provider, **options), source, Loss(ignore_index=IGNORED), shift=True)
+        model, self.warnings = setup.model, setup.warnings
+        self.side = side = SideFiles(model.notes, tokenizer)
+        limit = min(side.most_positions or side.most_tokens or _CONTEXT_IF_UNSTATED, MAX_CONTEXT)
+        format = window_format([model.inputs], side, context, None, setup.is_static, limit)
+        self._inputs, self.context = format.inputs, format.context
+        find_backend(provider)
+        # An example's figures must not depend on which others were asked for.
+        self._batch_size = setup.batch_size(1 if model.mixes_examples else _USUAL_BATCH)
+        self._lanes = partial(Lanes, provider, _MOST_LANES)
+        self._trying = Trying(
+            lambda batch: self._scorer.score(batch),
+            {"the model": model},
+            setup.is_on_cpu,
+            self._batch_size if setup.is_static else None,
+            IGNORED,
+        )
+        takes_parts = self._trying.takes_any_length and (model.fixed_batch_size or 1) == 1 and not model.mixes_examples
+        # How many continuations run at once after the cache, if it is used. The first that could use it settle that.
+        self._after_cache = self._batch_size if model.presents and takes_parts and not model.why_apart else 0
+        self._tried_past, self._tried_lengths = 0, set[int | None]()
+
+        first, later = copy(model), copy(model)
+        first.kept, later.has_past = frozenset(model.presents.values() if self._after_cache else ()), True
+        with closing(self._lanes()) as lanes:
+            scorer = partial(Scorer, scoring=setup.scoring, measurements=(prediction,), provider=lanes.provider)
+        self._scorer = scorer(first, batch_size=self._batch_size)
+        self._later = scorer(later, batch_size=self._batch_size) if CACHE_SWITCH in model.inputs else self._scorer
+        self.conditions: dict[str, Any] = {"device_kl": None, "uses_cache": False}
+
+    def of(self, requests: Sequence[Request]) -> list[Likelihood]:
+        """A context that is too long loses its start."""
+        windows = [self._window(row, *request) for row, request in enumerate(requests) if request.continuation]
+        windows.sort(key=lambda window: -len(window.tokens))  # So a trial has the longest, and memory fails early.
+        results = dict.fromkeys(range(len(requests)), Likelihood(0.0, True))
+        if windows and self._setup.is_static and fixed_size(self._setup.model.inputs, 1) is None:
+            longest = math.ceil(len(windows[0].tokens) / _LENGTH_STEP) * _LENGTH_STEP
+            self._inputs = replace(self._inputs, padded_length=min(longest, self.context))
+        with collecting_warnings(self.warnings):
+            if cut := sum(len(context) + len(rest) > self.context + 1 for context, rest in requests):
+                warn(f"{cut:,} of the contexts lose their start, to fit in the model's {self.context:,} tokens")
+            if windows:
+                self._try_model(windows)
+                results |= self._all(windows)
+                self.conditions |= self._scorer.conditions() | {
+                    "uses_cache": bool(self._after_cache and self._tried_past)
+                }
+        return list(results.values())
+
+    def prepare(self, text: Sequence[int]) -> None:
+        """Load and try the model on a few tokens, where they show as much as the first requests would."""
+        text = text[: self.context]
+        if self._setup.is_on_cpu and self._trying.takes_any_length and len(text) > _TRIED_CONTINUATION:
+            context, rest = text[:-_TRIED_CONTINUATION], text[-_TRIED_CONTINUATION:]
+            self.of([Request(context, rest), Request(context, rest[-2::-1])])
+
+    def _all(self, windows: list[Window]) -> dict[int, Likelihood]:
+        """A cache may go wrong at some length, as with a sliding window, so its longest use is run whole too."""
+        works, results = list(self._planned(windows)), dict[int, Likelihood]()
+        longest = max(works, key=lambda work: work.shared)
+        again = [_Work(longest.windows[:1])] * (longest.shared > self._tried_past)
+        with closing(self._lanes()) as lanes:
+            done = lanes.map(self._score, again + works)
+            whole = next(done) if again else None
+            for work, batches in zip(works, done, strict=True):
+                if whole and work is longest and (fault := self._fault(batches, whole)):
+                    self._give_up_cache(fault)
+                    break
+                results.update(each for scored in batches for each in _likelihoods(scored))
+            else:
+                self._tried_past = max(self._tried_past, longest.shared)
+                return results
+        return self._all(windows)
+
+    def _window(self, row: int, context: Sequence[int], continuation: Sequence[int]) -> Window:
+        if len(continuation) > self.context:
+            raise InputError(
+                f"request {row} has a continuation of {len(continuation):,} tokens, "
+                f"more than the context of {self.context:,}"
+            )
+        tokens = np.array([*context, *continuation][-self.context - 1 :], np.int64)
+        label = tokens[1:].copy()
+        label[: -len(continuation)] = IGNORED
+        return Window(tokens[:-1], label, row, len(context) + len(continuation) - len(label))
+
+    def _planned(self, windows: list[Window]) -> Iterator[_Work]:
+        by_context, alone = defaultdict(list), []
+        for window in windows:
+            # The context's last token predicts the first of each continuation, so it runs with each.
+            by_context[window.tokens[: np.count_nonzero(window.label == IGNORED)].tobytes()].append(window)
+        for group in by_context.values():
+            shared = int(np.count_nonzero(group[0].label == IGNORED))
+            if (len(group) - 1) * shared >= _LEAST_TOKENS_SAVED and self._cache_works(_Work(group, shared)):
+                yield _Work(group, shared)
+            else:
+                alone += group
+        alone.sort(key=lambda window: -len(window.tokens))
+        yield from map(_Work, self._batched(alone))
+
+    def _batched(self, windows: list[Window]) -> Iterator[list[Window]]:
+        is_rigid = self._setup.is_static or self._setup.model.fixed_batch_size or self._setup.options.batch_size
+        most_tokens = math.inf if is_rigid else _TOKENS_A_BATCH[self._setup.is_on_cpu]
+        return of_like_length(
+            windows, self._batch_size, most_tokens, math.inf if self._inputs.padded_length else MOST_PADDING
+        )
+
+    def _score(self, work: _Work) -> list[Scored]:
+        windows, shared = work
+        if not shared:
+            return [self._scorer.score(self._inputs.batch(windows))]
+        opening = windows[0]._replace(tokens=windows[0].tokens[:shared], label=windows[0].label[:shared])
+        past = self._scorer.past_after(self._inputs.batch([opening]))
+        rests = [
+            Window(each.tokens[shared:], each.label[shared:], each.row, each.first_token + shared) for each in windows
+        ]
+        size = max(min(self._after_cache, _MOST_CACHED_TOKENS // shared), 1)
+        batches = (self._inputs.batch(rests[start : start + size], shared) for start in range(0, len(rests), size))
+        return [self._later.score(replace(batch, past=past)) for batch in batches]
+
+    def _try_model(self, windows: list[Window]) -> None:
+        """Once, or on a static target once for each shape."""
+        if not self._setup.options.check or self._inputs.padded_length in self._tried_lengths:
+            return
+        scored = self._scorer.score(self._inputs.batch(next(self._batched(windows))), is_trial=True)
+        self.conditions["device_kl"] = scored.device_kl
+        for finding in [scored.finding] if scored.finding else dict(causality(scored, self._trying)).values():
+            warn(finding)
+        self._tried_lengths.add(self._inputs.padded_length)
+
+    def _cache_works(self, work: _Work) -> bool:
+        """Some exports go on from a cache with one example alone, some with one token alone, and some wrongly."""
+        if self._tried_past or not self._after_cache:
+            return bool(self._after_cache)
+        work = work._replace(windows=[work.windows[0], work.windows[-1]])
+        whole = [self._scorer.score(self._inputs.batch([window])) for window in work.windows]
+        for size in dict.fromkeys([self._after_cache, 1]):
+            self._after_cache = size
+            try:
+                fault = self._fault(self._score(work), whole)
+            except (InputError, ProviderError) as error:
+                fault = f"it fails: {error}"
+            if fault is None:
+                self._tried_past = work.shared
+                return True
+        self._give_up_cache(str(fault))
+        return False
+
+    def _fault(self, cached: list[Scored], whole: list[Scored]) -> str | None:
+        examples = ((scored, example) for scored in cached for example in range(len(scored.counts)))
+        tolerance = self._trying.tolerance(self._setup.model)
+        gaps = (
+            gap(scored, example, alone, tolerance) for (scored, example), alone in zip(examples, whole, strict=False)
+        )
+        return next((f"a loss of {losses[1]:.4g} becomes {losses[0]:.4g}" for losses in gaps if losses), None)
+
+    def _give_up_cache(self, fault: str) -> None:
+        note(f"every continuation runs from the start of its context, since through the model's cache {fault}")
+        self._after_cache = 0
+
+
+def _likelihoods(scored: Scored) -> Iterator[tuple[int, Likelihood]]:
+    is_right = scored.figures[prediction.__name__] == scored.figures["label"]
+    for example, (row, counts) in enumerate(zip(scored.batch.rows.tolist(), scored.counts, strict=True)):
+        total = scored.figures["loss"][example][counts].sum(dtype=np.float64)
+        yield row, Likelihood(-float(total), bool(is_right[example][counts].all()))

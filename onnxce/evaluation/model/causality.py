@@ -1,0 +1,61 @@
+"""The trial of whether a model that is scored on the next token could have seen it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from onnxce.errors import InputError, ProviderError
+from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.scored import Scored
+from onnxce.evaluation.model.trying import Finding, Trying, gap, of
+
+_TOKENS_TRIED = 30
+
+
+def causality(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    """The later half of a row is changed, and the earlier half must keep its losses."""
+    batch = scored.batch
+    if (name := batch.with_role("tokens")) is None or batch.mask is None or batch.mask.shape != batch.label.shape:
+        return
+    example = int(batch.mask.sum(axis=1).argmax())
+    places = np.flatnonzero(batch.mask[example])[:_TOKENS_TRIED]
+    if len(places) < 2:
+        return
+    cut, whole = places[len(places) // 2], batch.label.shape[1]
+    label = np.full((2, whole), trying.ignore_index)
+    label[:, places[places < cut]] = scored.label[0]
+    arrays = {each: array[[example, example]] for each, array in batch.arrays.items()}
+    arrays[name] = tokens = arrays[name].astype(np.int64)
+    tokens[1, cut:] = np.abs(tokens[1, cut:] - 1)
+    both = Batch(arrays, label, batch.rows[[example, example]], roles=batch.roles)
+    if trying.takes_any_length and arrays.keys() <= batch.roles.keys():
+        with suppress(ProviderError):  # A length may be baked into the model.
+            yield from _compared(both.cut(slice(places[-1] + 1)), trying)
+            return
+    yield from _compared(both, trying)
+
+
+def _compared(both: Batch, trying: Trying) -> list[Finding]:
+    together = None
+    if trying.takes_two and any(model.mixes_examples for model in trying.models.values()):
+        with suppress(InputError, ProviderError):  # In one batch they share the ranges that are quantised for it.
+            together = trying.score(both)
+    first, second = [together] * 2 if together else (trying.score(both.alone(example)) for example in (0, 1))
+    findings = []
+    for whose, model in trying.models.items():
+        tolerance = trying.tolerance(model)
+        if (losses := gap(of(whose, first), 0, of(whose, second), tolerance, int(bool(together)))) is None:
+            continue
+        found = f"changing later tokens moves a loss from {losses[0]:.4g} to {losses[1]:.4g}"
+        if model.mixes_examples and not together:
+            why = "it is quantised anew for each batch, and unless that is the cause, it is not causal"
+            findings.append((f"{whose} causal", f"in {whose}, {found}; {why}"))
+        elif gap(of(whose, trying.score(both.alone(0))), 0, of(whose, trying.score(both.alone(0))), tolerance):
+            raise InputError(f"{whose} gives other losses each time that it runs; export it in inference mode")
+        else:
+            raise InputError(
+                f"{whose} is not causal: {found}, so it sees what it is to predict; "
+                "a masked language model, such as BERT, has no perplexity of this kind"
+            )
+    return findings

@@ -1,0 +1,61 @@
+"""What the trials of a model's behaviour share."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.feeding import fixed_size
+from onnxce.evaluation.model.measurements import peak
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.scored import Scored
+
+Finding = tuple[str, str]  # Its kind, and the warning.
+
+# How far another kernel may move a loss, as a part of 1 + loss: in float32, and in 16 or 8 bits.
+EXACT, COARSE = 1e-3, 5e-2
+
+
+class Trying(NamedTuple):
+    """`models` are the model and any baseline, by what messages call them. A static target has one `static_size`."""
+
+    score: Callable[[Batch], Scored]
+    models: Mapping[str, Model]
+    is_on_cpu: bool
+    static_size: int | None
+    ignore_index: int | None
+
+    @property
+    def takes_any_length(self) -> bool:
+        return not self.static_size and not any(fixed_size(model.inputs, 1) for model in self.models.values())
+
+    @property
+    def takes_two(self) -> bool:
+        return 1 not in (self.static_size, *(model.fixed_batch_size for model in self.models.values()))
+
+    def tolerance(self, model: Model) -> float:
+        return EXACT if self.is_on_cpu and not model.is_coarse else COARSE
+
+
+# It is given the first batch, in which a position counts.
+Trial = Callable[[Scored, Trying], Iterator[Finding]]
+
+
+def of(whose: str, scored: Scored) -> Scored:
+    return scored if whose == "the model" or scored.baseline is None else scored.baseline
+
+
+def gap(first: Scored, example: int, second: Scored, tolerance: float, other: int = 0) -> tuple[float, float] | None:
+    """The two losses of the position that moved most between two examples, if that is more than rounding explains."""
+
+    def counted(scored: Scored, name: str, example: int) -> Array:
+        return np.asarray(scored.figures[name][example][scored.counts[example]], np.float64)
+
+    before, after = counted(first, "loss", example), counted(second, "loss", other)
+    scale = counted(first, "share", example) * (1 + 0.01 * np.abs(counted(first, peak.__name__, example)))
+    with np.errstate(invalid="ignore"):
+        excess = np.abs(after - before) - tolerance * (np.abs(scale) + np.minimum(np.abs(before), np.abs(after)))
+    worst = int(np.argmax(np.nan_to_num(excess, nan=0)))
+    return (before[worst], after[worst]) if excess[worst] > 0 else None

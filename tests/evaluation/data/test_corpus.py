@@ -1,0 +1,266 @@
+"""What `perplexity` scores: documents, prompts, BOS tokens and padding."""
+
+import csv
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import onnxce
+from onnxce.evaluation.data.tokenizer import load_tokenizer
+from tests.decoders import BOS, decoder, log_probs, losses, saved
+from tests.support import assert_close
+from tests.tiny_models import VOCABULARY
+
+DOCUMENTS = [
+    " The right number, on the device;",
+    'or "a clear" refusal.\nNever | a wrong one ',
+    "文字",
+    "a",
+    "It ends\there.",
+]
+RANDOM = np.random.default_rng(0)
+ROWS = [RANDOM.integers(3, VOCABULARY, length) for length in (9, 2, 20, 5, 13)]
+OF_ROWS = np.concatenate([losses(row) for row in ROWS])
+
+
+@pytest.fixture
+def model(tmp_path):
+    return saved(tmp_path)
+
+
+@pytest.fixture
+def encode(model):
+    return load_tokenizer(model.with_name("tokenizer.json")).encode
+
+
+def write(name, **columns):
+    path, rows = Path(name), list(zip(*columns.values(), strict=True))
+    if path.suffix == ".parquet":
+        pq.write_table(pa.table(columns), path, row_group_size=2)
+    elif path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(dict(zip(columns, row, strict=True))) + "\n" for row in rows))
+    else:
+        with path.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter="\t" if path.suffix == ".tsv" else ",").writerows([list(columns), *rows])
+    return path
+
+
+def assert_scores(result, want):
+    assert result["count"] == len(want)
+    assert_close(result["loss"], np.mean(want))
+
+
+def in_windows(ids, context, stride, bos=None):
+    """With `bos`, it takes the first place of every window."""
+    found = {}
+    for start in range(0, len(ids), stride):
+        window = list(ids[start : start + context])
+        found = dict(enumerate(losses(window if bos is None else [bos, *window[1:]]), start + 1)) | found
+        if start + context >= len(ids):
+            return [found[place] for place in sorted(found)]
+    return []
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv", "a.tsv"])
+@pytest.mark.parametrize("others", [{}, {"": range(5)}, {"id": range(5), "Source": "vwxyz"}], ids=len)
+def test_rows_alone_or_joined(cli, model, encode, name, others):
+    write(name, **{key: list(values) for key, values in others.items()}, Text=DOCUMENTS)
+    alone = cli("perplexity", model, name, "--documents", "--context", 16, "--json").json
+    assert_scores(alone, [loss for each in DOCUMENTS for loss in in_windows(encode(each), 16, 8)])
+    assert (alone["documents"], alone["joined_rows"], alone["warnings"]) == (5, None, [])
+    joined = cli("perplexity", model, name, "--json")
+    assert_scores(joined.json, losses(encode("\n\n".join(DOCUMENTS))))
+    assert joined.json["joined_rows"] == 5 and "--documents" in joined.err and "word_perplexity" not in joined.json
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'Reviews\r\n\r\nid;TEXT\r\n1;"one, two\r\nthree"\r\n;\r\n2;four\r\n',
+        'id , text \n1 , "one, two\nthree" \n2 , four \n',
+        '\ufefftext\n"one, two\nthree"\n\nfour',
+    ],
+)
+def test_tables_as_people_save_them(cli, model, encode, content):
+    Path("a.csv").write_bytes(content.encode())
+    result = cli("perplexity", model, "a.csv", "--documents", "--json").json
+    assert_scores(result, [*losses(encode("one, two\nthree")), *losses(encode("four"))])
+
+
+def test_words_and_a_result_for_each_document(cli, model, encode):
+    documents = [*DOCUMENTS[:2], "", *DOCUMENTS[2:]]
+    write("a.jsonl", text=documents)
+    Path("b.txt").write_text(documents[0])
+    flags = "--documents", "--bos", "--save-predictions", "out.parquet", "--batch-size", 2
+    result = cli("perplexity", model, "a.jsonl", "b.txt", *flags, "--json").json
+    documents.append(documents[0])
+    totals = [losses([BOS, *encode(each)]).sum() for each in documents]
+    words = sum(len(re.split(r"\s+", each)) for each in documents if each)
+    assert_close(np.log(result["word_perplexity"]), sum(totals) / words)
+    assert_close(result["bits_per_byte"], sum(totals) / len("".join(documents).encode()) / np.log(2))
+    table = pq.read_table("out.parquet").to_pydict()
+    assert table["row"] == [*range(6), 0] and table["file"] == ["a.jsonl"] * 6 + ["b.txt"]
+    assert table["count"] == [len(encode(each)) for each in documents] and table["loss"][2] is None
+    assert_close([-(each or 0) for each in table["log_likelihood"]], totals)
+
+
+PROMPTS, ANSWERS = (
+    ["The right number", "on the device, ", "", "or a cl"],
+    [" is on", "or a refusal", "The end", "ear one"],
+)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("context", [512, 12])
+def test_a_text_given_its_prompt(cli, model, encode, name, context):
+    write(name, question=PROMPTS, answer=ANSWERS)
+    want = []
+    for prompt, answer in zip(PROMPTS, ANSWERS, strict=True):
+        given = encode(prompt.rstrip())
+        scored = encode(prompt + answer)[len(given) :]
+        want += losses([*(given or [BOS]), *scored][-context - 1 :])[-len(scored) :].tolist()
+    outcome = cli(
+        "perplexity", model, name, "--prompt", "question", "--column", "answer", "--context", context, "--json"
+    )
+    assert_scores(outcome.json, want)
+    assert outcome.json["unscored"] == 0 and ("lose their start" in outcome.err) == (context == 12)
+    assert "row 3 reads 'or a clear one'" in outcome.err
+
+
+def test_a_text_longer_than_the_context_after_its_prompt(model, encode):
+    prompt, text = DOCUMENTS[:2]
+    ids, given = encode(prompt + text), len(encode(prompt))
+    result = onnxce.perplexity(model, {"p": [prompt], "text": [text]}, prompt="p", context=8, stride=4)
+    assert_scores(result, in_windows(ids[given - 5 :], 9, 4)[4:])
+
+
+@pytest.mark.parametrize(
+    ("data", "flags", "words"),
+    [
+        ("a.jsonl", ["--prompt", "q"], ["'q'", "--prompt", "question"]),
+        ("a.jsonl", ["--prompt", "text"], ["both"]),
+        ("a.jsonl", ["--prompt", "question"], ["line 1", "no token is left"]),
+        ("a.jsonl", ["--pad-id", 3], ["pad_id 3", "text"]),
+        ("a.jsonl", ["--column", "ids", "--prompt", "question"], ["token ids"]),
+        ("a.jsonl", ["--column", "ids"], ["integers", "line 1"]),
+        ("a.txt", ["--prompt", "question"], ["a.txt", "not a table"]),
+        ("a.tsv", [], ["a.tsv", "'text'", "--column", "Some prose"]),
+    ],
+)
+def test_bad_requests(cli, model, data, flags, words):
+    write("a.jsonl", question=["o"], text=["n"], ids=[[1, 2.5]])
+    for name in ("a.txt", "a.tsv"):
+        Path(name).write_text("Some prose,\nin two lines.")
+    assert cli("perplexity", model, data, *flags).refused(*words)
+
+
+@pytest.mark.parametrize("stride", [8, 15, 16])
+def test_bos_in_each_window(model, stride):
+    ids = np.concatenate(ROWS)
+    want = in_windows([1, *ids], 16, stride, bos=1)
+    result = onnxce.perplexity(model, ids, context=16, stride=stride, bos=1, bos_each_window=True)
+    assert_scores(result, want)
+    assert result.warnings == []
+    again = onnxce.perplexity(model, [1, *ids], context=16, stride=stride, bos=1, bos_each_window=True)
+    assert again.loss == result.loss and "already" in again.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("adds_bos", "ids", "options", "warns"),
+    [
+        (True, ROWS[2], {}, True),
+        (True, ROWS[2], {"bos": True}, False),
+        (True, ROWS[2], {"bos": True, "context": 8}, True),
+        (True, ROWS[2], {"bos_each_window": True, "context": 8}, False),
+        (True, [BOS, *ROWS[2]], {}, False),
+        (True, [BOS, *ROWS[2]], {"context": 8}, True),
+        (False, ROWS[2], {"bos": True, "context": 8}, False),
+    ],
+)
+def test_windows_without_the_bos_that_the_tokenizer_adds(tmp_path, adds_bos, ids, options, warns):
+    warnings = onnxce.perplexity(saved(tmp_path, adds_bos=adds_bos), ids, **options).warnings
+    assert ["--bos-each-window" in each for each in warnings] == [True] * warns
+
+
+def test_the_bos_that_genai_makes_up(tmp_path, model):
+    for stated, taken in ((1, BOS), (7, 7)):
+        (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"bos_token_id": stated}}))
+        assert onnxce.perplexity(model, ROWS[0], bos=True).bos == taken
+    (tmp_path / "genai_config.json").write_text('{"model": {"bos_token_id": 1}}')
+    (tmp_path / "tokenizer.json").unlink()
+    with pytest.raises(ValueError, match="--bos-id"):
+        onnxce.perplexity(model, ROWS[0], bos=True)
+
+
+def padded(side, filler=0):
+    return np.array([np.pad(row, (0, 26 - len(row))[::side], constant_values=filler) for row in ROWS])
+
+
+@pytest.mark.parametrize("side", [1, -1], ids=["right", "left"])
+@pytest.mark.parametrize("told_by", ["mask", "config", "flag", "eos"])
+def test_padding_never_counts(cli, tmp_path, side, told_by):
+    config = {"config": {"pad_token_id": 0}, "eos": {"pad_token_id": 0, "eos_token_id": [5, 0]}}.get(told_by, {})
+    model, ids, flags = saved(tmp_path, **config), padded(side), ["--pad-id", 0] * (told_by == "flag")
+    np.savez("a.npz", input_ids=ids, labels=ids, **{"attention_mask": ids != 0} if told_by == "mask" else {})
+    result = cli("perplexity", model, "a.npz", *flags, "--save-predictions", "out.parquet", "--json").json
+    assert_scores(result, OF_ROWS)
+    assert result["tokens"] == 49 and bool(result["warnings"]) == (told_by == "eos" and side < 0)
+    table = pq.read_table("out.parquet").to_pydict()
+    assert ids[table["row"], table["position"]].tolist() == table["label"]
+    evaluated = cli("eval", model, "a.npz", "--shift", *flags, "--json")
+    assert evaluated.json["count"] == len(OF_ROWS) and ("left padding changes" in evaluated.err) == (side < 0)
+    if side > 0:
+        assert_scores(evaluated.json, OF_ROWS)
+
+
+def test_ids_in_rows_of_any_length(cli, model):
+    rows = [row.tolist() for row in (*ROWS[:2], ROWS[0][:0], *ROWS[2:])]
+    for name in ("a.jsonl", "a.parquet"):
+        write(name, input_ids=rows, attention_mask=[[1] * len(row) for row in rows])
+        assert_scores(cli("perplexity", model, name, "--json").json, OF_ROWS)
+    assert_scores(onnxce.perplexity(model, rows, target="portable", context=20), OF_ROWS)
+    assert_scores(onnxce.perplexity(model, np.r_[0, ROWS[2], 0, 0], pad_id=0), losses(ROWS[2]))
+
+
+def test_a_mask_vouches_for_an_end_of_text_that_is_the_pad_token_too(tmp_path):
+    model, ids = saved(tmp_path, pad_token_id=2, eos_token_id=2), [[7, 8, 2, 2]]
+    assert_scores(onnxce.perplexity(model, {"input_ids": ids, "attention_mask": [[1, 1, 1, 0]]}), losses([7, 8, 2]))
+
+
+def test_a_long_closing_run_is_doubted_where_it_counts():
+    model, ids = decoder(), padded(1, 2)
+    assert "--pad-id 2" in onnxce.perplexity(model, ids).warnings[0]
+    for labels, is_doubted in ((ids, True), (np.where(ids == 2, -100, ids), False)):
+        result = onnxce.evaluate(model, {"input_ids": ids, "labels": labels}, shift=True, check=False)
+        assert bool(result.warnings) == is_doubted
+
+
+@pytest.mark.parametrize("name", ["input_ids", "tokens"])
+def test_a_shift_too_few_or_too_many(name):
+    model, ids = decoder(cache=False), ROWS[2][None]
+    model.graph.input[0].name = model.graph.node[0].input[1] = name
+    ahead = np.c_[ids[:, 1:], -100]
+    for labels, shift, words in ((ids, False, "needs --shift"), (ahead, True, "leave out --shift")):
+        wrong, right = (
+            onnxce.evaluate(model, {name: ids, "labels": labels}, shift=each, check=False)
+            for each in (shift, not shift)
+        )
+        assert words in wrong.warnings[0] and right.warnings == []
+        assert right.correct == (log_probs(ids[0])[:-1].argmax(1) == ids[0, 1:]).sum()
+        assert_scores(right, losses(ids[0]))
+
+
+def test_documents_through_workers_and_a_checkpoint(cli, model):
+    write("a.jsonl", text=DOCUMENTS * 4)
+    job = "perplexity", model, "a.jsonl", "--batch-size", 2, "--json"
+    alone = cli(*job, "--documents", "--save-predictions", "alone.parquet").json
+    for flags in (["--workers", 2], []):
+        shared = cli(*job, "--documents", "--checkpoint", "state", "--save-predictions", "b.parquet", *flags).json
+        assert shared["word_perplexity"] == alone["word_perplexity"]
+        assert pq.read_table("b.parquet") == pq.read_table("alone.parquet")
+    assert cli(*job, "--checkpoint", "state", "--save-predictions", "b.parquet").refused("documents")
