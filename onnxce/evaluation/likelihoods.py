@@ -162,7 +162,8 @@ class Likelihoods:
             # The context's last token predicts the first of each continuation, so it runs with each.
             by_context[window.tokens[: np.count_nonzero(window.label == IGNORED)].tobytes()].append(window)
         for group in by_context.values():
-            shared = int(np.count_nonzero(group[0].label == IGNORED))
+            # A lone token takes other kernels, whose rounding a quantised model magnifies, so two at least are left.
+            shared = min(int(np.count_nonzero(group[0].label == IGNORED)), len(group[-1].tokens) - 2)
             if (len(group) - 1) * shared >= _LEAST_TOKENS_SAVED and self._cache_works(_Work(group, shared)):
                 yield _Work(group, shared)
             else:

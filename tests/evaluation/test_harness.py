@@ -35,6 +35,14 @@ def task(folder, name, kind, rows, **settings):
     return {"task": name, "output_type": kind, "doc_to_text": "prompt", "doc_to_target": "text"} | common | settings
 
 
+def run_harness(model, *tasks, **options):
+    import lm_eval
+    from lm_eval.tasks import TaskManager
+
+    manager = TaskManager(include_defaults=False)  # Listing its own thousands takes ten seconds.
+    return lm_eval.simple_evaluate(model, tasks=list(tasks), task_manager=manager, bootstrap_iters=0, **options)
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("tasks")
@@ -43,8 +51,6 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def evaluate(folder):
     """Paragraphs of the GPL-3, to be told from other paragraphs' endings, to be finished, and to be read."""
-    import lm_eval
-
     paragraphs = [each for each in TEXT.read_text().split("\n\n") if 20 < len(each.split()) < 120][:12]
     words = [each.split() for each in paragraphs]
     endings = [" ".join(each[-1 - number % 5 :]) for number, each in enumerate(words)]
@@ -68,7 +74,7 @@ def evaluate(folder):
             task(folder, "finish", "loglikelihood", finished, target_delimiter=""),
             *(task(folder, name, "loglikelihood_rolling", each) for name, each in rows.items()),
         ]
-        return lm_eval.simple_evaluate(model, tasks=tasks, bootstrap_iters=0)
+        return run_harness(model, *tasks)
 
     return run
 
@@ -128,13 +134,11 @@ def test_a_tokenizer_that_adds_bos(tmp_path):
 
 
 def test_refusals(tmp_path):
-    import lm_eval
-
     model, rows = onnxce.lm_eval.Model(saved(tmp_path)), [{"prompt": "a", "text": "b"}]
     with pytest.raises(onnxce.UnsupportedError, match="does not generate it, which write needs"):
-        lm_eval.simple_evaluate(model, tasks=[task(tmp_path, "write", "generate_until", rows)])
+        run_harness(model, task(tmp_path, "write", "generate_until", rows))
     with pytest.raises(onnxce.UnsupportedError, match="chat template"):
-        lm_eval.simple_evaluate(model, tasks=[task(tmp_path, "read", "loglikelihood", rows)], apply_chat_template=True)
+        run_harness(model, task(tmp_path, "read", "loglikelihood", rows), apply_chat_template=True)
     with pytest.raises(onnxce.ProviderError, match="cuda"):
         onnxce.lm_eval.Model(saved(tmp_path), provider="cuda")
     nodes = body()

@@ -49,7 +49,7 @@ def test_a_shared_context_runs_once(model, tokens_run):
     assert [each.is_greedy for each in results] == [False] * 12 + [True]
     tokens_run.clear()
     assert scorer.of(REQUESTS) == results and scorer.conditions["uses_cache"] and scorer.conditions["fused"]
-    assert sum(tokens_run) <= sum(map(len, CONTEXTS)) + 8 * len(REQUESTS)
+    assert sum(tokens_run) <= sum(map(len, CONTEXTS)) + 9 * len(REQUESTS)
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 1}, {"context": 30}], ids=str)
