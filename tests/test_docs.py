@@ -25,6 +25,9 @@ def example_files(cli, tmp_path):
     (tmp_path / "models").symlink_to(DIGITS.parent)
     text = (DIGITS / "train.py").read_text()
     (tmp_path / "book.txt").write_text(text)
+    rows = [{"question": "The digits are", "answer": " small", "text": part} for part in text.split("\n\n")]
+    for name in ("articles.jsonl", "questions.jsonl"):
+        classifiers.write_lines(name, map(json.dumps, rows))
     for name, head in (("lm", "matmul"), ("lm-int8", "int8")):
         save_tokenizer(save(language_model(head), tmp_path / name / "model.onnx").parent, text)
     model, data = embedded_and_normalised()

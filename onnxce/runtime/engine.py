@@ -39,6 +39,7 @@ class Engine:
         weights_folder: str | None = None,
         without: Sequence[str] = (),
         runs_once: bool = False,
+        shares_arena: bool = False,
     ) -> None:
         """`without` names rewrites that ONNX Runtime is not to make."""
         ort.set_default_logger_severity(_FATAL_ONLY)
@@ -46,6 +47,7 @@ class Engine:
         self._provider, self._folder, self._without = provider, weights_folder, without
         options = self._options(provider.allow_fallback)
         options.enable_cpu_mem_arena = not runs_once  # An output would keep all of the arena alive.
+        options.add_session_config_entry("session.use_env_allocators", str(int(shares_arena)))
         self._trace: TemporaryDirectory[str] | None = None
         self._ran_on_cpu = 0
         if backend.full_name != CPU and provider.allow_fallback:
@@ -148,6 +150,15 @@ class Engine:
         if self._trace is not None:
             self._read_trace(self._trace)
         return dict(zip(outputs, results, strict=True))
+
+
+def renew_shared_arena() -> None:
+    """Sessions that take turns need no more memory than the largest, if they share an arena.
+
+    The one before goes with its last session.
+    """
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, None)
 
 
 def runtime_version() -> str:

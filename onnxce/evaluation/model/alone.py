@@ -17,11 +17,11 @@ from onnxce.runtime.providers import Provider
 
 
 class ModelAlone:
-    def __init__(self, edited: ir.Model, logits: ir.Value, provider: Provider) -> None:
+    def __init__(self, edited: ir.Model, logits: ir.Value, provider: Provider, shares_arena: bool = False) -> None:
         edited.graph.outputs.append(logits)
         self._taken, self._logits = drop_unused_inputs(edited), str(logits.name)
         serialized, folder = serialize_in_place(edited)
-        self.engine = Engine(serialized, provider, folder)
+        self.engine = Engine(serialized, provider, folder, shares_arena=shares_arena)
 
     def run(self, inputs: Mapping[str, Array]) -> Array:
         return self.engine.run([self._logits], {name: inputs[name] for name in self._taken})[self._logits]

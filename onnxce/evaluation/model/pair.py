@@ -16,6 +16,7 @@ from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.tiles import Halves, score_in_tiles
 from onnxce.exporters.losses.positions import Measurement
+from onnxce.runtime.engine import renew_shared_arena
 
 
 def for_kl_on_host(measurements: Sequence[Measurement]) -> tuple[Measurement, ...]:
@@ -32,10 +33,16 @@ class Pair:
         self, model: Scorer, baseline: Scorer | None, kl_on_host: bool, are_logits: bool, halves: Sequence[Halves] = ()
     ) -> None:
         self._model, self._baseline, self._kl_on_host, self._are_logits = model, baseline, kl_on_host, are_logits
-        self._halves = halves
+        self._halves, self._shares_arena = halves, bool(halves)
+        self.renew_arena()
         self._ran: Sequence[Scorer | Halves | None] = model, baseline
         self.findings: dict[str, str] = {}
         self._trials: dict[str, float | None] = {}
+
+    def renew_arena(self) -> None:
+        """Before the halves are loaded, and when they are done with, so that their memory does not outlast them."""
+        if self._shares_arena:
+            renew_shared_arena()
 
     def score(self, batch: Batch, file: str, may_try: bool) -> Scored:
         """With `may_try`, the first batch in which a position counts runs on the CPU too."""

@@ -56,7 +56,7 @@ class Halves:
         with self._loading:
             if self._body is None:
                 edited, logits, head = self._editable()
-                self._body = ModelAlone(edited, head.hidden if head else logits, self._provider)
+                self._body = ModelAlone(edited, head.hidden if head else logits, self._provider, shares_arena=True)
         padded = batch.padded(self.model.fixed_batch_size or len(batch.label))
         rows = self._body.run(self.model.feeder.inputs(padded))
         if rows.shape[:-1] != padded.label.shape:
@@ -92,7 +92,7 @@ class Halves:
         graph = ScoringGraph(edited, logits, (1, classes), scoring, self._needs, dtype if kl in self._needs else None)
         drop_unused_inputs(edited)
         serialized, folder = serialize_in_place(edited)
-        return graph, Engine(serialized, self._provider, folder), name
+        return graph, Engine(serialized, self._provider, folder, shares_arena=True), name
 
     @property
     def classes(self) -> int:

@@ -123,6 +123,7 @@ class Worker:
     def close(self) -> None:
         self._lanes.close()
         self._files.close()
+        self._pair.renew_arena()
 
 
 @contextmanager
