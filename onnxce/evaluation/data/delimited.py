@@ -11,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, brief
+from onnxce.errors import InputError, brief, note
 from onnxce.evaluation.data.rows import RowFile, Rows, check_width, lines_of, suffix_of
 from onnxce.npy_files import Openers
 
@@ -39,6 +39,11 @@ def read_prose(path: Path, resources: ExitStack, column: str) -> Openers:
     dialect = max(headers, key=lambda each: (len(headers[each]) > 1, each.regularity()))
     cells = headers[dialect]
     dialect = replace(dialect, trims=any(cell != cell.strip() for cell in cells), has_one_column=len(cells) == 1)
+    place = list(map(dialect.is_named, cells)).index(True)
+    texts = (cell for _, row in replace(dialect, trims=False).sample() for cell in row[place : place + 1])
+    if any(cell.strip() and cell != cell.strip(" ") for cell in texts):
+        fate = "dropped, since the header has some too" if dialect.trims else "part of the text"
+        note(f"{path}: the spaces around the cells of {column!r} are {fate}")
     return _read(dialect, resources)
 
 
@@ -120,8 +125,10 @@ class _Dialect:
 
     def named_header(self) -> tuple[int, list[str]] | None:
         """With its cells as they are written."""
-        rows = (row for row in self.sample() if self.named in {cell.strip(' \t"').casefold() for cell in row[1]})
-        return next(rows, None)
+        return next((row for row in self.sample() if any(map(self.is_named, row[1]))), None)
+
+    def is_named(self, cell: str) -> bool:
+        return cell.strip(' \t"').casefold() == self.named
 
     def opening(self) -> str:
         return brief([self.separator.join(cells) for _, cells in self.sample()[:2]])

@@ -75,6 +75,7 @@ def test_rows_alone_or_joined(cli, model, encode, name, others):
     assert (alone["documents"], alone["joined_rows"], alone["warnings"]) == (5, None, [])
     joined = cli("perplexity", model, name, "--json")
     assert_scores(joined.json, losses(encode("\n\n".join(DOCUMENTS))))
+    assert ("are part of the text" in joined.err) == name.endswith("sv")
     assert joined.json["joined_rows"] == 5 and "--documents" in joined.err and "word_perplexity" not in joined.json
 
 
