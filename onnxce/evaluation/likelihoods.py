@@ -15,7 +15,7 @@ from onnxce.errors import InputError, ProviderError, collecting_warnings, note, 
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.windows import IGNORED, MOST_PADDING, Window, of_like_length
 from onnxce.evaluation.model.cache import CACHE_SWITCH
-from onnxce.evaluation.model.causality import causality
+from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.measurements import prediction
 from onnxce.evaluation.model.scored import Scored
@@ -197,8 +197,11 @@ class Likelihoods:
             return
         scored = self._scorer.score(self._inputs.batch(next(self._batched(windows))), is_trial=True)
         self.conditions["device_kl"] = scored.device_kl
-        for finding in [scored.finding] if scored.finding else dict(causality(scored, self._trying)).values():
-            warn(finding)
+        if scored.finding:
+            warn(scored.finding)
+        elif CAUSALITY.suits is None or CAUSALITY.suits(scored.batch):
+            for _, finding in CAUSALITY.run(scored, self._trying):
+                warn(finding)
         self._tried_lengths.add(self._inputs.padded_length)
 
     def _cache_works(self, work: _Work) -> bool:

@@ -1,6 +1,8 @@
 """Real language models, made by models/make_language_models.py, on the GPL-3 as Debian ships it."""
 
 import hashlib
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -75,3 +77,35 @@ def test_a_long_text_gives_the_tokens_of_one_call():
         tokenizer = load_tokenizer(model.with_name("tokenizer.json"))
         parts = list(tokenizer.stream(text[start : start + 9999] for start in range(0, len(text), 9999)))
         assert len(parts) > 2 and [token for part in parts for token in part] == tokenizer.encode(text)
+
+
+def test_gemma_as_onnxruntime_genai_builds_it(tmp_path):
+    """Its sliding windows have a cache of fixed length."""
+    import torch
+    from transformers import AutoTokenizer, Gemma2Config, Gemma2ForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 16, "vocab_size": 512}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "query_pre_attn_scalar": 16}
+    config = Gemma2Config(**sizes, **heads, sliding_window=16, initializer_range=0.2, attn_implementation="eager")
+    original = Gemma2ForCausalLM(config).eval()
+    original.save_pretrained(tmp_path / "original")
+    AutoTokenizer.from_pretrained("distilbert/distilgpt2").save_pretrained(tmp_path / "original")
+    builder = [
+        sys.executable,
+        "-m",
+        "onnxruntime_genai.models.builder",
+        "-p",
+        "fp32",
+        "-e",
+        "cpu",
+        "-c",
+        tmp_path / "cache",
+    ]
+    subprocess.run(
+        [*builder, "-i", tmp_path / "original", "-o", tmp_path, "--extra_options", "hf_token=false"], check=True
+    )
+    assert b"sliding_window_cache" in (tmp_path / "model.onnx").read_bytes()
+    ids = np.random.default_rng(0).integers(3, 512, (1, 60))
+    want = original(torch.tensor(ids), labels=torch.tensor(ids)).loss.item()
+    assert onnxce.perplexity(tmp_path / "model.onnx", ids).loss == pytest.approx(want, rel=1e-4)

@@ -15,7 +15,7 @@ from onnxce.evaluation.data.columns import Column, Values, number, side_by_side,
 from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.inputs import Plan
 from onnxce.evaluation.data.labels import refuse_other_count
-from onnxce.evaluation.data.padding import causal_mask, encoder_mask, kept_by
+from onnxce.evaluation.data.padding import is_additive, mask_without_pad, trimmed_mask
 from onnxce.evaluation.data.sequences import lengths_of, padded, positions_of
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.graph.builder import fixed
@@ -58,6 +58,7 @@ class Assembly:
     """Reads, tokenises and pads. An input in `lengths` is padded to that in every batch, as a static target needs.
 
     `labels_tokens` says that each token has a label, and `is_causal` that it is the next token.
+    `keeps_ends` says that a pad token which closes a row is text.
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class Assembly:
         is_causal: bool,
     ) -> None:
         self._plan, self._side, self._tokens = plan, side, plan.with_role("tokens")
+        self.keeps_ends = False
         self._spellings, self._labels_tokens, self._is_causal = spellings, labels_tokens, is_causal
         shapes = [plan.specs[name].shape or () for name in plan.roles]
         model_length = next(filter(None, (fixed(shape[1]) for shape in shapes if len(shape) > 1)), None)
@@ -184,18 +186,19 @@ class Assembly:
             require_lengths(
                 plan.spare_mask, lengths_of(rows), lengths_of(ids) if lengths is None else lengths, batch.rows
             )
-            given = padded([kept_by(row) for row in rows], ids.shape[1], 0)
-        mask = None if given is None else kept_by(given)
+            keeps_zeros = is_additive(list(rows))
+            given = padded([(row == 0) == keeps_zeros for row in rows], ids.shape[1], 0)
+        mask = None if given is None else (given == 0) == is_additive([given])
         if ids.ndim != 2 or not (is_needed or self._labels_tokens) or (mask is not None and mask.shape != ids.shape):
             return mask
         if mask is None:
             mask = np.arange(ids.shape[1]) < (lengths_of(ids) if lengths is None else lengths)[:, None]
         ids, side = convert(tokens, ids, "int64", start), self._side
-        if self._is_causal:
-            return causal_mask(ids, mask, side, batch.findings, given is not None)
-        if given is not None and not side.pad_id_is_given:
+        if given is not None and not (self._is_causal or side.pad_id_is_given):
             return mask
-        return encoder_mask(ids, mask, side, batch.findings if is_needed else {})
+        if self._labels_tokens:
+            return trimmed_mask(ids, mask, side, batch.findings, given is not None, self.keeps_ends)
+        return mask_without_pad(ids, mask, side, batch.findings)
 
 
 def require_lengths(column: Column, found: Array, wanted: Array | None, rows: Array) -> None:

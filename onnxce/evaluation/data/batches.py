@@ -32,7 +32,7 @@ class Batch:
 
     `shown` has each example's `text` or `image`, `truncated` counts the texts that were cut, and `findings` are
     warnings by their kind. Of rows of tokens, `roles` says what each input holds, `mask` is false at the padding,
-    and `past` is what every example goes on from.
+    `past` is what every example goes on from, and `predicts_next` says that each label is the next token.
     """
 
     arrays: dict[str, Array]
@@ -46,6 +46,7 @@ class Batch:
     roles: Mapping[str, str] = field(default_factory=dict)
     mask: Array | None = None
     past: Past | None = None
+    predicts_next: bool = False
 
     def with_role(self, role: str) -> str | None:
         return next((name for name, its in self.roles.items() if its == role), None)

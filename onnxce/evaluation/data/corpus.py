@@ -53,6 +53,8 @@ class Corpus:
             if (suffix := source.suffix.lower()) in _NOT_TEXT:
                 raise InputError(f"{source}: expected plain text, .npy or {', '.join(READERS)}, not a {suffix} file")
             texts.add_text(tokens, texts.plain_text(source), self.side.tokenizer)
+            if self.documents:
+                tokens.findings[f"{NOTE}whole"] = "a text file is one document; a table has one in each row"
             return tokens
         with blaming(name_of(source)), ExitStack() as resources:
             if isinstance(source, Mapping):
@@ -75,9 +77,7 @@ class Corpus:
         scored = column(self.column or (_IDS if _IDS in names and _TEXT not in names else _TEXT), "--column")
         if not scored.has_cells or len(scored.stored.shape) > 1 or scored.name.strip().lower() == _IDS:
             if self.prompt is not None:
-                raise InputError(
-                    f"a prompt needs text, but {scored.name!r} holds token ids; `eval --shift` takes those"
-                )
+                raise InputError(f"a prompt needs one text in each row, but {scored.name!r} holds numbers or lists")
             mask = next((column(name, "--column") for name in names if ROLES.get(name) == "mask"), None)
             add_ids(tokens, scored, mask, self.side)
             if "labels" in names:

@@ -19,6 +19,7 @@ DELIMITED_SUFFIXES = (".csv", ".tsv")
 MAX_CELL_CHARACTERS = 2**24
 
 _SEPARATORS = "\t;|,"  # Of those that fit alike, the first is least likely to be part of a value.
+_LIST_OF_IDS = re.compile(r"\s*\[\s*\d+[,\s][\d,\s]*\]\s*")
 _LINE_END = re.compile(r"\r\n?")
 _NO_SEPARATOR = "\x1f"
 _SAMPLE_ROWS, _SAMPLE_CHARACTERS = 64, 2**22
@@ -40,7 +41,9 @@ def read_prose(path: Path, resources: ExitStack, column: str) -> Openers:
     cells = headers[dialect]
     dialect = replace(dialect, trims=any(cell != cell.strip() for cell in cells), has_one_column=len(cells) == 1)
     place = list(map(dialect.is_named, cells)).index(True)
-    texts = (cell for _, row in replace(dialect, trims=False).sample() for cell in row[place : place + 1])
+    texts = [cell for _, row in replace(dialect, trims=False).sample() for cell in row[place : place + 1]]
+    if 2 * sum(bool(_LIST_OF_IDS.fullmatch(cell)) for cell in texts) >= len(texts):
+        raise InputError(f"{path}: {column!r} holds lists of numbers; save token ids as JSON Lines, Parquet or .npy")
     if any(cell.strip() and cell != cell.strip(" ") for cell in texts):
         fate = "dropped, since the header has some too" if dialect.trims else "part of the text"
         note(f"{path}: the spaces around the cells of {column!r} are {fate}")
@@ -124,8 +127,13 @@ class _Dialect:
         return max(counts.values(), default=0) / max(len(widths), 1)
 
     def named_header(self) -> tuple[int, list[str]] | None:
-        """With its cells as they are written."""
-        return next((row for row in self.sample() if any(map(self.is_named, row[1]))), None)
+        """With its cells as they are written. Only a title may stand above it, and that is narrower."""
+        widest = 0
+        for line, cells in self.sample():
+            if any(map(self.is_named, cells)):
+                return (line, cells) if widest < max(len(cells), 2) else None
+            widest = max(widest, len(_trimmed(cells)))
+        return None
 
     def is_named(self, cell: str) -> bool:
         return cell.strip(' \t"').casefold() == self.named

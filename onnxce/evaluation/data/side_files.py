@@ -32,6 +32,7 @@ class SideFiles:
         pad_id: int | None = None,
     ):
         self._notes, self._given_tokenizer, self._given_preprocessor = notes, tokenizer, preprocessor
+        self._tokenizer_file = tokenizer
         self.used, self.pad_id_is_given = Snapshot(), pad_id is not None
         if pad_id is not None:
             self.pad_id = whole_number("pad_id", pad_id, 0, MAX_TOKEN_ID)
@@ -40,22 +41,27 @@ class SideFiles:
         return {
             key: value
             for key, value in vars(self).items()
-            if key not in ("tokenizer", "tokenizer_if_any", "preprocessor")
+            if key not in ("_found", "tokenizer", "tokenizer_if_any", "preprocessor")
         }
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        self._given_tokenizer = path = locate_tokenizer(self._given_tokenizer, self._notes).absolute()
+    def _found(self) -> Tokenizer:
+        path = self._tokenizer_file = locate_tokenizer(self._tokenizer_file, self._notes).absolute()
         self._notes = self._notes.also_in(path.parent)
-        self.used.add([path])
         return load_tokenizer(path)
 
     @cached_property
+    def tokenizer(self) -> Tokenizer:
+        self.used.add(self._found.snapshot.files)
+        return self._found
+
+    @cached_property
     def tokenizer_if_any(self) -> Tokenizer | None:
-        """Token ids need none, so one that was not asked for may be missing or broken."""
-        with suppress(*[OnnxceError] * (self._given_tokenizer is None)):
+        """Token ids need none, so one that was not asked for may be missing or broken, and is not among the `used`."""
+        if self._given_tokenizer is not None:
             return self.tokenizer
-        self._given_tokenizer = None
+        with suppress(OnnxceError):
+            return self._found
         return None
 
     @cached_property
@@ -94,7 +100,7 @@ class SideFiles:
         """Unless the user says that it is padding."""
         stated = (*self._notes.ids("bos_token_id"), *self._notes.ids("eos_token_id"))
         named = (self._named_id(token) for token in ("bos", "eos") if self._notes.find(f"{token}_token"))
-        return not self.pad_id_is_given and self.pad_id in chain(stated, named)
+        return not self.pad_id_is_given and self.pad_id is not None and self.pad_id in chain(stated, named)
 
     @property
     def bos_id(self) -> int | None:

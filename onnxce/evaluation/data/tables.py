@@ -10,28 +10,27 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, match_name
 from onnxce.evaluation.data.assembly import Assembly, TableBatch, require_lengths
-from onnxce.evaluation.data.batches import NOTE, Batch, LastOpened, Part
+from onnxce.evaluation.data.batches import Batch, LastOpened, Part
 from onnxce.evaluation.data.columns import Column
 from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.inputs import Specs, plan_inputs, split_names
 from onnxce.evaluation.data.labels import LabelFormat, Labels
 from onnxce.evaluation.data.layout import BatchAxes
-from onnxce.evaluation.data.padding import doubt_closing_run
+from onnxce.evaluation.data.padding import TELLING_ROWS, ends_are_text
 from onnxce.evaluation.data.readers import is_table, read_arrays
 from onnxce.evaluation.data.sequences import has_decoder, lengths_of, padded
 from onnxce.evaluation.data.side_files import SideFiles
+from onnxce.evaluation.data.token_labels import shifted, without_padding
 from onnxce.graph.classical import Spellings
+from onnxce.graph.signature import TensorSpec
 from onnxce.npy_files import Openers, open_mapping
 
 MAX_EXAMPLE_BYTES = 2**31
 
 _CELL_BYTES = 64  # Of a Python object.
 _SCANNED_ROWS = 256
-_MASKED = f"{NOTE}masked"
-_LEAST_TELLING_LABELS = 4
 
 
 @dataclass(frozen=True)
@@ -114,9 +113,15 @@ class Table:
             raise InputError(f"one example takes {self.example_bytes:,} bytes; the limit is {MAX_EXAMPLE_BYTES:,}")
         if format.shift and (format.labels.soft_label or len(self.labels.shape) != 2):
             raise InputError(f"--shift needs hard labels of shape (examples, positions), not {self.labels.shape}")
-        self._labels_tokens = is_hard and len(self.labels.shape) == 2 and not has_decoder(plan.specs)
-        self.assembly = Assembly(plan, format.side, format.lengths, format.spellings, self._labels_tokens, format.shift)
-        is_padding_sought = self._labels_tokens or {plan.roles[name] for name in plan.made} - {"zeros"}
+        self.labels_tokens = (
+            is_hard and len(self.labels.shape) == 2 and bool(plan.roles) and not has_decoder(plan.specs)
+        )
+        tokens = plan.fed.get(plan.with_role("tokens") or "", [None])[0]
+        is_aligned = self.labels_tokens and tokens is not None and tokens.stored.shape == self.labels.shape
+        self.assembly = Assembly(plan, format.side, format.lengths, format.spellings, is_aligned, format.shift)
+        if is_aligned and tokens and len(self) and format.side.pad_is_a_token_too:
+            self.assembly.keeps_ends = self._ends_are_text(tokens)
+        is_padding_sought = is_aligned or {plan.roles[name] for name in plan.made} - {"zeros"}
         if format.side.pad_id_is_given and (plan.text or not (plan.roles and is_padding_sought)):
             raise InputError(f"pad_id {format.side.pad_id} was given, but there is no mask to make from token ids")
         self.images = next((each.stored for each in plan.columns if isinstance(each.stored, ImageFiles)), None)
@@ -132,11 +137,12 @@ class Table:
             batch = self.assembly.inputs(start, min(start + _SCANNED_ROWS, len(self)))
             yield from ((name, int(lengths.max())) for name, lengths in batch.lengths.items())
 
-    def ignores_unseen_padding(self) -> bool:
-        """Whether its first rows have labels at padding that the model has no mask for."""
-        if not (len(self) and self._labels_tokens and self.plan.roles) or self.plan.with_role("mask") is not None:
-            return False
-        return _MASKED in next(self.batches(0, min(len(self), _SCANNED_ROWS), _SCANNED_ROWS)).findings
+    def _ends_are_text(self, tokens: Column) -> bool:
+        stop = min(len(self), TELLING_ROWS)
+        are_ignored = [row == self.format.labels.ignored_as for row in self.labels.read(0, stop)]
+        return ends_are_text(
+            list(tokens.for_input(0, stop, TensorSpec(np.dtype("int64"), None))), self.format.side, are_ignored
+        )
 
     def part(self, start: int, stop: int, first_row: int = 0) -> Part:
         """For this process alone. Rows are numbered from `first_row`."""
@@ -158,50 +164,14 @@ class Table:
                 require_lengths(column, own, next(iter(batch.lengths.values())), batch.rows)
         label = values if lengths is not None or self.labels.is_gathered else column.regular(values, start)
         label = np.asarray(label)
-        if self._labels_tokens and batch.mask is not None and batch.mask.shape == label.shape:
-            label = self._masked_and_shifted(label, batch.mask, batch)
+        batch = replace(batch, label=label, label_lengths=lengths, label_offset=format.labels.offset)
+        if self.labels_tokens and batch.mask is not None and batch.mask.shape == label.shape:
+            pad = None if self.assembly.keeps_ends else format.side.pad_id
+            batch = without_padding(batch, batch.mask, format.labels.ignored_as, format.shift, pad)
         elif format.shift:
-            label = self._shifted(label, start)
+            batch = replace(batch, label=shifted(label, format.labels.ignored_as, start))
         classes = format.labels.classes
         is_relied_on = (
             classes and (self.labels.has_used_names or classes.origin == "--classes") and not format.is_binary
         )
-        batch = replace(batch, label=label, label_lengths=lengths, label_offset=format.labels.offset)
         return replace(batch, classes=classes) if is_relied_on else batch
-
-    def _masked_and_shifted(self, label: Array, is_token: Array, batch: Batch) -> Array:
-        """Padding never counts."""
-        ignored, start, counts = self.format.labels.ignored_as, int(batch.rows[0]), is_token
-        self._doubt(label, counts & (label != ignored), batch)
-        if self.format.shift:
-            label, counts = self._shifted(label, start), counts & np.roll(counts, -1, axis=1)
-        if (label[~counts] == ignored).all():
-            return label
-        name = batch.with_role("mask")
-        is_zero = name is not None and not batch.arrays[name][~is_token].any()
-        batch.findings[_MASKED] = f"labels do not count {f'where {name} is 0' if is_zero else 'at padding'}"
-        return np.where(counts, _signed(label, start), np.int64(ignored))
-
-    def _doubt(self, label: Array, counts: Array, batch: Batch) -> None:
-        """Warn of padding that counts, and of a shift too few or too many."""
-        tokens = batch.arrays[str(batch.with_role("tokens"))]
-        for row, counted in zip(tokens, counts, strict=True):
-            doubt_closing_run(row[counted], batch.findings)
-        is_same, is_next = (label == tokens)[counts], (label[:, :-1] == tokens[:, 1:])[counts[:, :-1]]
-        if len(is_next) < _LEAST_TELLING_LABELS or is_same.all() == is_next.all():
-            return
-        if is_same.all() and not self.format.shift:
-            batch.findings["shift"] = (
-                "the labels equal the input, so each token is scored against itself; "
-                "a causal language model predicts the next, and needs --shift"
-            )
-        elif is_next.all() and self.format.shift:
-            batch.findings["shift"] = "the labels are the next tokens already, so leave out --shift"
-
-    def _shifted(self, label: Array, start: int) -> Array:
-        last = np.full((len(label), 1), self.format.labels.ignored_as)
-        return np.concatenate([_signed(label, start)[:, 1:], last], axis=1)
-
-
-def _signed(label: Array, start: int) -> Array:
-    return convert("label", label, "int64", start) if label.dtype.kind == "u" else label

@@ -1,7 +1,7 @@
 """Token ids as a tokenizer saved them, without their padding."""
 
 from collections.abc import Iterator
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.evaluation.data.batches import NOTE
 from onnxce.evaluation.data.columns import Column
-from onnxce.evaluation.data.padding import doubt_closing_run, kept_by, unpadded
+from onnxce.evaluation.data.padding import TELLING_ROWS, doubt_runs, ends_are_text, is_additive, unpadded
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tokens import Tokens
 
@@ -30,6 +30,8 @@ def add_ids(tokens: Tokens, ids: Column, mask: Column | None, side: SideFiles) -
     if len(shape) == 1 and mask is None:
         _add_stream(tokens, ids, side)
         return
+    keeps_end = ends_are_text(list(islice(_rows(ids), TELLING_ROWS)), side)
+    keeps_zeros = mask is not None and is_additive(list(islice(_rows(mask), TELLING_ROWS)))
     for number, (row, marks) in enumerate(zip(_rows(ids), _rows(mask) if mask else repeat(None), strict=False)):
         if row.size and row.dtype.kind not in "iu":
             raise ids.error(number, row.tolist(), "token ids must be integers")
@@ -37,11 +39,11 @@ def add_ids(tokens: Tokens, ids: Column, mask: Column | None, side: SideFiles) -
         if mask is not None and marks is not None:
             if marks.shape != row.shape:
                 raise mask.error(number, marks.tolist(), f"it needs one value for each of the {len(row)} tokens")
-            places = np.flatnonzero(kept_by(marks))
+            places = np.flatnonzero((marks == 0) == keeps_zeros)
             if len(places) < len(row):
                 tokens.findings[f"{NOTE}masked"] = f"tokens that {mask.name} leaves out do not count"
-        places = places[unpadded(row[places], side, tokens.findings, mask is not None)]
-        doubt_closing_run(row[places], tokens.findings)
+        places = places[unpadded(row[places], side, tokens.findings, mask is not None, keeps_end)]
+        doubt_runs(row[places], row[places], tokens.findings)
         tokens.add([row[places]], skipped=int(places[0]) if len(places) else 0)
 
 
@@ -49,9 +51,12 @@ def _add_stream(tokens: Tokens, ids: Column, side: SideFiles) -> None:
     """It may be longer than memory, so padding is sought in its two ends."""
     (length,), read = ids.stored.shape, ids.stored.rows
     head = min(length, _IDS_AT_ONCE)
-    ends = np.concatenate([read(0, head), read(max(length - _IDS_AT_ONCE, head), length)])
+    spans = (0, head), (max(length - _IDS_AT_ONCE, head), length)
+    ends = np.concatenate(
+        [np.zeros(0, np.int64), *(read(*span).astype(np.int64) for span in spans if span[0] < span[1])]
+    )
     kept = unpadded(ends, side, tokens.findings)
-    doubt_closing_run(ends[kept], tokens.findings)
+    doubt_runs(ends[kept], ends[kept], tokens.findings)
     stop = length - len(ends) + kept.stop
     pieces = (read(start, min(start + _IDS_AT_ONCE, stop)) for start in range(kept.start, stop, _IDS_AT_ONCE))
     tokens.add(pieces, skipped=kept.start)

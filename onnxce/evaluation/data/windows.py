@@ -80,6 +80,7 @@ class WindowInputs:
             np.array([window.first_token for window in windows]),
             tokens,
             roles=self.roles,
+            predicts_next=True,
             mask=mask[:, before:] != 0,
         )
 

@@ -10,14 +10,14 @@ from onnxce.dtypes import Array, is_float
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import EXACT, Finding, Trying, gap, of
+from onnxce.evaluation.model.trying import EXACT, Finding, Trial, Trying, gap, of
 
 _TRIED_ALONE = 2
 _LEAST_PIXELS, _BRIGHT = 16, 32
 _IN_TRAINING = "export it in inference mode, as after model.eval()"
 
 
-def examples_alone(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _examples_alone(scored: Scored, trying: Trying) -> Iterator[Finding]:
     for whose, model in trying.models.items():
         if model.has_training_norm:  # In batches of one, no trial can show it.
             yield f"{whose} alone", f"{whose} has batch normalisation in training mode; {_IN_TRAINING}"
@@ -67,11 +67,15 @@ def _alone(scored: Scored, example: int, trying: Trying) -> Iterator[Finding]:
         yield f"{whose} alone", f"{found}: {cause}"
 
 
-def left_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _is_padded_on_the_left(batch: Batch) -> bool:
+    is_all_tokens = batch.arrays.keys() <= batch.roles.keys()
+    return is_all_tokens and batch.mask is not None and bool(batch.mask.argmax(axis=1).any())
+
+
+def _left_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
     """A model that counts positions from the start of the row, or that has no mask, is moved by it."""
     batch, examples = scored.batch, len(scored.counts)
-    if batch.mask is None or not batch.arrays.keys() <= batch.roles.keys():
-        return
+    assert batch.mask is not None
     leading = batch.mask.argmax(axis=1) * scored.counts.reshape(examples, -1).any(axis=1)
     example, is_by_token = int(leading.argmax()), batch.label.shape[:2] == batch.mask.shape
     count, places = int(leading[example]), np.arange(batch.mask.shape[1])
@@ -92,7 +96,7 @@ def left_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
             )
 
 
-def pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
     """Some models scale their input themselves, so it takes a better result from scaled pixels to warn."""
     batch, score, model = scored.batch, trying.score, trying.models["the model"]
     floats = (name for name, spec in model.inputs.items() if is_float(spec.dtype) and name in batch.arrays)
@@ -117,3 +121,6 @@ def _are_bytes(array: Array) -> bool:
     if array[0].size < _LEAST_PIXELS or not (array.min() >= 0 and _BRIGHT <= array.max() <= 255):
         return False
     return array.dtype.kind in "iu" or bool((array == np.round(array)).all())
+
+
+BEHAVIOUR = Trial(_examples_alone), Trial(_left_padding, _is_padded_on_the_left), Trial(_pixels)

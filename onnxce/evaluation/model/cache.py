@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import zip_longest
 
+import onnx_ir as ir
+
 from onnxce.errors import InputError
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.graph.builder import fixed
@@ -19,6 +21,13 @@ _PREFIX = re.compile(r"^(past|present)(_key_values)?")
 
 def is_past(name: str) -> bool:
     return bool(_KEYS_OR_VALUES.match(name) or _STATE.match(name))
+
+
+def let_cache_grow(model: ir.Model) -> None:
+    """onnxruntime-genai gives Gemma's sliding windows a ring buffer, which cannot be empty. It only saves memory."""
+    for node in model.graph:
+        if node.op_type == "GroupQueryAttention":
+            node.attributes.pop("sliding_window_cache", None)
 
 
 def presents_of(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:

@@ -2,26 +2,28 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import Finding, Trying, gap, of
+from onnxce.evaluation.model.trying import EXACT, Finding, Trial, Trying, gap, of
 
 _TOKENS_TRIED = 30
 
 
-def causality(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _can_show_it(batch: Batch) -> bool:
+    return batch.predicts_next and batch.mask is not None and batch.mask.sum(axis=1).max() > 1
+
+
+def _causality(scored: Scored, trying: Trying) -> Iterator[Finding]:
     """The later half of a row is changed, and the earlier half must keep its losses."""
-    batch = scored.batch
-    if (name := batch.with_role("tokens")) is None or batch.mask is None or batch.mask.shape != batch.label.shape:
-        return
+    batch, name = scored.batch, str(scored.batch.with_role("tokens"))
+    assert batch.mask is not None
     example = int(batch.mask.sum(axis=1).argmax())
     places = np.flatnonzero(batch.mask[example])[:_TOKENS_TRIED]
-    if len(places) < 2:
-        return
     cut, whole = places[len(places) // 2], batch.label.shape[1]
     label = np.full((2, whole), trying.ignore_index)
     label[:, places[places < cut]] = scored.label[0]
@@ -44,13 +46,17 @@ def _compared(both: Batch, trying: Trying) -> list[Finding]:
     first, second = [together] * 2 if together else (trying.score(both.alone(example)) for example in (0, 1))
     findings = []
     for whose, model in trying.models.items():
-        tolerance = trying.tolerance(model)
-        if (losses := gap(of(whose, first), 0, of(whose, second), tolerance, int(bool(together)))) is None:
+        compared, tolerance = (
+            partial(gap, of(whose, first), 0, of(whose, second), other=int(bool(together))),
+            trying.tolerance(model),
+        )
+        if (losses := compared(EXACT if trying.is_on_cpu else tolerance)) is None:
             continue
         found = f"changing later tokens moves a loss from {losses[0]:.4g} to {losses[1]:.4g}"
-        if model.mixes_examples and not together:
-            why = "it is quantised anew for each batch, and unless that is the cause, it is not causal"
-            findings.append((f"{whose} causal", f"in {whose}, {found}; {why}"))
+        if (model.mixes_examples and not together) or not compared(tolerance):
+            findings.append(
+                (f"{whose} causal", f"in {whose}, {found}; unless its rounding is the cause, it is not causal")
+            )
         elif gap(of(whose, trying.score(both.alone(0))), 0, of(whose, trying.score(both.alone(0))), tolerance):
             raise InputError(f"{whose} gives other losses each time that it runs; export it in inference mode")
         else:
@@ -59,3 +65,6 @@ def _compared(both: Batch, trying: Trying) -> list[Finding]:
                 "a masked language model, such as BERT, has no perplexity of this kind"
             )
     return findings
+
+
+CAUSALITY = Trial(_causality, _can_show_it)

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from onnxce.errors import InputError, brief, warn
 from onnxce.evaluation.model.alone import gives_probabilities
-from onnxce.evaluation.model.cache import CACHE_SWITCH, presents_of
+from onnxce.evaluation.model.cache import CACHE_SWITCH, let_cache_grow, presents_of
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.exporters.attach import check_host
@@ -141,6 +141,7 @@ class Model:
         """A copy without outputs but those that are `kept`, and its logits."""
         copy = self.file.parsed.clone()
         take_branch(copy, CACHE_SWITCH, self.has_past)
+        let_cache_grow(copy)
         kept = [value for value in copy.graph.outputs if value.name in self.kept]
         logits = find_scores(copy, *self._asked).to_read(copy)
         remove_own_loss(copy, logits, and_other_outputs=True)

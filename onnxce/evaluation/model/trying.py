@@ -39,8 +39,11 @@ class Trying(NamedTuple):
         return EXACT if self.is_on_cpu and not model.is_coarse else COARSE
 
 
-# It is given the first batch, in which a position counts.
-Trial = Callable[[Scored, Trying], Iterator[Finding]]
+class Trial(NamedTuple):
+    """It runs on the data's first batch, or else on the first that `suits` it. A position counts in that batch."""
+
+    run: Callable[[Scored, Trying], Iterator[Finding]]
+    suits: Callable[[Batch], bool] | None = None
 
 
 def of(whose: str, scored: Scored) -> Scored:

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,7 +44,7 @@ class Checkpoint:
     def __init__(self, path: Path, task: Task, resources: ExitStack) -> None:
         import filelock  # Slow to import, and only a checkpoint needs it.
 
-        self.path, self._setup = path, task.setup
+        self.path, self._task, self._setup = path, task, task.setup
         lock = companions(path).lock
         with writing(lock):
             try:
@@ -68,6 +69,12 @@ class Checkpoint:
             lacking, state.row_checksum = state.restore(stored["state"]), stored.get(_CHECKSUM)
         if MeanLoss.name in lacking:
             raise InputError(f"the checkpoint {self.path} is damaged: it lacks the totals of the loss")
+        count = self._task.recount(islice(self._task.shards(state.shard_size, 0), state.shards))
+        if count not in (None, state.totals.count):
+            raise InputError(
+                f"the checkpoint {self.path} took other tokens for padding: it counts {int(state.totals.count):,} "
+                f"labels where there are {count:,}; delete it and run again"
+            )
         if lacking:
             warn(
                 f"left out, since the checkpoint {self.path} has no totals for them: {', '.join(lacking)}; "

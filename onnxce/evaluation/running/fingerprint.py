@@ -59,7 +59,9 @@ def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]
     """A built-in profile may change between releases, so it is known by its name alone."""
     # The first release did not say whether a profile was built in.
     by_name = ours[_BUILT_IN] and stored.get(_BUILT_IN, True) and stored["target"]["name"] == ours["target"]["name"]
-    settled = (_BUILT_IN, "target") if by_name else (_BUILT_IN,)
+    settled: tuple[str, ...] = (_BUILT_IN, "target") if by_name else (_BUILT_IN,)
+    if ours["tokenizer"] == _digest([]):  # Earlier releases had it wherever they took a pad token from it.
+        settled += ("tokenizer",)
     keys = dict.fromkeys([*ours, *LOSS_KEYS, "classes", "tokens"])
     return [key for key in keys if key not in settled and stored.get(key) != ours.get(key)]
 

@@ -17,10 +17,11 @@ from onnxce.evaluation.model.pair import Pair, for_kl_on_host
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.tiles import Halves, suits_tiles
-from onnxce.evaluation.model.trying import Finding, Trying
+from onnxce.evaluation.model.trying import Finding, Trial, Trying
 from onnxce.evaluation.running.job import Job, ShardResult
 from onnxce.evaluation.running.lanes import Lanes
 from onnxce.evaluation.running.saved_predictions import predictions_of
+from onnxce.evaluation.running.state import TRIAL_KEYS
 from onnxce.evaluation.tasks.task import Shard
 from onnxce.runtime.providers import Provider, find_backend
 
@@ -39,7 +40,7 @@ class Worker:
     """Holds one session for each model, and the file that it last read."""
 
     def __init__(self, job: Job, provider: Provider) -> None:
-        self.job = job
+        self.job, self._tried = job, set[Trial]()
         other = job.baseline_provider and replace(job.baseline_provider, threads=provider.threads, spin=provider.spin)
         self._lanes, self._files = Lanes(provider, 1 if other else job.side_by_side.most), LastOpened()
         scorer = partial(Scorer, batch_size=job.batch_size)
@@ -100,8 +101,8 @@ class Worker:
             scored = self._pair.score(batch, shard.name, shard.may_try)
             kept.findings.update(batch.findings)
             # A device that is already found wrong would make any trial blame the model.
-            is_trusted = not any(each and each.finding for each in (scored, scored.baseline))
-            for kind, message in self._behaviour(scored) if shard.is_first and scored.count and is_trusted else ():
+            is_trusted = self._pair.findings.keys().isdisjoint(TRIAL_KEYS)
+            for kind, message in self._behaviour(scored, shard.is_first) if scored.count and is_trusted else ():
                 kept.findings.setdefault(kind, message)
         if job.keep_losses:
             kept.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))
@@ -109,8 +110,14 @@ class Worker:
             kept.predictions.append(predictions_of(scored, shard.file))
         return shard, job.metrics.of_batch(scored, shard.file), kept
 
-    def _behaviour(self, scored: Scored) -> Iterator[Finding]:
+    def _behaviour(self, scored: Scored, is_first: bool) -> Iterator[Finding]:
         job = self.job
+        due = [
+            each
+            for each in job.trials
+            if each not in self._tried and (each.suits(scored.batch) if each.suits else is_first)
+        ]
+        self._tried.update(due)
         models = {"the model": job.model}
         if job.baseline is not None and job.baseline is not job.model:
             models["the baseline"] = job.baseline
@@ -118,7 +125,7 @@ class Worker:
         is_static = job.scoring.is_static or (job.baseline_provider and job.scoring.on(job.baseline_provider).is_static)
         static_size = job.batch_size if is_static else None
         trying = Trying(self._pair.score_aside, models, is_on_cpu, static_size, job.scoring.loss.ignore_index)
-        return (finding for trial in job.trials for finding in trial(scored, trying))
+        return (finding for trial in due for finding in trial.run(scored, trying))
 
     def close(self) -> None:
         self._lanes.close()

@@ -1,26 +1,27 @@
 """A model on labelled data."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from onnxce.errors import InputError, blaming, brief, collecting_warnings, note, warn
-from onnxce.evaluation.data.batches import Source, name_of
+from onnxce.evaluation.data.batches import LastOpened, Source, name_of
 from onnxce.evaluation.data.images import check_images
 from onnxce.evaluation.data.readers import files_of
-from onnxce.evaluation.data.sequences import has_decoder
 from onnxce.evaluation.data.tables import Table, TableFormat
 from onnxce.evaluation.metrics.accuracy import PerClass, PerLabel
 from onnxce.evaluation.metrics.auroc import Auroc
 from onnxce.evaluation.metrics.confusion import Chance, Confusion
 from onnxce.evaluation.metrics.metric import Metric
 from onnxce.evaluation.metrics.plausibility import Truncation
-from onnxce.evaluation.model.behaviour import examples_alone, left_padding, pixels
-from onnxce.evaluation.model.causality import causality
+from onnxce.evaluation.model.behaviour import BEHAVIOUR
+from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.naming import by_value_or_by_place, label_count, name_classes
@@ -37,6 +38,8 @@ Given = Path | Mapping[str, Any]
 
 
 class Classification(Task):
+    trials = (*BEHAVIOUR, CAUSALITY)
+
     def __init__(self, setup: Setup, format: TableFormat, data: Sequence[Given]) -> None:
         super().__init__(setup)
         snapshots, tables = [Snapshot(files_of(source)) for source in data], partial(_tables, data)
@@ -45,9 +48,7 @@ class Classification(Task):
         if setup.is_static and not isinstance(self, StreamedClassification):
             format = replace(format, lengths=_longest(data, format))
         self._format, self.sources, sizes = format, [], []
-        # An encoder is meant to see all of its input.
-        is_causal = format.shift and not has_decoder(setup.input_names())
-        self.trials = (examples_alone, left_padding, pixels, *[causality] * is_causal)
+        self._labels_tokens = False
         self._most_tokens: int | None = None
         self.settings = {
             "inputs": setup.input_names(with_own_labels=True),
@@ -59,7 +60,6 @@ class Classification(Task):
             "upsample": setup.scoring.upsample or None,
             "batch_axis": setup.batch_axis,
             "pad_id": format.side.pad_id if format.side.pad_id_is_given else None,
-            "padding": None,
         }
         messages: dict[str, Callable[[str], None]] = {}
         for source, snapshot, table in zip(data, snapshots, tables(format), strict=True):
@@ -95,8 +95,7 @@ class Classification(Task):
             self.settings["classes"] = format.labels.named.names
         if table.plan.made:
             self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
-        if table.ignores_unseen_padding():
-            self.settings["padding"] = True
+        self._labels_tokens |= table.labels_tokens
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
 
     def metrics(self) -> list[Metric]:
@@ -120,6 +119,13 @@ class Classification(Task):
             note(f"{result['truncated']:,} of the texts were cut to the model's {self._most_tokens:,} tokens")
         name_classes(result)
         return result
+
+    def recount(self, shards: Iterable[Shard]) -> int | None:
+        if not self._labels_tokens:
+            return None
+        with closing(LastOpened()) as files:
+            batches = (batch for shard in shards for batch in shard.part(self.batch_size, files))
+            return sum(int(np.count_nonzero(batch.label != self._format.labels.ignored_as)) for batch in batches)
 
     def shard_size(self, batch_size: int) -> int:
         return batch_size * _BATCHES_A_SHARD

@@ -16,7 +16,7 @@ from onnxce.evaluation.data.windows import WindowFormat, Windows
 from onnxce.evaluation.metrics.extremes import DisagreeingPassages, HardestPassages
 from onnxce.evaluation.metrics.loss import LossByPosition
 from onnxce.evaluation.metrics.metric import Metric
-from onnxce.evaluation.model.causality import causality
+from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.task import SideBySide, Task
@@ -30,7 +30,7 @@ _LEAST_TOKENS_A_THREAD = 512
 class LanguageModelling(Task):
     """Text is tokenised here, once, into `spool`. `uses_tokenizer` says that an option relies on the tokenizer."""
 
-    trials = (causality,)
+    trials = (CAUSALITY,)
 
     def __init__(
         self,
@@ -109,7 +109,7 @@ class LanguageModelling(Task):
         has_first = format.bos is not None or (firsts == added).all()
         if format.bos_each_window or (has_first and not has_later):
             return
-        which = "windows after a sequence's first" if has_first else "the windows"
+        which = "the windows that start inside a sequence" if has_first else "the windows"
         if added is not None:
             yield (
                 "bos",

@@ -1,7 +1,7 @@
 """What a task tells the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -83,6 +83,10 @@ class Task(ABC):
         for number, (file, start) in enumerate(islice(starts, skipped, None), skipped):
             source = self.sources[file]
             yield Shard(file, source.name, source.part(start, min(start + size, source.length)), is_first=not number)
+
+    def recount(self, shards: Iterable[Shard]) -> int | None:
+        """The positions that count in these, where that rests on more than the settings, as padding does."""
+        return None
 
     def side_by_side(self, batch_size: int) -> SideBySide:
         return SideBySide(1, batch_size)

@@ -147,14 +147,17 @@ def test_a_text_longer_than_the_context_after_its_prompt(model, encode):
         ("a.jsonl", ["--prompt", "text"], ["both"]),
         ("a.jsonl", ["--prompt", "question"], ["line 1", "no token is left"]),
         ("a.jsonl", ["--pad-id", 3], ["pad_id 3", "text"]),
-        ("a.jsonl", ["--column", "ids", "--prompt", "question"], ["token ids"]),
+        ("a.jsonl", ["--column", "ids", "--prompt", "question"], ["numbers or lists"]),
         ("a.jsonl", ["--column", "ids"], ["integers", "line 1"]),
         ("a.txt", ["--prompt", "question"], ["a.txt", "not a table"]),
         ("a.tsv", [], ["a.tsv", "'text'", "--column", "Some prose"]),
+        ("a.csv", [], ["a.csv", "'text'", "type,ids"]),
+        ("a.csv", ["--column", "ids"], ["a.csv", "lists of numbers"]),
     ],
 )
 def test_bad_requests(cli, model, data, flags, words):
     write("a.jsonl", question=["o"], text=["n"], ids=[[1, 2.5]])
+    write("a.csv", type=["text", "image"], ids=[[1, 2], [3, 4]])
     for name in ("a.txt", "a.tsv"):
         Path(name).write_text("Some prose,\nin two lines.")
     assert cli("perplexity", model, data, *flags).refused(*words)
@@ -224,6 +227,7 @@ def test_ids_in_rows_of_any_length(cli, model):
     for name in ("a.jsonl", "a.parquet"):
         write(name, input_ids=rows, attention_mask=[[1] * len(row) for row in rows])
         assert_scores(cli("perplexity", model, name, "--json").json, OF_ROWS)
+    assert_scores(cli("perplexity", model, write("flat.parquet", input_ids=rows[0]), "--json").json, losses(rows[0]))
     assert_scores(onnxce.perplexity(model, rows, target="portable", context=20), OF_ROWS)
     assert_scores(onnxce.perplexity(model, np.r_[0, ROWS[2], 0, 0], pad_id=0), losses(ROWS[2]))
 
@@ -233,9 +237,52 @@ def test_a_mask_vouches_for_an_end_of_text_that_is_the_pad_token_too(tmp_path):
     assert_scores(onnxce.perplexity(model, {"input_ids": ids, "attention_mask": [[1, 1, 1, 0]]}), losses([7, 8, 2]))
 
 
-def test_a_long_closing_run_is_doubted_where_it_counts():
+def test_an_end_of_text_counts_where_the_rows_or_the_labels_show_it_to_be_one(tmp_path):
+    model, rows = saved(tmp_path, pad_token_id=2, eos_token_id=2), [np.append(row, 2) for row in ROWS]
+    want, ids = np.concatenate([losses(row) for row in rows]), padded(1, 2)
+    assert_scores(onnxce.perplexity(model, rows), want)
+    marked = np.where(np.arange(26) <= np.array([len(row) for row in ROWS])[:, None], ids, -100)
+    for data in ({"input_ids": rows, "labels": rows}, {"input_ids": ids, "labels": marked}):
+        assert_scores(onnxce.evaluate(model, data, shift=True), want)
+    assert_scores(onnxce.evaluate(model, {"input_ids": ids[:, :-1], "labels": marked[:, 1:]}), want)
+
+
+@pytest.mark.parametrize("has_mask", [True, False])
+def test_labels_that_are_shifted_already(has_mask):
+    ids = padded(1)[:, :21]
+    data = {"input_ids": ids[:, :-1], "labels": ids[:, 1:]} | ({"attention_mask": ids[:, :-1] != 0} if has_mask else {})
+    assert_scores(onnxce.evaluate(decoder(), data, pad_id=0), OF_ROWS)
+    inside = np.array([[7, 8, 0, 9, 5, 6]])
+    assert_scores(
+        onnxce.evaluate(decoder(), {"input_ids": inside[:, :-1], "labels": inside[:, 1:]}, pad_id=0), losses(inside[0])
+    )
+
+
+def test_masks_of_every_kind():
+    ids = np.r_[padded(1), np.zeros((1, 26), int)]
+    for mask in ((ids != 0).astype("f4"), np.where(ids == 0, -1e4, 0)):
+        data = {"input_ids": ids, "attention_mask": mask, "labels": ids}
+        assert_scores(onnxce.perplexity(decoder(), data), OF_ROWS)
+        assert_scores(onnxce.evaluate(decoder(), data, shift=True), OF_ROWS)
+
+
+def test_left_padding_in_a_later_batch():
+    ids = padded(-1)[[2, 0], 6:]
+    result = onnxce.evaluate(decoder(), {"input_ids": ids, "labels": ids}, shift=True, pad_id=0, batch_size=1)
+    assert "left padding changes the model's answers: row 1" in result.warnings[0]
+
+
+def test_a_checkpoint_that_counted_padding_is_refused(cli, tmp_path):
+    np.savez("a.npz", input_ids=padded(1), labels=padded(1), position_ids=np.tile(np.arange(26), (5, 1)))
+    job = "eval", saved(tmp_path), "a.npz", "--shift", "--checkpoint", "state", "--json"
+    assert cli(*job).json["count"] == cli(*job).json["resumed_rows"] == 125
+    saved(tmp_path, pad_token_id=0)
+    assert cli(*job).refused("125 labels where there are 44")
+
+
+def test_a_long_run_is_doubted_where_it_counts():
     model, ids = decoder(), padded(1, 2)
-    assert "--pad-id 2" in onnxce.perplexity(model, ids).warnings[0]
+    assert all("--pad-id 2" in onnxce.perplexity(model, padded(side, 2)).warnings[0] for side in (1, -1))
     for labels, is_doubted in ((ids, True), (np.where(ids == 2, -100, ids), False)):
         result = onnxce.evaluate(model, {"input_ids": ids, "labels": labels}, shift=True, check=False)
         assert bool(result.warnings) == is_doubted
