@@ -1,6 +1,7 @@
 """Multiple choice through lm-evaluation-harness: `onnxce.lm_eval.Model` against its own `onnxruntime` back end."""
 
 import json
+import os
 import sys
 import time
 from types import SimpleNamespace
@@ -70,6 +71,7 @@ def measure(way: str, name: str) -> dict:
 
 
 def show() -> None:
+    os.environ["TQDM_DISABLE"] = "1"
     rows = []
     for title, name in MODELS.items():
         peer, own = (run_process("-m", __spec__.name, way, name).result for way in ("theirs", "ours"))

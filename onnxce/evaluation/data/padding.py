@@ -22,18 +22,20 @@ def unpadded(
     if pad is not None:
         stop -= 0 if keeps_end else _run_of(pad, row[::-1])
         start = _run_of(pad, row[:stop])
-    if start and side.pad_is_a_token_too:
-        start *= start > 1
-        if start:
-            findings["opening run"] = (
-                f"rows begin with runs of token {pad}, which are taken as padding, but a single one is taken as the "
-                f"start of a text; add an attention_mask, or give --pad-id {pad} if every one is padding"
-            )
-    if stop - start < len(row):
-        findings[f"{NOTE}padding"] = f"the pad token, {pad}, does not count at the ends of a row" + (
-            ", even where it is a text's own last token; an attention_mask tells the two apart"
-            * side.pad_is_a_token_too
+    if start == 1 and side.pad_is_a_token_too:
+        start = 0
+        findings[f"{NOTE}opening"] = (
+            f"a single token {pad} that begins a row is taken as text, unless --pad-id names it"
         )
+    elif start and side.pad_is_a_token_too:
+        findings["opening run"] = (
+            f"rows begin with runs of token {pad}, which are taken as padding, but a single one is taken as the "
+            f"start of a text; add an attention_mask, or give --pad-id {pad} if every one is padding"
+        )
+    if stop - start < len(row):
+        findings[f"{NOTE}padding"] = f"the pad token, {pad}, does not count at the ends of a row"
+    if stop < len(row) and side.pad_is_a_token_too:
+        findings[f"{NOTE}closing"] = f"token {pad} also ends texts; to score it there, add an attention_mask"
     return slice(start, stop)
 
 

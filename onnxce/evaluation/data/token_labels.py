@@ -47,6 +47,6 @@ def without_padding(batch: TableBatch, is_token: Array, ignored: int, shift: boo
     if (label[~counts] != ignored).any():
         mask = batch.with_role("mask")
         is_zero = mask is not None and not batch.arrays[mask][~is_token].any()
-        batch.findings[f"{NOTE}masked"] = f"labels do not count {f'where {mask} is 0' if is_zero else 'at padding'}"
+        batch.findings[f"{NOTE}padding"] = f"labels do not count {f'where {mask} is 0' if is_zero else 'at padding'}"
         label = np.where(counts, _signed(label, start), np.int64(ignored))
     return replace(batch, label=label, predicts_next=shift or (is_ahead and is_telling))
