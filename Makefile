@@ -60,8 +60,8 @@ bench: models/generated/ready
 
 .venv/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile $(TORCH)
-	$(@D)/bin/pip install -q --no-compile -e ".[dev]"
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q -e ".[dev]"
 	touch $@
 
 # These builds of ONNX Runtime install the same module as the plain one, so they replace it.
@@ -76,8 +76,8 @@ bench: models/generated/ready
 
 .venv-models/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q --no-compile $(TORCH)
-	$(@D)/bin/pip install -q --no-compile -e ".[text,data,transformers,lm-eval]" accelerate pytest hypothesis onnxscript "onnxruntime-genai==0.18.*" datasets scikit-learn skl2onnx
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q -e ".[text,data,transformers,lm-eval]" accelerate pytest hypothesis onnxscript "onnxruntime-genai==0.18.*" datasets scikit-learn skl2onnx
 	touch $@
 
 models/generated/ready: .venv-models/ready
@@ -89,7 +89,7 @@ models/generated/ready: .venv-models/ready
 .venv-lowest/ready: pyproject.toml
 	$(FROM_CONDA_FORGE) python=3.12.3 pip
 	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/lowest.txt
-	$(@D)/bin/pip install -q --no-compile -c $(@D)/lowest.txt -e ".[all]" hypothesis psutil pytest pytest-xdist
+	$(@D)/bin/pip install -q -c $(@D)/lowest.txt -e ".[all]" hypothesis psutil pytest pytest-xdist
 	touch $@
 
 .vulkan/ready:

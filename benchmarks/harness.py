@@ -1,9 +1,10 @@
 """Multiple choice through lm-evaluation-harness: `onnxce.lm_eval.Model` against its own `onnxruntime` back end."""
 
+import io
 import json
-import os
 import sys
 import time
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 
 from benchmarks.language_model import FOLDER, TEXT
@@ -66,12 +67,12 @@ def measure(way: str, name: str) -> dict:
     asked, started = requests(folder), time.perf_counter()
     model = {"ours": ours, "theirs": theirs}[way](folder)
     loaded = time.perf_counter()
-    values = [value for value, _ in model.loglikelihood(asked)]
+    with redirect_stderr(io.StringIO()):  # The harness's progress bars.
+        values = [value for value, _ in model.loglikelihood(asked)]
     return {"loading": loaded - started, "scoring": time.perf_counter() - loaded, "values": values}
 
 
 def show() -> None:
-    os.environ["TQDM_DISABLE"] = "1"
     rows = []
     for title, name in MODELS.items():
         peer, own = (run_process("-m", __spec__.name, way, name).result for way in ("theirs", "ours"))
