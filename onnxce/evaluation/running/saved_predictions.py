@@ -71,7 +71,7 @@ class SavedPredictions:
         firsts, files = np.cumsum(sizes) - sizes, np.repeat(np.arange(len(sizes)), sizes)
         count, correct, total = sums = np.zeros((3, len(files)))
         for records in groups:
-            values = 1, records["label"] == records["prediction"], records["loss"]
+            values = np.ones(len(records)), records["label"] == records["prediction"], records["loss"]
             for each, value in zip(sums, values, strict=True):
                 np.add.at(each, firsts[records["file"]] + records["row"], value)
         with np.errstate(all="ignore"):
