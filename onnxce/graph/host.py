@@ -3,11 +3,12 @@
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from onnxce.errors import InputError, whole_number
-from onnxce.graph.builder import Builder, all_values, declare, dtype_of, shape_of
+from onnxce.graph.builder import Builder, all_values, declare, dtype_of, fixed, is_standard, shape_of
 
 _MANY_EXAMPLES = 2**20  # So that tensors computed from the weights alone hardly count.
 # Operators that pass values on much as they are.
@@ -103,6 +104,24 @@ def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
             value.shape = ir.Shape(
                 [sizes.get(size, size) if isinstance(size, str) else size for size in shape_of(value)]
             )
+
+
+def fold_empty_inputs(model: ir.Model) -> None:
+    """Make constants of them, and leave them out of each Concat. QNN's compiler divides by their size, and crashes."""
+    graph = model.graph
+    for value in [value for value in graph.inputs if value.shape is not None and value.shape.is_static()]:
+        if 0 not in shape_of(value) or value.is_initializer():
+            continue
+        graph.inputs.remove(value)
+        value.const_value = ir.tensor(
+            np.zeros([size or 0 for size in map(fixed, shape_of(value))], dtype_of(value)), name=value.name
+        )
+        graph.register_initializer(value)
+        for node in value.consumers():
+            if is_standard(node, "Concat") and (others := [each for each in node.inputs if each is not value]):
+                node.resize_inputs(len(others))
+                for position, other in enumerate(others):
+                    node.replace_input_with(position, other)
 
 
 def forget_shapes(model: ir.Model) -> list[ir.Value]:

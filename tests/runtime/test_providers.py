@@ -460,3 +460,13 @@ def test_likelihoods_of_continuations(provider):
     scorer = Likelihoods(model, provider)
     assert_close([each.log_likelihood for each in scorer.of(REQUESTS)], want, "float16")
     assert scorer.conditions["device_kl"] < 1e-3 and "CPUExecutionProvider" not in scorer.conditions["placement"]
+
+
+def test_an_empty_cache_on_qnn(qnn, tmp_path):
+    """In a process of its own, since QNN crashes on an empty input."""
+    np.save(tmp_path / "ids.npy", np.arange(12))
+    done = run_command(
+        "perplexity", decoders.saved(tmp_path), tmp_path / "ids.npy", "--context", 16, "--provider", "qnn", "--json"
+    )
+    assert done.returncode == 0, done.stderr
+    assert_close(json.loads(done.stdout)["loss"], decoders.losses(np.arange(12)).mean(), "float16")

@@ -16,7 +16,7 @@ from onnxce.evaluation.model.upsampling import upsample
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.exporters.schedule.plan import FUSED
 from onnxce.graph.builder import Builder, declare, dtype_of
-from onnxce.graph.host import drop_unused_inputs, fix_dimensions, forget_shapes
+from onnxce.graph.host import drop_unused_inputs, fix_dimensions, fold_empty_inputs, forget_shapes
 from onnxce.graph.model_files import opset_of, serialize_in_place
 from onnxce.graph.signature import TensorSpec
 from onnxce.runtime.engine import Engine
@@ -107,6 +107,7 @@ def _for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> 
         forget_shapes(edited)
     if scoring.is_static:
         fix_shapes(edited, model.inputs, inputs)
+        fold_empty_inputs(edited)
     return edited, logits
 
 
