@@ -14,8 +14,7 @@ from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, match_name, whole_number
 from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.data.classes import Classes
-from onnxce.evaluation.data.corpus import Corpus
-from onnxce.evaluation.data.delimited import DELIMITED_SUFFIXES
+from onnxce.evaluation.data.corpus import Corpus, is_delimited
 from onnxce.evaluation.data.json_lines import JSON_LINES_SUFFIXES
 from onnxce.evaluation.data.labels import LabelFormat
 from onnxce.evaluation.data.readers import READERS, read_arrays
@@ -121,7 +120,7 @@ def _open(data: Path | Mapping[str, Any], resources: ExitStack, lone_name: str) 
 def _is_text(path: Path, specs: Specs, reading: Reading) -> bool:
     if path.suffix.lower() == ".npy":
         return all(spec.dtype.kind in "iu" and spec.dtype.itemsize > 1 for spec in data_inputs(specs).values())
-    if suffix_of(path) in DELIMITED_SUFFIXES:
+    if is_delimited(path):
         return False
     if suffix_of(path) in JSON_LINES_SUFFIXES:
         return "tokens" in roles_of(data_inputs(specs)).values()
@@ -132,8 +131,7 @@ def _examples(
     data: Path | Mapping[str, Any], specs: Sequence[Specs], notes: ModelNotes, reading: Reading, fixed: list[int | None]
 ) -> Batch:
     """Labels are needed only by a model that takes them, but they have a say in an evaluation's batch size."""
-    is_delimited = isinstance(data, Path) and suffix_of(data) in DELIMITED_SUFFIXES
-    reading.refuse("it", "not text", "context", *(() if is_delimited else ("tokenizer", "column")))
+    reading.refuse("it", "not text", "context", *(() if is_delimited(data) else ("tokenizer", "column")))
     own_label = next((name for each in specs for name in each if name.lower() in LABEL_NAMES), None)
     models = tuple({name: spec for name, spec in data_inputs(each).items() if name != own_label} for each in specs)
     labels, side = (

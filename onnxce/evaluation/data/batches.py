@@ -19,6 +19,11 @@ def say(kind: str, finding: str) -> None:
     (note if kind.startswith(NOTE) else warn)(finding)
 
 
+def with_role(roles: Mapping[str, str], role: str) -> str | None:
+    """The first input that holds this, such as the tokens."""
+    return next((name for name, its in roles.items() if its == role), None)
+
+
 class Past(NamedTuple):
     """A language model's cache after `length` tokens of one example, by the names of its inputs."""
 
@@ -49,7 +54,7 @@ class Batch:
     predicts_next: bool = False
 
     def with_role(self, role: str) -> str | None:
-        return next((name for name, its in self.roles.items() if its == role), None)
+        return with_role(self.roles, role)
 
     def cut(self, places: slice | Array) -> "Batch":
         """These places of each row of tokens, and of the labels if there is one for each token."""

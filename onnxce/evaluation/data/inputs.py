@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from onnxce.errors import InputError, brief, match_name
+from onnxce.evaluation.data.batches import with_role
 from onnxce.evaluation.data.columns import Column
 from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.sequences import ROLES, roles_of
@@ -45,7 +46,7 @@ class Plan:
         return [*(column for columns in self.fed.values() for column in columns), *self.text]
 
     def with_role(self, role: str) -> str | None:
-        return next((name for name, its in self.roles.items() if its == role), None)
+        return with_role(self.roles, role)
 
 
 def split_names(asked: Iterable[str], available: Sequence[str], purpose: str) -> list[str]:
@@ -74,7 +75,7 @@ def plan_inputs(
         _add(plan, specs, available, labels, chosen, open)
         # A lone input of integers may be pixels or counts, which are neither padded nor masked.
         roles = roles_of(specs)
-        tokens = next((name for name, role in roles.items() if role == "tokens"), "")
+        tokens = with_role(roles, "tokens") or ""
         is_labelled = len(label_shape) == 2 and tokens in plan.fed and plan.fed[tokens][0].stored.shape == label_shape
         if plan.text or len(roles) > 1 or tokens.lower() == "input_ids" or is_labelled:
             plan.roles = roles | plan.roles
@@ -93,7 +94,7 @@ def _add(
     open: Callable[[str], Column],
 ) -> None:
     roles = roles_of(specs)
-    tokens = next((name for name, role in roles.items() if role == "tokens"), None)
+    tokens = with_role(roles, "tokens")
     needed = [name for name in specs if tokens is None or roles.get(name, "tokens") == "tokens"]
     found = {name: column for name in specs if (column := _named(available, name)) is not None}
     if len(needed) == 1 and (chosen or needed[0] not in found):

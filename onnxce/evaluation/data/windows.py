@@ -70,7 +70,8 @@ class WindowInputs:
         length = self.padded_length or int(lengths.max())
         tokens = np.array([np.pad(window.tokens, (0, length - len(window.tokens)), "edge") for window in windows])
         # After a cache, GroupQueryAttention takes the length of each row's past from the sum of its mask.
-        mask = (np.arange(before + length) < (lengths + bool(before) * (before + length))[:, None]).astype(np.int64)
+        unmasked = np.full_like(lengths, before + length) if before else lengths
+        mask = (np.arange(before + length) < unmasked[:, None]).astype(np.int64)
         positions = np.tile(np.arange(length) + before + self.first_position, (len(windows), 1))
         by_role = {"tokens": tokens, "mask": mask, "positions": positions, "zeros": np.zeros_like(tokens)}
         return WindowBatch(
@@ -88,13 +89,15 @@ class WindowInputs:
 def of_like_length(windows: Sequence[Window], most: int, most_tokens: float, padding: float) -> Iterator[list[Window]]:
     """Consecutive ones, as long as no more than the part `padding` need be added to them."""
     group: list[Window] = []
+    longest = total = 0
     for window in windows:
-        lengths = [len(each.tokens) for each in (*group, window)]
-        area = len(lengths) * max(lengths)
-        if group and (len(group) == most or area > min(most_tokens, (1 + padding) * sum(lengths))):
+        length = len(window.tokens)
+        area = (len(group) + 1) * max(longest, length)
+        if group and (len(group) == most or area > min(most_tokens, (1 + padding) * (total + length))):
             yield group
-            group = []
+            group, longest, total = [], 0, 0
         group.append(window)
+        longest, total = max(longest, length), total + length
     if group:
         yield group
 

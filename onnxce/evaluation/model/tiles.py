@@ -135,7 +135,9 @@ def score_in_tiles(batch: Batch, model: Halves, baseline: Halves) -> Scored:
         of_model = model.figures(rows[0][at], label[at], of_baseline.pop(log_prob.__name__))
         for whole, part in ((ours, of_model), (theirs, of_baseline)):
             for name, values in part.items():
-                whole.setdefault(name, np.zeros(label.shape, values.dtype))[at] = values
+                if name not in whole:
+                    whole[name] = np.zeros(label.shape, values.dtype)
+                whole[name][at] = values
     broken = (broken_positions(figures, "logits", model.scoring.device) for figures in (ours, theirs))
     if (counts & (np.logical_or(*broken) | np.isnan(ours[kl.__name__]))).any():
         raise InputError("a loss or KL is NaN")

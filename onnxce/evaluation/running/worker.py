@@ -117,6 +117,8 @@ class Worker:
             for each in job.trials
             if each not in self._tried and (each.suits(scored.batch) if each.suits else is_first)
         ]
+        if not due:
+            return
         self._tried.update(due)
         models = {"the model": job.model}
         if job.baseline is not None and job.baseline is not job.model:
@@ -125,7 +127,8 @@ class Worker:
         is_static = job.scoring.is_static or (job.baseline_provider and job.scoring.on(job.baseline_provider).is_static)
         static_size = job.batch_size if is_static else None
         trying = Trying(self._pair.score_aside, models, is_on_cpu, static_size, job.scoring.loss.ignore_index)
-        return (finding for trial in due for finding in trial.run(scored, trying))
+        for trial in due:
+            yield from trial.run(scored, trying)
 
     def close(self) -> None:
         self._lanes.close()

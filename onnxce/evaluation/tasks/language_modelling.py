@@ -49,7 +49,7 @@ class LanguageModelling(Task):
         has_text = [each.text_bytes is not None for each in files]
         self._bytes = sum(each.text_bytes or 0 for each in files) if all(has_text) else None
         self._words = corpus.side.tokenizer if uses_tokenizer or any(has_text) else None
-        self.side_files = corpus.side.used if self._words else Snapshot()
+        self.side_files = corpus.side.used
         if corpus.side.pad_id_is_given and all(has_text):
             raise InputError(f"pad_id {corpus.side.pad_id} was given, but the data is text, which has no padding")
 
