@@ -7,7 +7,7 @@ import shutil
 from functools import partial
 from pathlib import Path
 
-from making import make_missing
+from making import download, make_missing
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NER = "dslim/bert-base-NER"
@@ -18,9 +18,8 @@ def export(name: str, kind: str, folder: Path) -> None:
     """In the hub's layout: the model in onnx/, and the publisher's side files one folder up."""
     import torch
     import transformers
-    from huggingface_hub import snapshot_download
 
-    source = Path(snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    source = download(name, *(["preprocessor_config.json"] if kind == "Image" else ["tokenizer_config.json", "vocab.txt"]))
     model = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(source).eval()
     if kind == "Image":
         example, axes = {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}

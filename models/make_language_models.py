@@ -8,7 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from making import GENERATED, make_missing
+from making import GENERATED, download, make_missing
 
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,10 +84,30 @@ def quantise_distilgpt2(folder: Path) -> None:
     shutil.copy(original / "tokenizer.json", folder)
 
 
-def build_smollm2(folder: Path) -> None:
-    from huggingface_hub import snapshot_download
+def quantise_distilgpt2_to_int4(folder: Path) -> None:
+    """The weights of its matrix products and embeddings, in blocks of 32."""
+    import onnx
+    from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
+    from onnxruntime.quantization.onnx_model import ONNXModel
 
-    weights = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    original = GENERATED / "distilgpt2"
+    model = ONNXModel(onnx.load(original / "model.onnx"))
+    del model.model.graph.value_info[:]
+    model.replace_gemm_with_matmul()
+    tied = model.nodes()[-2]  # The head transposes the embedding, and the quantiser takes only constants.
+    embedding = onnx.numpy_helper.to_array(model.get_initializer(tied.input[0]))
+    model.add_initializer(onnx.numpy_helper.from_array(embedding.T, tied.output[0]))
+    model.remove_node(tied)
+    quantiser = MatMulNBitsQuantizer(
+        model.model, block_size=32, accuracy_level=4, op_types_to_quantize=("MatMul", "Gather")
+    )
+    quantiser.process()
+    onnx.save(quantiser.model.model, folder / "model.onnx")
+    shutil.copy(original / "tokenizer.json", folder)
+
+
+def build_smollm2(folder: Path) -> None:
+    weights = download(SMOLLM2, "generation_config.json", "tokenizer.json", "tokenizer_config.json")
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
     options = ["-p", "int4", "-e", "cpu", "-c", folder / "cache", "--extra_options", "hf_token=false"]
     subprocess.run([*builder, "-i", weights, "-o", folder, *options], check=True)
@@ -98,6 +118,7 @@ if __name__ == "__main__":
         "distilgpt2": export_distilgpt2,
         "distilgpt2-cache": export_distilgpt2_with_cache,
         "distilgpt2-int8": quantise_distilgpt2,
+        "distilgpt2-int4": quantise_distilgpt2_to_int4,
         "smollm2-int4": build_smollm2,
     }
     make_missing(makers)
