@@ -6,7 +6,7 @@ FROM_CONDA_FORGE = $(or $(CONDA),$(error $(@D) needs micromamba, mamba or conda)
 TORCH = torch==2.13.0
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench
+.PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench soak
 
 demo: .venv-demo/ready
 	.venv-demo/bin/onnxce verify models/digits/loss.toml --data models/digits/logits.npz
@@ -52,6 +52,10 @@ test-lowest: .venv-lowest/ready
 # make bench ARGS="--provider cuda"
 bench: models/generated/ready
 	.venv-models/bin/python -m benchmarks $(ARGS)
+
+# make soak ARGS="--provider qnn --minutes 30". WebGPU runs on lavapipe with ON_LAVAPIPE=1.
+soak: .venv/ready $(if $(ON_LAVAPIPE),.vulkan/ready)
+	$(if $(ON_LAVAPIPE),$(LAVAPIPE)) .venv/bin/python -m tools.soak $(ARGS)
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)

@@ -19,7 +19,9 @@ def export(name: str, kind: str, folder: Path) -> None:
     import torch
     import transformers
 
-    source = download(name, *(["preprocessor_config.json"] if kind == "Image" else ["tokenizer_config.json", "vocab.txt"]))
+    source = download(
+        name, *(["preprocessor_config.json"] if kind == "Image" else ["tokenizer_config.json", "vocab.txt"])
+    )
     model = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(source).eval()
     if kind == "Image":
         example, axes = {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}

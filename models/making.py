@@ -11,7 +11,9 @@ def download(repository: str, *names: str) -> Path:
     """The folder that has these files, with the model's configuration and weights. A mirror may not list files."""
     from huggingface_hub import hf_hub_download
 
-    (folder,) = {Path(hf_hub_download(repository, name)).parent for name in ("config.json", "model.safetensors", *names)}
+    (folder,) = {
+        Path(hf_hub_download(repository, name)).parent for name in ("config.json", "model.safetensors", *names)
+    }
     return folder
 
 

@@ -85,7 +85,7 @@ class Comparator:
     def _agrees_beyond_range(self, got: Array, want: Array, due_as: str) -> Array:
         wrong_sign = np.sign(got) == -np.sign(want)
         infinite = np.isinf(want) & self.is_refusal(got) & ~np.isnan(got) & ~wrong_sign
-        overflowed = np.isfinite(want) & (np.abs(want) > largest(due_as)) & ~wrong_sign
+        overflowed = np.isfinite(want) & (np.abs(want) > largest(due_as)) & ~np.isnan(got) & ~wrong_sign
         return np.asarray((np.isnan(want) & self.is_refusal(got)) | infinite | overflowed)
 
     def _range_note(self, want: float, stored_as: str, passed: bool) -> str:

@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from onnxce.exporters.losses.positions import Positions
 from onnxce.exporters.losses.reduction import reduced_slope
-from onnxce.exporters.ops import Ops, weighted
+from onnxce.exporters.ops import ClassAxis, Ops, weighted
 from onnxce.exporters.ops.totals import Totals
 
 
@@ -20,7 +20,10 @@ def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
     if loss.input_kind == "logits":
         mass = labels.mass() if weight is None else labels.expect_weight(weight)
         softmax = positions.distribution.softmax
-        slope = op.Sub(softmax if mass is None else op.Mul(softmax, mass), coefficient, name="slope")
+        if op.rounds_visibly_under(loss):
+            slope = _without_cancelling(op, positions.classes, softmax, mass, coefficient)
+        else:
+            slope = op.Sub(softmax if mass is None else op.Mul(softmax, mass), coefficient, name="slope")
     else:
         slope = op.Neg(coefficient, name="slope")
 
@@ -34,3 +37,10 @@ def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
         quotient = positions.distribution.minus_infinity_if_unbounded(quotient)
         slope = op.Where(op.Equal(slope, 0.0, name="absent"), 0.0, quotient, name="slope")
     return positions.guard.settle(slope)
+
+
+def _without_cancelling(op: Ops, classes: ClassAxis, p: ir.Value, mass: ir.Value | None, a: ir.Value) -> ir.Value:
+    """`p·Σa - a` as `p·(Σa - a) - a·(1 - p)`, where `1 - p` of a likely class is the sum of the others."""
+    is_likely = op.Greater(p, 0.75, name="likely")
+    miss = op.Where(is_likely, classes.sum(op.Where(is_likely, 0.0, p, name="unlikely")), op.Sub(1.0, p), name="miss")
+    return op.Sub(op.Mul(p, op.Sub(1.0 if mass is None else mass, a)), op.Mul(a, miss), name="slope")

@@ -11,6 +11,7 @@ from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops.elementwise import choice, is_finite, or_one
 from onnxce.exporters.ops.sums import in_blocks, is_long, max_along, sum_along
 from onnxce.graph.builder import Builder, dtype_of, fixed, shape_of
+from onnxce.loss import Loss
 from onnxce.targets import Target
 
 # Called only where a remedy needs it, so other targets get none of its nodes.
@@ -74,6 +75,25 @@ class Ops(Builder):
             total, peak = (self.Squeeze(values, axes=inner) for values in (total, peak))  # QNN has no Log of rank 5.
             shifted = self.Add(self.Log(total), peak, name="block_log_sum")
         return shifted
+
+    def near_zero_too(self, log_sum: ir.Value, shifted: ir.Value, axis: int) -> ir.Value:
+        """`log_sum_exp` with its own digits where one value is nearly all of the sum, whose 1 would round them away."""
+        below = self.Where(self.Less(shifted, 0.0), self.exp(shifted, "exp"), 0.0, name="below_peak")
+        return self.Where(self.Less(log_sum, 0.5), self.log1p(self.sum(below, axis)), log_sum, name="fine_log_sum")
+
+    def rounds_visibly_under(self, loss: Loss) -> bool:
+        """Whether class weights may lift the rounding of a probability near 1 above the tolerance."""
+        heaviest = max(map(abs, loss.weight)) if isinstance(loss.weight, tuple) else math.inf
+        is_weighted = loss.weight is not None and not loss.ignores_weight_scale
+        return self.target.precision == "float16" and is_weighted and heaviest > 1
+
+    def narrowed(self, values: ir.Value, dtype: str) -> ir.Value:
+        """A cast. What QNN holds in place of a number beyond float16 would be read as NaN."""
+        if dtype == "float16" and self.target.has("no_infinity"):
+            shrunk, limit = self.comparable(values), 2.0**16 * _SHRINK
+            signed = choice(self, self.Less(shrunk, 0.0), -math.inf, math.inf, values, "signed_infinity")
+            values = self.Where(self.Greater(self.Abs(shrunk), limit), signed, values, name="overflowed")
+        return self.cast(values, dtype)
 
     def log1p(self, values: ir.Value) -> ir.Value:
         """`log(1 + x)`. Near 0 that sum loses `x`, so there it is `2·atanh(x / (2 + x))`, by its series."""
