@@ -1,4 +1,4 @@
-"""When a gradient is too small for float16, and which `grad_scale` keeps it."""
+"""When a gradient is too small for float16, and which `grad_scale` keeps it; and when weights make it coarse."""
 
 import math
 
@@ -9,6 +9,7 @@ _SYMBOLIC_SIZE = 1024  # What the symbolic dimensions together are taken to come
 # Float16's small values are multiples of 2^-24, so rounding costs each of them up to half of that.
 _ROUNDING = 2.0**-25
 _SAFE_SCALE = 2**15  # Up to here, the gradient of a lone position that counts still fits.
+_HARMLESS_WEIGHT = 2
 
 
 def least_row_scale(row_length: int) -> float:
@@ -42,4 +43,24 @@ def underflow_warning(config: Configuration) -> str | None:
     return (
         f"grad would lose its small values in float16{over}; set grad_scale to "
         f"{scale_that_suffices(row_scale, length)} (--grad-scale), and divide the step by it"
+    )
+
+
+def cancellation_weight(config: Configuration) -> float:
+    """What multiplies the two sides of the difference that the gradient of a soft or smoothed label is."""
+    loss = config.loss
+    is_difference = loss.spreads_label and (loss.binary or loss.input_kind == "logits")
+    if "grad" not in config.outputs or config.target.precision != "float16" or not is_difference:
+        return 0.0
+    sizes = loss.position_shape(config.shape) if loss.reduction == "mean" else ()
+    heaviest = math.prod(max(map(abs, each)) for each in loss.weight_lists.values())
+    return 0.0 if loss.ignores_weight_scale else heaviest / math.prod(size for size in sizes if isinstance(size, int))
+
+
+def cancellation_warning(config: Configuration) -> str | None:
+    if (weight := cancellation_weight(config)) <= _HARMLESS_WEIGHT:
+        return None
+    return (
+        f"with soft or smoothed labels, grad is a difference that float16 rounds by a thousandth of the weight, here "
+        f"{weight:.3g}; so its values near 0 will miss the tolerance on target {config.target.name!r}"
     )

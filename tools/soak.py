@@ -20,9 +20,11 @@ import onnx
 from onnx import helper
 
 import onnxce
-from onnxce.dtypes import largest
+from onnxce.configuration import Configuration
+from onnxce.dtypes import TOLERANCES, largest
 from onnxce.probing.child import Child
-from onnxce.verification.comparison import Check
+from onnxce.underflow import cancellation_warning, cancellation_weight
+from onnxce.verification.comparison import Check, unit_of
 
 # Few classes, both sides of each block size, a prime, and a vocabulary.
 CLASSES = {1: 1, 2: 6, 3: 6, 5: 6, 10: 8, 19: 6, 31: 3, 33: 3, 100: 4, 129: 3, 257: 3, 1002: 1, 1031: 1, 70001: 0.1}
@@ -131,6 +133,12 @@ def overflows_visibly(check: Check, precision: str) -> bool:
     return abs(check.want) > largest(precision) * 0.99 and check.got * np.sign(check.want) >= largest(precision)
 
 
+def is_as_warned(check: Check, config: Configuration) -> bool:
+    """`export` warns that heavy weights multiply the rounding of some gradients. They must do no more than that."""
+    most = TOLERANCES["float16"].atol * unit_of(config, "grad") * cancellation_weight(config)
+    return check.output == "grad" and check.error is not None and check.error <= most
+
+
 def verify_one(provider: str, seed: int, number: int) -> tuple[str, str, list[str]]:
     """The kind of configuration, its description, and its failures."""
     chosen, draw = onnxce.Provider(provider, threads=1), random.Random(f"{seed} {number}")
@@ -151,6 +159,9 @@ def verify_one(provider: str, seed: int, number: int) -> tuple[str, str, list[st
         except onnxce.ProviderError as error:
             return kind, described, [str(error)]
     failures = [check for check in report.failures if not overflows_visibly(check, report.precision)]
+    config = Configuration.from_settings(settings | {"target": target})
+    if cancellation_warning(config) and failures:
+        kind, failures = "as warned", [check for check in failures if not is_as_warned(check, config)]
     return kind, described, [f"{c.family}, {c.output}: got {c.got}, want {c.want} {c.note}" for c in failures]
 
 

@@ -20,7 +20,7 @@ from onnxce.exporters.softmax import distribution_of, lowering_of
 from onnxce.exporters.softmax.distribution import Distribution
 from onnxce.graph.builder import declare
 from onnxce.graph.head import Head
-from onnxce.underflow import underflow_warning
+from onnxce.underflow import cancellation_warning, underflow_warning
 
 _WITHOUT_LABEL = ("softmax", "log_prob")
 
@@ -42,8 +42,8 @@ def settled(config: Configuration, head: Head | None = None, sizes_hint: str | N
             OnnxceWarning,
             stacklevel=4,
         )
-    if underflow := underflow_warning(config):
-        warnings.warn(underflow, OnnxceWarning, stacklevel=4)
+    for message in filter(None, (underflow_warning(config), cancellation_warning(config))):
+        warnings.warn(message, OnnxceWarning, stacklevel=4)
     return replace(config, lowering=chosen)
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 
 import onnx_ir as ir
 
@@ -11,6 +11,7 @@ from onnxce.configuration import Configuration
 from onnxce.exporters.losses.labels import LabelGuard
 from onnxce.exporters.losses.positions import Extras
 from onnxce.exporters.losses.reduction import reduced_slope
+from onnxce.exporters.losses.weights import LIGHT_WEIGHT
 from onnxce.exporters.ops import Ops, filled_like
 from onnxce.exporters.ops.totals import Totals
 from onnxce.exporters.schedule.layout import ElementLayout
@@ -18,9 +19,6 @@ from onnxce.exporters.softmax.primitive import Primitive
 from onnxce.exporters.softmax.sigmoid import GivenProbability, Sigmoid
 from onnxce.graph.builder import shape_of
 from onnxce.loss import Loss
-
-# A weight of up to this leaves room in float16 for its product with a cost.
-_LIGHT = 16.0
 
 
 class Elements:
@@ -53,9 +51,9 @@ class Elements:
         weights |= {name: op.cast(value, dtype) for name, value in given.items() if value is not None}
         self._weights = {name: self.layout.enter_weights(value) for name, value in weights.items()}
         heaviest = math.prod(op.unit_of(values) for values in loss.weight_lists.values())
-        self.loss_unit = max(heaviest / _LIGHT, 1.0) if loss.reduction != "none" else 1.0
+        self.loss_unit = max(heaviest / LIGHT_WEIGHT, 1.0) if loss.reduction != "none" else 1.0
         at_run_time = (weights[name] for name, value in given.items() if value is not None and loss.reduction != "none")
-        self._excesses = list(filter(None, (op.excess_of(each, _LIGHT) for each in at_run_time)))
+        self._excesses = list(filter(None, (op.excess_of(each, LIGHT_WEIGHT) for each in at_run_time)))
 
     @cached_property
     def loss(self) -> ir.Value:
@@ -85,9 +83,11 @@ class Elements:
         rest = scale * (1 if is_logits else op.lift) / early
 
         def slope(yes: bool, coefficient: ir.Value) -> ir.Value:
-            return self._predicted.slope(yes, reduced_slope(totals, loss.reduction, coefficient, rest))
+            return self._predicted.slope(yes, coefficient, partial(reduced_slope, totals, loss.reduction, scale=rest))
 
-        return self._guard.settle(op.Sub(*self._terms(slope, lambda y: op.times(y, early)), name="slope"))
+        no, yes = self._terms(slope, lambda y: op.times(y, early))
+        difference = op.still_overflowed(no, op.Sub(no, yes, name="slope"))
+        return self._guard.settle(op.still_overflowed(op.Neg(yes), difference))
 
     def _terms(
         self, term: Callable[[bool, ir.Value], ir.Value], scaled: Callable[[ir.Value], ir.Value]

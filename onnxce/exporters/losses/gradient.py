@@ -4,6 +4,7 @@ import onnx_ir as ir
 
 from onnxce.exporters.losses.positions import Positions
 from onnxce.exporters.losses.reduction import reduced_slope
+from onnxce.exporters.losses.weights import LIGHT_WEIGHT
 from onnxce.exporters.ops import ClassAxis, Ops, weighted
 from onnxce.exporters.ops.totals import Totals
 
@@ -14,7 +15,14 @@ def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
     lift, scale = op.lift if loss.input_kind == "probs" else 1.0, positions.config.grad_scale / loss.temperature
     early, rest = op.in_two_parts(scale) if lift == 1 else (1.0, scale)
 
+    if weight is not None and isinstance(loss.weight, tuple) and not loss.ignores_weight_scale:
+        excess = max(op.unit_of(loss.weight) / LIGHT_WEIGHT, 1.0)  # It would overflow before a mean made it small.
+        weight, rest = op.times(weight, 1 / excess), rest * excess
+
     coefficient = labels.dense(lift)
+    if loss.input_kind == "probs":
+        early_divisor, divisor = op.lifted_divisors(positions.distribution.scores)
+        coefficient = coefficient if early_divisor is None else op.Div(coefficient, early_divisor)
     if weight is not None:
         coefficient = op.Mul(coefficient, positions.classes.spread(weight), name="coefficient")
     if loss.input_kind == "logits":
@@ -32,9 +40,7 @@ def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
         slope = weighted(op, positions.position_weight, slope)
     slope = reduced_slope(totals, loss.reduction, slope, rest)
     if loss.input_kind == "probs":
-        prob = positions.distribution.scores
-        quotient = op.Div(slope, op.times(prob, lift, "lifted"), name="over_prob")
-        quotient = positions.distribution.minus_infinity_if_unbounded(quotient)
+        quotient = positions.distribution.minus_infinity_if_unbounded(op.Div(slope, divisor, name="over_prob"))
         slope = op.Where(op.Equal(slope, 0.0, name="absent"), 0.0, quotient, name="slope")
     return positions.guard.settle(slope)
 

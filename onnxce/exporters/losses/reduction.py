@@ -16,5 +16,5 @@ def reduced_slope(totals: Totals, reduction: str, slope: ir.Value, scale: float)
     op = totals.op
     if reduction != "mean":
         return op.times(slope, scale)
-    weight, slope = totals.denominator(), totals.per_unit_weight(slope, scale)
+    weight, slope = totals.denominator(), op.still_overflowed(slope, totals.per_unit_weight(slope, scale))
     return op.Where(op.Equal(weight, 0.0, name="nothing_counts"), 0.0, slope, name="zero_if_nothing_counts")

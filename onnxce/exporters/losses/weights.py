@@ -8,6 +8,9 @@ import onnx_ir as ir
 from onnxce.configuration import Configuration
 from onnxce.exporters.ops import Ops
 
+# A weight of up to this leaves room in float16 for its product with a cost.
+LIGHT_WEIGHT = 16.0
+
 
 class Weights(NamedTuple):
     """The weights over their unit. That unit is 1 if it is None, and `known_unit` if the weights are built in."""

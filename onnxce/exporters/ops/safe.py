@@ -193,6 +193,20 @@ class Ops(Builder):
         """A factor for both sides of a division by a probability."""
         return _LIFT if self.target.has("float16_range") else 1.0
 
+    def lifted_divisors(self, prob: ir.Value) -> tuple[ir.Value | None, ir.Value]:
+        """Two factors of `lift·p`. After a division by the first, no value is larger than the quotient will be."""
+        if self.lift == 1:
+            return None, prob
+        lifted = self.Mul(prob, self.lift, name="lifted")
+        is_large = self.Greater(self.Where(is_finite(self, lifted), lifted, 0.0), 1.0, name="large")
+        return self.Where(is_large, lifted, 1.0, name="early_divisor"), self.Where(
+            is_large, 1.0, lifted, name="divisor"
+        )
+
+    def still_overflowed(self, before: ir.Value, after: ir.Value) -> ir.Value:
+        """A stand-in for infinity that is made smaller would pass for a number."""
+        return self.Where(is_finite(self, before), after, before) if self.target.has("no_infinity") else after
+
     def unit_of(self, factors: Sequence[float]) -> float:
         """What to divide known factors by. In float16 a large one overflows its product, and a small one vanishes."""
         return float(np.abs(factors).max() or 1) if self.target.has("float16_range") else 1.0

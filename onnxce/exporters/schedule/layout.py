@@ -56,7 +56,7 @@ class Layout:
             stacks = self.op.Reshape(values, [self._stacks, -1, self.config.classes], name="stacks")
             stacks = self.op.Flatten(self.op.Transpose(stacks, perm=[0, 2, 1], name="positions_last"))
             return self.op.Reshape(stacks, [self._stacks, self.config.classes, -1], name="stacks")
-        if self._flat:
+        if self._flat or (self._moved and len(self._others) == 1):
             return self.op.Flatten(values, axis=len(self._others), name="positions")
         return self.op.Reshape(values, [0] * len(self.config.shape), name="held") if self._moved else values
 

@@ -1,11 +1,14 @@
 """From one score to a distribution over no and yes."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import onnx_ir as ir
 
 from onnxce.exporters.ops import Ops, is_finite
+
+Reduced = Callable[[ir.Value], ir.Value]
 
 
 class Sigmoid:
@@ -20,11 +23,12 @@ class Sigmoid:
         """`-log p = max(-z, 0) + log(1 + exp(-|z|))`, and its mirror image."""
         return self.op.Add(self.op.Where(self._is_against(yes), self._size, 0.0), self._tail, name="cost")
 
-    def slope(self, yes: bool, coefficient: ir.Value) -> ir.Value:
-        """`coefficient` times the size of the cost's derivative, which is the other side's probability."""
+    def slope(self, yes: bool, coefficient: ir.Value, reduced: Reduced) -> ir.Value:
+        """The `reduced` coefficient times the size of the cost's derivative: the other side's probability."""
         op = self.op
         other = op.Div(op.Where(self._is_against(yes), 1.0, self._odds), op.Add(self._odds, 1.0), name="other_side")
-        return op.Mul(coefficient, other, name="slope")
+        coefficient = reduced(coefficient)
+        return op.still_overflowed(coefficient, op.Mul(coefficient, other, name="slope"))
 
     def infinite_if_impossible(self, yes: bool, values: ir.Value) -> ir.Value:
         op = self.op
@@ -62,10 +66,11 @@ class GivenProbability(Sigmoid):
         op = self.op
         return op.Neg(op.Log(self.scores) if yes else op.log1p(op.Neg(self.scores)), name="cost")
 
-    def slope(self, yes: bool, coefficient: ir.Value) -> ir.Value:
+    def slope(self, yes: bool, coefficient: ir.Value, reduced: Reduced) -> ir.Value:
         """`coefficient` comes multiplied by `op.lift`."""
-        op = self.op
-        return self.infinite_if_impossible(yes, op.Div(coefficient, op.times(self._side(yes), op.lift), name="slope"))
+        early_divisor, divisor = self.op.lifted_divisors(self._side(yes))
+        coefficient = coefficient if early_divisor is None else self.op.Div(coefficient, early_divisor)
+        return self.infinite_if_impossible(yes, self.op.Div(reduced(coefficient), divisor, name="slope"))
 
     def infinite_if_impossible(self, yes: bool, values: ir.Value) -> ir.Value:
         return self.op.restore(values, math.inf, unless=lambda: self.op.Greater(self._side(yes), 0.0, name="possible"))
