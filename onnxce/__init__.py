@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         ProviderError,
         UnsupportedError,
     )
+    from onnxce.evaluation.compare import compare
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.evaluation.perplexity import perplexity
     from onnxce.evaluation.result import Result, StrictError
@@ -47,6 +48,7 @@ __all__ = [
     "Target",
     "UnsupportedError",
     "attach",
+    "compare",
     "diff",
     "evaluate",
     "export",
@@ -70,6 +72,7 @@ _HOMES = {
     "StrictError": "evaluation.result",
     "Target": "targets",
     "attach": "exporters.attach",
+    "compare": "evaluation.compare",
     "diff": "diagnosis.diff",
     "evaluate": "evaluation.evaluate",
     "export": "exporters.export",

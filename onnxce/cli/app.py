@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from onnxce.cli import attach, diff, evaluate, export, lower, perplexity, probe, providers, targets, verify
-from onnxce.cli.options import with_option_groups
+from onnxce.cli import attach, compare, diff, evaluate, export, lower, perplexity, probe, providers, targets, verify
+from onnxce.cli.help import add_command
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,13 +21,14 @@ _COMMANDS = {
     "lower": lower,
     "eval": evaluate,
     "perplexity": perplexity,
+    "compare": compare,
     "diff": diff,
     "probe": probe,
     "targets": targets,
     "providers": providers,
 }
 for _name, _module in _COMMANDS.items():
-    app.command(_name)(with_option_groups(_module.run))
+    add_command(app, _name, _module.run)
 
 
 def _show_version(asked: bool) -> None:

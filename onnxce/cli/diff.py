@@ -46,7 +46,7 @@ def run(
             (show_json if json else _show)(result)
         finally:  # The verdict comes first, and neither it nor the report is lost with the other.
             if report is not None:
-                write_report(result, report, str(model))
+                write_report(result, report)
 
     try:
         result = diff(

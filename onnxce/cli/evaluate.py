@@ -1,12 +1,12 @@
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument
 
-from onnxce.cli.options import Model, PadId, RowLossFlags, Shift, text
+from onnxce.cli.options import Model, RowLossFlags
 from onnxce.cli.quick_start import import_onnx_ir
-from onnxce.cli.scoring import ScoringFlags
+from onnxce.cli.reading import LabelledFlags, ReadingFlags
+from onnxce.cli.scoring import Baseline, RowFlags, ScoringFlags
 
 
 def run(
@@ -16,28 +16,15 @@ def run(
         list[Path],
         Argument(help="CSV, JSON Lines, Parquet, .npz or .safetensors files, or folders of images, shards or .npy."),
     ],
-    label: Annotated[str | None, text("The labels' column, if not `label` or `labels`.")] = None,
-    column: Annotated[list[str] | None, text("The text, a pair of texts, or the input's columns, as in a,b.")] = None,
-    tokenizer: Annotated[str | None, text("A tokenizer.json or a hub name (default: beside the model).")] = None,
-    preprocessor: Annotated[
-        Path | None, text("A preprocessor_config.json (default: beside the model).", "FILE")
-    ] = None,
-    classes: Annotated[str | None, text("The classes in the model's order: a,b,c or a file.", "LIST")] = None,
-    label_offset: Annotated[int, text("Add this to every label that is not ignored.", "N")] = 0,
-    upsample: Annotated[bool, Option("--upsample", help="Enlarge segmentation logits to the mask.")] = False,
-    batch_axis: Annotated[
-        int | None, text("The axis along which the examples lie, where that is unclear.", "N")
-    ] = None,
-    shift: Shift = False,
-    pad_id: PadId = None,
-    scoring: ScoringFlags,
+    baseline: Baseline = None,
+    reading: ReadingFlags,
+    labelled: LabelledFlags,
     loss: RowLossFlags,
+    scoring: ScoringFlags,
+    rows: RowFlags,
 ) -> None:
     """Report a model's loss, accuracy, F1 and calibration on labelled data."""
     import_onnx_ir()
     from onnxce.evaluation.evaluate import evaluate
-    from onnxce.loss import Loss
 
-    job = partial(evaluate, data=data, loss=Loss(**loss.given()), label=label, shift=shift, upsample=upsample)
-    job = partial(job, column=column, tokenizer=tokenizer, preprocessor=preprocessor, batch_axis=batch_axis)
-    scoring.run(partial(job, classes=classes, label_offset=label_offset, pad_id=pad_id), model, data)
+    scoring.run(evaluate, [model], baseline, data, {"data": data} | labelled.keywords(reading, loss) | rows.given())

@@ -1,11 +1,8 @@
 """Flags that several commands share. A command takes a whole group as one argument."""
 
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
-from functools import wraps
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from typer import Argument, Option
 
@@ -20,7 +17,6 @@ Output = Annotated[Path, Option("--output", "-o", help="The .onnx file to write.
 Model = Annotated[Path, Argument(help="An .onnx model.")]
 ReportFile = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", metavar="FILE.html")]
 Logits = Annotated[str | None, Option(help="The tensor that holds the class scores.", metavar="NAME")]
-PadId = Annotated[int | None, Option(help="The token that ids are padded with (default: the model's).", metavar="N")]
 Shift = Annotated[bool, Option("--shift", help="Score each position against the next one's label.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Keep the model's last layer apart from the loss.")]
 ForProvider = Annotated[str | None, Option("--provider", help="Use this provider's own target.", metavar="NAME")]
@@ -35,13 +31,16 @@ TargetName = Annotated[str | None, text("A target's name or a profile's path; se
 
 
 class Flags:
+    title: ClassVar[str] = "Options"
+
     def given(self) -> dict[str, Any]:
         """The flags that the user typed."""
-        return {key: value for key, value in vars(self).items() if value is not None}
+        return {key: value for key, value in vars(self).items() if value is not getattr(type(self), key)}
 
 
 @dataclass
 class RowLossFlags(Flags):
+    title = "The loss"
     input_kind: Annotated[str | None, text("logits (default), probs or log_probs.")] = None
     axis: Annotated[int | None, text("The class axis (default -1).", "N")] = None
     soft_label: Annotated[bool | None, text("Labels are distributions, not class numbers.")] = None
@@ -72,6 +71,7 @@ class LossFlags(RowLossFlags):
 
 @dataclass
 class GraphFlags(Flags):
+    title = "The graph"
     label_dtype: Annotated[str | None, text("int32 or int64 (default: int32 for 16-bit inputs).")] = None
     target: TargetName = None
     lowering: Annotated[str | None, text("auto (default), sce, nll or primitive.")] = None
@@ -82,6 +82,7 @@ class GraphFlags(Flags):
 
 @dataclass
 class InputFlags(Flags):
+    title = "The graph"
     shape: Annotated[str | None, text("The input's shape, as in batch,1000.", "LIST")] = None
     dtype: Annotated[str | None, text("float16, bfloat16, float32 (default) or float64.")] = None
     opset: Annotated[int | None, text("11 or later (default: the target's).", "N")] = None
@@ -89,6 +90,7 @@ class InputFlags(Flags):
 
 @dataclass
 class ProviderFlags(Flags):
+    title = "Device"
     provider: Annotated[str | None, text("Where to run (default cpu); see `onnxce providers`.")] = None
     provider_option: Annotated[list[str] | None, text("An option of the provider; repeatable.", "KEY=VALUE")] = None
     provider_library: Annotated[Path | None, text("A vendor's plugin library.", "PATH")] = None
@@ -143,27 +145,3 @@ def target_flag(provider: str | None, target: str | None) -> dict[str, Any]:
     if provider is not None and target is not None:
         raise InputError(f"--provider {provider} and --target {target} both name the target; give one of them")
     return {} if provider is None else {"target": target_for(provider)}
-
-
-def with_option_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each field of a dataclass argument as a flag, and hand the command the dataclass."""
-    groups: dict[str, Any] = {}
-    flat: list[inspect.Parameter] = []
-    for name, parameter in inspect.signature(command).parameters.items():
-        if isinstance(parameter.annotation, type) and is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            flat += inspect.signature(parameter.annotation).parameters.values()
-        else:
-            flat.append(parameter)
-
-    @wraps(command)
-    def run(**flags: Any) -> None:
-        built = {
-            name: group(**{field: flags.pop(field) for field in group.__dataclass_fields__})
-            for name, group in groups.items()
-        }
-        command(**built, **flags)
-
-    run.__signature__ = inspect.Signature([item.replace(kind=item.KEYWORD_ONLY) for item in flat])  # type: ignore[attr-defined]
-    run.__annotations__ = {item.name: item.annotation for item in flat}
-    return run

@@ -1,91 +1,127 @@
-"""What `eval` and `perplexity` share: their flags, the progress bar, and showing the result."""
+"""What `eval`, `perplexity` and `compare` share: their flags, the progress bar, and showing the result."""
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
-from onnxce.cli.options import Json, Logits, NoFuse, ProviderFlags, ReportFile, text
+from onnxce.cli.options import Flags, Json, Logits, NoFuse, ProviderFlags, ReportFile, text
 from onnxce.cli.terminal import say, show_json, show_table
+from onnxce.reports.candidates import candidate_columns, setting_of, verdict_lines
 from onnxce.reports.classes import class_tables, worst_examples
 from onnxce.reports.figures import headline
 
 if TYPE_CHECKING:
+    from onnxce.evaluation.model.model_file import ModelFile
     from onnxce.evaluation.result import Result
 
 _MOST_CLASSES_SHOWN, _WIDEST_MATRIX, _WORST_SHOWN = 20, 12, 5
 
+Baseline = Annotated[Path | None, text("Compare with this model: KL, agreement, change in loss.", "MODEL")]
+
 
 @dataclass
-class ScoringFlags(ProviderFlags):
-    baseline: Annotated[Path | None, text("Compare with this model: KL, agreement, change in loss.", "MODEL")] = None
+class _DeviceFlags(ProviderFlags):
     baseline_provider: Annotated[str | None, text("Run the baseline there; without one, the model itself.")] = None
+    target: Annotated[str | None, text("What the loss is lowered for (default: the provider's).")] = None
+    threads: Annotated[int | None, text("CPU threads for each session (default: every core).", "N")] = None
+
+
+@dataclass
+class _ModelFlags(Flags):
+    title = "Running the model"
     batch_size: Annotated[int | None, text("Examples in a batch (default: to suit the data).", "N")] = None
-    top_k: Annotated[int, text("The k of top-k accuracy (default 5).", "N")] = 5
     logits: Logits = None
     baseline_logits: Annotated[str | None, text("The same in the baseline, if its name differs.")] = None
-    target: Annotated[str | None, text("What the loss is lowered for (default: the provider's).")] = None
     no_fuse: NoFuse = False
     no_check: Annotated[bool, Option("--no-check", help="Skip the trials of the model and device.")] = False
-    strict: Annotated[bool, Option("--strict", help="Exit with 1 if there is a warning.")] = False
-    save_rows: Annotated[Path | None, text("Write each row's loss.", "FILE.npy")] = None
-    save_predictions: Annotated[Path | None, text("Write each row's label, prediction and loss.", "FILE.parquet")] = (
-        None
-    )
+
+
+@dataclass
+class _LongRunFlags(Flags):
+    title = "Long runs"
     workers: Annotated[int | None, text("Local processes; devices go as --provider cuda:0,cuda:1.", "N")] = None
-    threads: Annotated[int | None, text("CPU threads for each session (default: every core).", "N")] = None
     scheduler: Annotated[str | None, text("Use this Dask cluster.", "ADDRESS")] = None
     checkpoint: Annotated[Path | None, text("Record progress here, and continue from it.", "FILE")] = None
-    report: ReportFile = None
+
+
+@dataclass
+class RowFlags(Flags):
+    title = "Results"
+    save_rows: Annotated[Path | None, text("Write each row's loss.", "FILE.npy")] = None
+    save_predictions: Annotated[Path | None, text("Write each label, prediction and loss.", "FILE.parquet")] = None
+
+
+@dataclass
+class _ResultFlags(Flags):
+    title = "Results"
     json: Json = False
+    report: ReportFile = None
+    strict: Annotated[bool, Option("--strict", help="Exit with 1 if there is a warning.")] = False
+    top_k: Annotated[int, text("The k of top-k accuracy (default 5).", "N")] = 5
 
-    def run(self, job: Callable[..., "Result"], model: Path, inputs: Sequence[Path | None]) -> None:
-        """Call `job` with the model and the options that these flags stand for, and show what it returns."""
+
+@dataclass
+class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
+    def run(
+        self,
+        job: Callable[..., "Result"],
+        models: Sequence[Path],
+        baseline: Path | None,
+        data: Sequence[Path],
+        options: dict[str, Any],
+    ) -> None:
+        """Call `job` with the opened models and the options that the flags stand for, and show what it returns."""
         from onnxce.errors import blaming
-        from onnxce.evaluation.data.readers import files_of
-        from onnxce.evaluation.model.model_file import ModelFile
+        from onnxce.evaluation.model.model_file import BASELINE, ModelFile
         from onnxce.evaluation.result import UnsavedError
-        from onnxce.files import check_outputs
 
-        opened = ModelFile(model)
-        with blaming("the baseline"):
-            baseline = ModelFile(self.baseline) if self.baseline else None
+        opened = list(map(ModelFile, models))
+        with blaming(BASELINE):
+            options["baseline"] = ModelFile(baseline) if baseline else None
         if self.report is not None:
-            from onnxce.reports.pages import check_report
-
-            models = [file for each in (opened, baseline) if each for file in each.snapshot.files]
-            check_report(self.report, [*models, *(file for each in inputs for file in files_of(each)), self.target])
-            check_outputs([self.report, self.save_rows, self.save_predictions, self.checkpoint], [])
+            self._check_report(self.report, [*opened, *filter(None, [options["baseline"]])], data, options)
         providers = [replace(self.choose(name), threads=self.threads) for name in (self.provider or "cpu").split(",")]
-        same = ("batch_size", "top_k", "logits", "baseline_logits", "target", "save_rows", "workers", "scheduler")
-        options = {key: getattr(self, key) for key in (*same, "checkpoint", "save_predictions")}
+        same = ("batch_size", "top_k", "logits", "baseline_logits", "target", "workers", "scheduler", "checkpoint")
+        options |= {key: getattr(self, key) for key in same}
         options |= {"provider": providers, "fuse": not self.no_fuse, "check": not self.no_check}
         if self.baseline_provider is not None:
             options["baseline_provider"] = replace(self.other(self.baseline_provider), threads=self.threads)
         try:
             with _progress_bar() as progress:
-                result = job(opened, baseline=baseline, progress=progress, **options)
+                result = job(*opened, progress=progress, **options)
         except UnsavedError as error:
             if error.result is not None:
-                self._deliver(error.result, model)
+                self._deliver(error.result)
             raise
-        self._deliver(result, model)
-        if self.strict and result["warnings"]:
+        self._deliver(result)
+        if not result or (self.strict and result["warnings"]):
             raise Exit(1)
 
-    def _deliver(self, result: "Result", model: Path) -> None:
+    def _check_report(
+        self, report: Path, models: "list[ModelFile]", data: Sequence[Path], options: dict[str, Any]
+    ) -> None:
+        from onnxce.evaluation.data.readers import files_of
+        from onnxce.files import check_outputs
+        from onnxce.reports.pages import check_report
+
+        inputs = [*(model.snapshot.files for model in models), *map(files_of, data)]
+        check_report(report, [*(file for each in inputs for file in each), self.target, options.get("tokenizer")])
+        check_outputs([report, options.get("save_rows"), options.get("save_predictions"), self.checkpoint], [])
+
+    def _deliver(self, result: "Result") -> None:
         """The figures come first, and neither they nor the report are lost with the other."""
         try:
-            (show_json if self.json else _show)(result)
+            (show_json if self.json else _show_candidates if "candidates" in result else _show)(result)
         finally:
             if self.report is not None:
                 from onnxce.reports.pages import write_report
 
-                write_report(result, self.report, str(model))
+                write_report(result, self.report)
 
 
 @contextmanager
@@ -111,3 +147,11 @@ def _show(result: "Result") -> None:
             say(table.note)
         if table.rows:
             show_table(table.headings, table.rows)
+
+
+def _show_candidates(result: "Result") -> None:
+    show_table(*candidate_columns(result))
+    say()
+    show_table(None, setting_of(result))
+    say()
+    say("\n".join(verdict_lines(result)))

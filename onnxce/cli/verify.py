@@ -94,7 +94,7 @@ def run(
             _show_report(result)
     finally:  # The verdict comes first, and neither it nor the report is lost with the other.
         if report is not None:
-            write_verification(trials, report, str(subject or "a loss graph"))
+            write_verification(trials, report, str(subject or "a loss graph"), data)
     raise typer.Exit(0 if passed else 1)
 
 

@@ -11,19 +11,14 @@ from onnxce.diagnosis.dissection import Dissection
 from onnxce.diagnosis.first_batch import Reading, first_inputs
 from onnxce.diagnosis.reproducer import check_reproducer, write_reproducer
 from onnxce.errors import InputError, OnnxceNote, blaming, brief, collecting_warnings, warn
-from onnxce.evaluation.result import Result, UnsavedError
+from onnxce.evaluation.data.batches import name_of
+from onnxce.evaluation.result import Result, UnsavedError, Verdict
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.runtime.engine import runtime_version
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
-
-
-class Difference(Result):
-    """What `diff` returns. True when the model agrees with its reference."""
-
-    def __bool__(self) -> bool:
-        return bool(self["agrees"])
+from onnxce.runtime.versions import versions
 
 
 def diff(
@@ -40,7 +35,7 @@ def diff(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     column: str | None = None,
-) -> Difference:
+) -> Result:
     """Compare one batch, tensor by tensor. docs/diagnosis.md explains the result.
 
     Args:
@@ -84,9 +79,12 @@ def diff(
         "device": backends[0].device,
         "baseline_provider": backends[1].full_name,
     }
-    result = Difference(agrees=first is None, first=first, output=departure.output.name, output_error=departure.error)
+    result = Verdict(agrees=first is None, first=first, output=departure.output.name, output_error=departure.error)
     result.update(where, kl=departure.kl, simulated=backends[0].simulated, placement=comparison.placement)
     result.update(has_baseline=baseline is not None, batch_size=examples, row=row, reproducer=None)
+    given = {"model": model, "baseline_model": model if baseline is None else baseline}
+    result.update({key: str(each) if isinstance(each, str | os.PathLike) else None for key, each in given.items()})
+    result.update(data=[name_of(source)], versions=versions([device.name, reference.name]))
     result.update(warnings=warned, tensors=tensors)
     if reproducer is not None and suspect is None:
         warnings.warn(f"no nodes are found at fault, so {reproducer} is not written", OnnxceNote, stacklevel=2)

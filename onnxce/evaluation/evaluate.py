@@ -15,14 +15,12 @@ from onnxce.evaluation.data.readers import sources_of
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tables import TableFormat
 from onnxce.evaluation.model.feeding import data_inputs
-from onnxce.evaluation.model.model_file import ModelFile
-from onnxce.evaluation.options import Options, Setup
+from onnxce.evaluation.options import Evaluated, Options, Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.run import run
 from onnxce.evaluation.tasks.classification import Classification, StreamedClassification
 from onnxce.evaluation.tasks.naming import classes_of, label_count
 from onnxce.files import PathLike
-from onnxce.graph.model_files import ModelLike
 from onnxce.loss import Loss, flag, require_loss
 
 Data = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Mapping[str, Any] | Sequence[Any]]
@@ -31,7 +29,7 @@ _MOST_OFFSET = 2**31
 
 
 def evaluate(
-    model: ModelLike | ModelFile,
+    model: Evaluated,
     data: Data,
     loss: Loss | None = None,
     *,
@@ -76,7 +74,7 @@ def evaluate(
     with collecting_warnings(setup.warnings):
         named = classes_of(setup, classes)
     are_of_labels = not loss.binary or (named and len(named.names) == 2 and not label_count(setup))
-    side = SideFiles(setup.model.notes, tokenizer, preprocessor, pad_id)
+    side = SideFiles(setup.notes, tokenizer, preprocessor, pad_id)
     format = TableFormat(
         tuple(data_inputs(each.inputs) for each in setup.models),
         side,

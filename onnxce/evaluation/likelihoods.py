@@ -83,7 +83,7 @@ class Likelihoods:
         self._lanes = partial(Lanes, provider, _MOST_LANES)
         self._trying = Trying(
             lambda batch: self._scorer.score(batch),
-            {"the model": model},
+            setup.named,
             setup.is_on_cpu,
             self._batch_size if setup.is_static else None,
             IGNORED,

@@ -1,12 +1,15 @@
-"""The options that `evaluate` and `perplexity` share, and the models that they name."""
+"""The options that `evaluate`, `perplexity` and `compare` share, and the models that they name."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from onnxce.errors import InputError, blaming, collecting_warnings, whole_number
+from onnxce.errors import InputError, collecting_warnings, whole_number
 from onnxce.evaluation.model.feeding import data_inputs
-from onnxce.evaluation.model.model_file import Model, ModelFile
+from onnxce.evaluation.model.model_file import BASELINE, MODEL, Model, ModelFile, blaming_model
+from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.evaluation.model.scoring_graph import Scoring
+from onnxce.evaluation.result import Result
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
 from onnxce.loss import Loss
@@ -96,13 +99,26 @@ class Options:
         return self.scheduler is not None or self.processes > 1
 
 
+class Candidates(NamedTuple):
+    """Several models in place of one. `judge` makes one result of theirs and the baseline's, and the warnings."""
+
+    models: Mapping[str, ModelLike | ModelFile]
+    judge: Callable[[dict[str, Result], list[str]], Result]
+
+
+Evaluated = ModelLike | ModelFile | Candidates
+
+
 class Setup:
-    """The options, with the target loaded and the models read."""
+    """The options, with the target loaded and the models read. `named` has those by what messages call them.
+
+    `model` is the one whose files and layout say how data is read: among candidates, their baseline.
+    """
 
     def __init__(
         self,
         options: Options,
-        model: ModelLike | ModelFile,
+        model: Evaluated,
         loss: Loss,
         shift: bool,
         upsample: bool = False,
@@ -113,21 +129,38 @@ class Setup:
         target = provider.target if options.target is None else load_target(options.target)
         self.scoring = Scoring(loss, target, provider.profile(target), options.fuse, options.check, upsample)
         other = None if other is None else as_provider(other)
-        self.baseline_provider = None if other is None or (other,) == options.providers else other
+        self.baseline_provider = elsewhere = None if other is None or (other,) == options.providers else other
+        self.providers = [provider, *filter(None, [elsewhere])]
         self.logits = options.logits, options.baseline_logits or options.logits
+        self.candidates = model if isinstance(model, Candidates) else None
+        judged = model.models if isinstance(model, Candidates) else {MODEL: model}
+        self.named: dict[str, Model] = {}
         with collecting_warnings([]) as self.warnings:
-            self.model = Model(model, self.logits[0], loss, shift, batch_axis)
-            self.baseline = None if other is None else self.model
-            if options.baseline is not None:
-                with blaming("the baseline"):
-                    self.baseline = Model(options.baseline, self.logits[1], loss, shift, batch_axis, is_baseline=True)
-        self.models = [each for each in (self.model, self.baseline) if each is not None]
-        self.is_on_cpu = provider.is_cpu and (other is None or other.is_cpu)
-        elsewhere = self.baseline_provider
+            for whose, source in {
+                **judged,
+                **({} if options.baseline is None else {BASELINE: options.baseline}),
+            }.items():
+                with blaming_model(whose):
+                    self.named[whose] = Model(source, self.logits[whose == BASELINE], loss, shift, batch_axis, whose)
+        if other is not None and BASELINE not in self.named:
+            self.named[BASELINE] = self.named[MODEL]
+        self.baseline, self.model = self.named.get(BASELINE), self.named[BASELINE if self.candidates else MODEL]
+        self.models = list(dict.fromkeys([self.model, *self.named.values()]))
+        self.reported = list(self.named) if self.candidates else [MODEL]
+        self.is_on_cpu = all(each.is_cpu for each in self.providers)
         # The CPU cannot run a precompiled model, so its original there is the only check that there can be.
-        self.is_checked_by_baseline = self.model.is_precompiled and elsewhere is not None and elsewhere.is_cpu
+        are_precompiled = all(self.named[whose].is_precompiled for whose in judged)
+        self.is_checked_by_baseline = are_precompiled and elsewhere is not None and elsewhere.is_cpu
         self.wants_trial = options.check and not (self.is_on_cpu or self.is_checked_by_baseline)
         self.is_static = self.scoring.is_static or (elsewhere is not None and self.scoring.on(elsewhere).is_static)
+
+    def is_paired(self, whose: str) -> bool:
+        return self.baseline is not None and whose != BASELINE
+
+    @property
+    def notes(self) -> ModelNotes:
+        """A candidate's files serve where the baseline has none."""
+        return self.model.notes.joined(each.notes for each in self.models[1:] if self.candidates)
 
     def ignore(self, label: int) -> None:
         """Have the loss ignore this label, in place of the data's own."""

@@ -17,13 +17,11 @@ from onnxce.evaluation.data.sequences import ROLES, roles_of
 from onnxce.evaluation.data.side_files import MAX_TOKEN_ID, SideFiles
 from onnxce.evaluation.data.windows import IGNORED, WindowFormat, WindowInputs
 from onnxce.evaluation.model.feeding import data_inputs, fixed_size
-from onnxce.evaluation.model.model_file import ModelFile
-from onnxce.evaluation.options import Options, Setup
+from onnxce.evaluation.options import Evaluated, Options, Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.run import run
 from onnxce.evaluation.tasks.language_modelling import LanguageModelling
 from onnxce.files import PathLike
-from onnxce.graph.model_files import ModelLike
 from onnxce.graph.signature import TensorSpec
 from onnxce.loss import Loss, flag
 from onnxce.npy_files import StoredArray
@@ -36,7 +34,7 @@ Specs = Sequence[Mapping[str, TensorSpec]]
 
 
 def perplexity(
-    model: ModelLike | ModelFile,
+    model: Evaluated,
     data: Data,
     *,
     tokenizer: PathLike | None = None,
@@ -70,7 +68,7 @@ def perplexity(
     setup = Setup(chosen, model, Loss(ignore_index=IGNORED), shift=True)
     if column is not None and not any(map(has_columns, sources)):
         raise InputError(f"column {column!r} was given, but no file is a table")
-    side = SideFiles(setup.model.notes, tokenizer, pad_id=pad_id)
+    side = SideFiles(setup.notes, tokenizer, pad_id=pad_id)
     is_bos_sought = isinstance(bos, bool) and (flag("bos_each_window", bos_each_window) or bos)
     uses_tokenizer = tokenizer is not None or (is_bos_sought and side.tokenizer_if_any is not None)
     first = side.bos_id if is_bos_sought else None if bos is False else whole_number("bos", bos, 0, MAX_TOKEN_ID)

@@ -15,6 +15,13 @@ class Result(dict[str, Any]):
             raise AttributeError(f"this result has no {name!r}; it has {', '.join(self)}") from None
 
 
+class Verdict(Result):
+    """What `compare` and `diff` return: true when the verdict is good."""
+
+    def __bool__(self) -> bool:
+        return bool(self["passed" if "passed" in self else "agrees"])
+
+
 class UnsavedError(InputError):
     """The evaluation finished, with this `result`, but one of its files could not be written."""
 

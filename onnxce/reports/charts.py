@@ -19,14 +19,14 @@ _LEAST_ERROR, _GREATEST_ERROR = 1e-8, 100
 
 def errors_by_family(reports: Mapping[str, Report]) -> str:
     families = list(dict.fromkeys(check.family for report in reports.values() for check in report.checks))
-    axes = _axes("worst error ÷ tolerance (clipped at both ends)", "", height=1.2 + 0.24 * len(families))
+    axes = _axes("worst error ÷ tolerance (clipped)", "", height=1.4 + 0.24 * len(families))
     for (lowering, report), marker in zip(reports.items(), "os^", strict=False):
         ratios = [max((check.ratio for check in report.checks if check.family == name), default=0) for name in families]
         axes.plot(np.clip(ratios, _LEAST_RATIO, _GREATEST_RATIO), families, marker, label=lowering, alpha=0.75)
     axes.axvspan(1, 3 * _GREATEST_RATIO, color=_RED, alpha=0.08, label="beyond tolerance")
     axes.set(xscale="log", xlim=(_LEAST_RATIO / 3, 3 * _GREATEST_RATIO))
     axes.invert_yaxis()
-    axes.figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    axes.figure.legend(loc="outside upper center", ncols=2, frameon=False)
     return _image(axes)
 
 
@@ -56,8 +56,29 @@ def kl_distribution(bins: Records) -> str:
     return _image(axes)
 
 
+def quality_against_size(result: Mapping[str, Any], figure: str) -> str:
+    """`figure` is the loss or the accuracy. A candidate for which it is not finite has no point."""
+    scale, change = (1, "change in loss") if figure == "loss" else (100, "change in accuracy, points")
+    axes, own = _axes("file size, MB", change), result["baseline"]
+    axes.axhline(0, color=_GREY, linestyle="--", linewidth=1)
+    axes.plot(own["model_bytes"] / 1e6, 0, "s", color=_GREY)
+    axes.annotate("baseline", (own["model_bytes"] / 1e6, 0), (0, 6), textcoords="offset points", ha="center")
+    for place, each in enumerate(result["candidates"], 1):
+        point, ends = (each["model_bytes"] / 1e6, each[f"{figure}_change"] * scale), each[f"{figure}_change_interval"]
+        if np.isfinite(point[1]):
+            colour, reach = _BLUE if each["passed"] else _RED, ends and (ends[1] - ends[0]) / 2 * scale
+            axes.errorbar(*point, reach, fmt="o" if each["passed"] else "X", color=colour, capsize=3)
+            axes.annotate(str(place), point, (7, 0), textcoords="offset points", va="center", color=colour)
+    if (limit := result["limits"].get("max_loss_increase" if figure == "loss" else "max_accuracy_drop")) is not None:
+        axes.axhline(limit if figure == "loss" else -limit * scale, color=_RED, linestyle=":", label="limit")
+        axes.legend(frameon=False)
+    axes.margins(0.15)
+    axes.set_xlim(left=0)
+    return _image(axes)
+
+
 def error_along_graph(tensors: Records, blamed: int | None) -> str:
-    axes = _axes("tensor, in the graph's order", "relative error (clipped at both ends)")
+    axes = _axes("tensor, in the graph's order", "relative error (clipped)")
     for key, style, colour in (("error", "-", _BLUE), ("own_error", ".", _GREY)):
         errors = np.array([np.nan if each[key] is None else each[key] for each in tensors])
         axes.plot(np.clip(errors, _LEAST_ERROR, _GREATEST_ERROR), style, color=colour, label=key.replace("_", " "))
@@ -70,7 +91,7 @@ def error_along_graph(tensors: Records, blamed: int | None) -> str:
 
 
 def _axes(across: str, up: str, height: float = 3.2) -> Any:
-    figure = import_extra("matplotlib.figure", "report").Figure((7.5, height), layout="constrained")
+    figure = import_extra("matplotlib.figure", "report").Figure((4.8, height), layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel=across, ylabel=up, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)

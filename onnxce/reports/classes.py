@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from onnxce.reports.figures import Figures, Row, number, percent
 
-_LONGEST_NAME, _LONGEST_TEXT = 40, 100
+_LONGEST_NAME, _LONGEST_TEXT = 40, 200
 _LARGEST_CELLS = 10
 
 
@@ -18,7 +18,7 @@ class Table(NamedTuple):
 
 def name_in(record: Mapping[str, Any], key: str) -> str:
     """Of the class whose number is at this key."""
-    return _cut(record.get("name" if key == "class" else f"{key}_name", record[key]), _LONGEST_NAME)
+    return shortened(record.get("name" if key == "class" else f"{key}_name", record[key]), _LONGEST_NAME)
 
 
 def place_in(record: Mapping[str, Any]) -> str:
@@ -27,7 +27,7 @@ def place_in(record: Mapping[str, Any]) -> str:
     return ", ".join(map(str, [record["row"], *position]))
 
 
-def _cut(text: object, most: int) -> str:
+def shortened(text: object, most: int = _LONGEST_TEXT) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= most else f"{line[: most - 3]}..."
 
@@ -62,7 +62,7 @@ def _labels(labels: Sequence[Mapping[str, Any]], most: int) -> Table:
     shown = sorted(labels, key=lambda entry: -entry["count"])[:most] if note else labels
     shares = ("recall", "precision", "f1")
     rows = [
-        (_cut(each["name"], _LONGEST_NAME), number(each["count"]), *(percent(each[k]) for k in shares))
+        (shortened(each["name"], _LONGEST_NAME), number(each["count"]), *(percent(each[k]) for k in shares))
         for each in shown
     ]
     return Table("Labels", note, ("label", "yes", "recall", "precision", "F1"), rows)
@@ -74,7 +74,7 @@ def _confusion(result: Figures, widest: int) -> Table:
         why = "the checkpoint was begun without it, or it has too many cells"
         return Table(title, f"there is no confusion matrix: {why}", (), ())
     if cells and isinstance(cells[0], list):
-        names = [_cut(name, _LONGEST_NAME) for name in result.get("classes") or range(len(cells))]
+        names = [shortened(name, _LONGEST_NAME) for name in result.get("classes") or range(len(cells))]
         if len(cells) <= widest:
             rows = [(name, *map(number, row)) for name, row in zip(names, cells, strict=True)]
             return Table(title, "", ("label \\ predicted", *names), rows)
@@ -87,7 +87,7 @@ def _confusion(result: Figures, widest: int) -> Table:
 
 
 def example_in(record: Mapping[str, Any]) -> str:
-    return str(record["image"]) if "image" in record else _cut(record.get("text", ""), _LONGEST_TEXT)
+    return str(record["image"]) if "image" in record else shortened(record.get("text", ""))
 
 
 def worst_examples(result: Figures, most: int) -> Iterator[Table]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from onnxce.reports.figures import Figures, Row, describe_placement, number
+from onnxce.reports.figures import Figures, Row, describe_placement, first_of, number
 
 TENSOR_HEADINGS = ("#", "node", "operator", "tensor", "error", "own error", "status")
 _MOST_NODES_NAMED = 8
@@ -45,13 +45,8 @@ def findings(result: Figures) -> list[Row]:
     if first is not None:
         rows += [("loses most" if result["has_baseline"] else "first", _node(first)), ("cause", first["cause"])]
         if nodes := first.get("nodes"):
-            more = f" and {len(nodes) - _MOST_NODES_NAMED:,} more" * (len(nodes) > _MOST_NODES_NAMED)
-            rows.append(
-                (
-                    "made by" if result["has_baseline"] else "cut out as",
-                    ", ".join(map(_node, nodes[:_MOST_NODES_NAMED])) + more,
-                )
-            )
+            named = first_of(list(map(_node, nodes)), _MOST_NODES_NAMED)
+            rows.append(("made by" if result["has_baseline"] else "cut out as", named))
     if result["reproducer"] is not None:
         rows.append(("reproducer", result["reproducer"]))
     return [

@@ -1,7 +1,7 @@
 """Results as rows of text, the same in the terminal and on a page."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,6 +23,23 @@ def number(value: float | None, digits: int = 6) -> str:
 
 def percent(share: float | None) -> str:
     return "-" if share is None else f"{share:.2%}"
+
+
+def points(change: float) -> str:
+    return f"{change * 100:+.2f}"
+
+
+def interval(ends: Sequence[float] | None, written: Callable[[float], str] = "{:+.3g}".format) -> str:
+    return "-" if ends is None else " to ".join(map(written, ends))
+
+
+def file_size(size: int) -> str:
+    power = min(max((len(str(size)) - 1) // 3, 1), 3)
+    return f"{size / 1000**power:.4g} {' kMG'[power]}B"
+
+
+def first_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
 
 
 def describe_placement(placement: Mapping[str, int], simulated: bool) -> str:
@@ -61,8 +78,9 @@ def trial_rows(trials: "Sequence[Trial]") -> list[Row]:
 
 
 def _loss(result: Figures) -> str:
-    error = result.get("loss_standard_error")
-    return number(result["loss"]) + ("" if error is None else f" (standard error {number(error, 2)})")
+    if (error := result.get("loss_standard_error_by_unit")) is None:
+        return number(result["loss"])
+    return f"{number(result['loss'])} (standard error {number(error, 2)}, over {result['units']:,} {result['unit']}s)"
 
 
 def _count(result: Figures) -> str:
@@ -82,7 +100,15 @@ def _kl(result: Figures) -> str:
 
 
 def _change(result: Figures, figure: str) -> str:
-    return f"{result[f'{figure}_change']:+.6g} from {number(result[f'baseline_{figure}'])}"
+    ends = result.get(f"{figure}_change_interval")
+    change = f"{result[f'{figure}_change']:+.6g} from {number(result[f'baseline_{figure}'])}"
+    return change + f" (95% interval {interval(ends)})" * bool(ends)
+
+
+def _accuracy_change(result: Figures) -> str:
+    ends = result["accuracy_change_interval"]
+    change = f"{points(result['accuracy_change'])} points" + f" (95% interval {interval(ends, points)})" * bool(ends)
+    return f"{change}; {result['turned_right']:,} turned right, {result['turned_wrong']:,} wrong"
 
 
 def _throughput(result: Figures) -> str:
@@ -91,7 +117,7 @@ def _throughput(result: Figures) -> str:
     return f"{speed} over {result['seconds']:.1f} s{resumed}"
 
 
-def _device(result: Figures, whose: str = "") -> str:
+def describe_device(result: Figures, whose: str = "") -> str:
     device, kl = result[f"{whose}device"], result.get(f"{whose}device_kl")
     if result[f"{whose}provider"] == "CPUExecutionProvider":
         return str(device)
@@ -102,7 +128,8 @@ def _device(result: Figures, whose: str = "") -> str:
 
 
 # For each key that a result may have: the name of its line, and the line's text.
-_HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
+_Line = tuple[str, Callable[[Figures], str]]
+FIGURES: dict[str, _Line] = {
     "perplexity": ("perplexity", lambda result: number(result["perplexity"])),
     "word_perplexity": ("word perplexity", lambda result: number(result["word_perplexity"])),
     "bits_per_byte": ("bits per byte", lambda result: number(result["bits_per_byte"])),
@@ -121,20 +148,23 @@ _HEADLINE: dict[str, tuple[str, Callable[[Figures], str]]] = {
     "kl": ("kl", _kl),
     "top1_agreement": ("top-1 agreement", lambda result: percent(result["top1_agreement"])),
     "loss_change": ("loss change", lambda result: _change(result, "loss")),
+    "accuracy_change": ("accuracy change", _accuracy_change),
     "perplexity_change": ("perplexity change", lambda result: _change(result, "perplexity")),
+}
+CONDITIONS: dict[str, _Line] = {
     "batch_size": ("batch size", lambda result: number(result["batch_size"])),
     "rows_per_second": ("throughput", _throughput),
     "placement": ("nodes", lambda result: describe_placement(result["placement"], result["simulated"])),
     "loss_placement": ("loss ran", lambda result: f"apart, {describe_placement(result['loss_placement'], False)}"),
-    "device": ("device", _device),
-    "baseline_device": ("baseline's device", lambda result: _device(result, "baseline_")),
+    "device": ("device", describe_device),
+    "baseline_device": ("baseline's device", lambda result: describe_device(result, "baseline_")),
     "head": ("head", lambda result: result["head"]),
 }
 
 
-def headline(result: Figures) -> list[Row]:
+def headline(result: Figures, keys: Iterable[str] = (*FIGURES, *CONDITIONS)) -> list[Row]:
     """An evaluation's main figures, as pairs of name and value."""
     is_certain = result.get("class_count", math.inf) <= result.get("top_k", 0)  # Every class is among the top k.
     hidden = "top_k_accuracy" if is_certain else None
-    lines = (line for key, line in _HEADLINE.items() if result.get(key) is not None and key != hidden)
+    lines = ((FIGURES | CONDITIONS)[key] for key in keys if result.get(key) is not None and key != hidden)
     return [(name.format_map(result), text(result)) for name, text in lines]

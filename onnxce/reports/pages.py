@@ -1,33 +1,28 @@
-"""One self-contained HTML page for a verification, an evaluation or a diff. Its size does not grow with the data."""
+"""One self-contained HTML page for each kind of result. Its size does not grow with the data."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from onnxce.errors import InputError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
-from onnxce.reports import charts, differences, figures
-from onnxce.reports.classes import class_tables, example_in, name_in, place_in
-from onnxce.reports.figures import Row, number, percent
+from onnxce.reports import candidates, charts, differences, figures, sections
+from onnxce.reports.figures import Figures, Row, first_of
+from onnxce.reports.sections import Section
+from onnxce.runtime.versions import versions
 from onnxce.verification.lowerings import Trial, all_right, reports_of
 from onnxce.verification.report import Report
 
-_MOST_CLASSES, _WIDEST_MATRIX = 100, 20
-_MOST_PASSAGES = 10
-_MOST_TENSORS = 5000
-_LONGEST_TOKEN = 200
+_MOST_TENSORS, _MOST_FILES, _DISAGREEMENTS_A_CANDIDATE = 5000, 200, 5
 
 
-@dataclass(frozen=True)
-class _Section:
+class _Page(NamedTuple):
     title: str
-    note: str = ""
-    chart: str = ""
-    headings: Sequence[str] = ()
-    rows: Sequence[Row] = ()
-    passages: Sequence[Mapping[str, Any]] = ()
+    subject: str
+    verdict: Sequence[str]
+    warnings: Sequence[str]
+    sections: Sequence[Section]
 
 
 def check_report(path: PathLike, inputs: Sequence[PathLike | None]) -> None:
@@ -38,125 +33,113 @@ def check_report(path: PathLike, inputs: Sequence[PathLike | None]) -> None:
         import_extra(module, "report")
 
 
-def write_report(result: Report | Mapping[str, Any], path: PathLike, subject: str = "") -> None:
-    """Write what `verify`, `evaluate`, `perplexity` or `diff` returned as an HTML page about `subject`."""
+def write_report(result: Report | Figures, path: PathLike, subject: str = "") -> None:
+    """Write what `verify`, `evaluate`, `perplexity`, `compare` or `diff` returned as an HTML page about `subject`."""
     check_report(path, [])
     if isinstance(result, Report):
         write_verification([Trial.of(result)], path, subject)
         return
-    if "tensors" in result:
-        _write(path, f"Diff {'passed' if result['agrees'] else 'FAILED'}", subject, _difference(result))
-        return
-    sections = [*_warnings(result), _Section("Figures", rows=figures.headline(result))]
-    shown = [key for key in _SECTIONS if key in result and _BETTER_SHOWN_BY.get(key) not in result]
-    sections += [_SECTIONS[key](result[key]) for key in shown if key == "reliability"]
-    for title, note, headings, rows in class_tables(result, _MOST_CLASSES, _WIDEST_MATRIX):
-        sections.append(_Section(title, note and f"{note[0].upper()}{note[1:]}.", "", headings, rows))
-    sections += [_SECTIONS[key](result[key]) for key in shown if key != "reliability"]
-    _write(path, "Perplexity" if "perplexity" in result else "Evaluation", subject, sections)
+    page = (_comparison if "candidates" in result else _difference if "tensors" in result else _evaluation)(result)
+    _write(path, page._replace(subject=subject or page.subject))
 
 
-def write_verification(trials: Sequence[Trial], path: PathLike, subject: str) -> None:
+def write_verification(trials: Sequence[Trial], path: PathLike, subject: str, data: PathLike | None = None) -> None:
     reports = reports_of(trials)
-    sections = [_Section("Lowerings", headings=figures.TRIAL_HEADINGS, rows=figures.trial_rows(trials))]
-    if reports:
-        note = f"Held to the {next(iter(reports.values())).tolerance_note}."
-        sections.append(_Section("Error against tolerance", note, charts.errors_by_family(reports)))
+    parts = [Section("Lowerings", headings=figures.TRIAL_HEADINGS, rows=figures.trial_rows(trials))]
+    for first in list(reports.values())[:1]:
+        facts: list[Row] = [("graph", f"{first.dtype}, for target {first.target}" if first.target else first.dtype)]
+        facts += [("data", "seeded hard inputs" + f", and {data}" * bool(data)), ("provider", first.provider)]
+        facts += [("device", first.device or "-"), ("versions", _listed(versions([first.provider])))]
+        note = f"Held to the {first.tolerance_note}."
+        parts += [
+            Section("What ran", rows=facts),
+            Section("Error against tolerance", note, [charts.errors_by_family(reports)]),
+        ]
     for lowering, report in reports.items():
-        sections.append(_Section(lowering, report.verdict, "", figures.CHECK_HEADINGS, figures.check_rows(report)))
-    _write(path, f"Verification {'passed' if all_right(trials) else 'FAILED'}", subject, sections)
+        parts.append(Section(lowering, headings=figures.CHECK_HEADINGS, rows=figures.check_rows(report)))
+    verdict = [report.verdict + f", with lowering {name}" * (len(trials) > 1) for name, report in reports.items()]
+    advice = list(dict.fromkeys(filter(None, (report.advice for report in reports.values()))))
+    _write(path, _Page(f"Verification {_outcome(all_right(trials))}", subject, verdict, advice, parts))
 
 
-def _difference(result: Mapping[str, Any]) -> list[_Section]:
+def _evaluation(result: Figures) -> _Page:
+    summary = figures.headline(result, ("perplexity", "loss", "accuracy"))
+    verdict = ["; ".join(" ".join(row) for row in summary)]
+    if result.get("accuracy_change") is not None:
+        verdict.append(f"Against {result['baseline_model'] or 'the baseline'}, {candidates.changes(result)}")
+    figures_shown = figures.headline(result, figures.FIGURES)
+    parts = [Section("Figures", rows=figures_shown), _what_ran(result, figures.headline(result, figures.CONDITIONS))]
+    title = "Perplexity" if "perplexity" in result else "Evaluation"
+    return _Page(title, _subject(result), verdict, result.get("warnings", ()), [*parts, *sections.details(result)])
+
+
+def _comparison(result: Figures) -> _Page:
+    baseline, (headings, rows) = result["baseline"], candidates.candidate_columns(result)
+    note = "Each candidate by its number, with the 95% interval of its change from the baseline."
+    facts = [row for row in candidates.setting_of(result) if row[0] != "data"]
+    parts = [
+        Section("Candidates", headings=headings, rows=rows),
+        Section(
+            "Quality against size", note, [charts.quality_against_size(result, each) for each in ("loss", "accuracy")]
+        ),
+        Section("What ran", rows=[*facts, ("provider", _providers(result)), *_data_and_versions(baseline)]),
+    ]
+    for each in result["candidates"]:
+        parts += sections.disagreements(f"Where {each['model']} disagrees most", each, _DISAGREEMENTS_A_CANDIDATE)
+        confusions = (part for part in sections.classes(each) if part.title == "Confusion")
+        parts += [replace(part, title=f"Confusion of {each['model']}") for part in confusions]
+    title = f"Comparison {_outcome(result['passed'])}" if result["limits"] else "Comparison"
+    subject = f"against {baseline['model'] or 'a model in memory'}, on {first_of(baseline['data'])}"
+    return _Page(title, subject, list(candidates.verdict_lines(result)), result["warnings"], parts)
+
+
+def _providers(result: Figures) -> str:
+    theirs, ours = result["baseline"]["provider"], result["candidates"][0]["provider"]
+    return str(ours if ours == theirs else f"{ours}, and {theirs} for the baseline")
+
+
+def _difference(result: Figures) -> _Page:
     tensors, first = result["tensors"], result["first"] or {}
     blamed = next((place for place, each in enumerate(tensors) if each["tensor"] == first.get("tensor")), None)
     meaning = "A tensor's own error leaves out what it inherits from earlier ones."
     note = f"The {_MOST_TENSORS:,} of highest own error, of {len(tensors):,}." * (len(tensors) > _MOST_TENSORS)
     rows = differences.tensor_rows(differences.lossiest(tensors, _MOST_TENSORS))
-    return [
-        *_warnings(result),
-        _Section("Findings", rows=differences.findings(result)),
-        _Section("Error along the graph", meaning, charts.error_along_graph(tensors, blamed)),
-        _Section("Tensors", note, "", differences.TENSOR_HEADINGS, rows),
+    *findings, (_, verdict) = differences.findings(result)
+    parts = [
+        Section("Findings", rows=findings),
+        _what_ran(result, []),
+        Section("Error along the graph", meaning, [charts.error_along_graph(tensors, blamed)]),
+        Section("Tensors", note, (), differences.TENSOR_HEADINGS, rows),
     ]
+    return _Page(f"Diff {_outcome(result['agrees'])}", _subject(result), [verdict], result["warnings"], parts)
 
 
-def _warnings(result: Mapping[str, Any]) -> list[_Section]:
-    rows = [("warning", message) for message in result.get("warnings", ())]
-    return [_Section("Warnings", rows=rows)] if rows else []
+def _what_ran(result: Figures, conditions: Sequence[Row]) -> Section:
+    """A result that an earlier release saved as JSON names neither models nor data."""
+    models = {"model": "model", "baseline_model": "baseline"}
+    rows: list[Row] = [(name, result[key] or "a model in memory") for key, name in models.items() if key in result]
+    providers = {"provider": "provider", "baseline_provider": "baseline's provider"}
+    rows += [(name, result[key]) for key, name in providers.items() if key in result]
+    return Section("What ran", rows=[*rows, *conditions, *(_data_and_versions(result) if "data" in result else ())])
 
 
-_DISAGREE = "Where the models disagree most"
-_OVERLAP = "Where windows overlap, only a sequence's first window scores the early positions."
-# For each key that a result may have, the section that shows its value.
-_SECTIONS: dict[str, Callable[[Any], _Section]] = {
-    "reliability": lambda bins: _Section("Reliability", "Rows in bins of confidence.", charts.reliability(bins)),
-    "worst_rows": lambda records: _rows("Worst rows", records, with_kl=False),
-    "loss_by_position": lambda bins: _Section("Loss by position", _OVERLAP, charts.loss_by_position(bins)),
-    "hardest_passages": lambda records: _passages("Hardest passages", records, "loss"),
-    "kl_histogram": lambda bins: _Section("Distribution of KL", chart=charts.kl_distribution(bins)),
-    "disagreements": lambda records: _rows(_DISAGREE, records, with_kl=True),
-    "disagreeing_passages": lambda records: _passages(_DISAGREE, records, "KL"),
-}
-_BETTER_SHOWN_BY = {
-    "reliability": "loss_by_position",
-    "worst_rows": "hardest_passages",
-    "disagreements": "disagreeing_passages",
-}
+def _data_and_versions(result: Figures) -> list[Row]:
+    return [("data", first_of(result["data"], _MOST_FILES)), ("versions", _listed(result["versions"]))]
 
 
-def _rows(title: str, records: Sequence[Mapping[str, Any]], with_kl: bool) -> _Section:
-    has_examples = any(map(example_in, records))
-    headings = (
-        "file",
-        "row",
-        *["example"] * has_examples,
-        "label",
-        "predicted",
-        "confidence",
-        "loss",
-        *("baseline predicted", "KL") * with_kl,
-    )
-    rows = [
-        (
-            record["file"],
-            place_in(record),
-            *[example_in(record)] * has_examples,
-            name_in(record, "label"),
-            name_in(record, "prediction"),
-            percent(record["confidence"]),
-            number(record["loss"], 4),
-            *((name_in(record, "baseline_prediction"), number(record["score"], 4)) if with_kl else ()),
-        )
-        for record in records
-    ]
-    return _Section(title, headings=headings, rows=rows)
+def _listed(by_package: Figures) -> str:
+    return ", ".join(f"{package} {version}" for package, version in by_package.items())
 
 
-def _passages(title: str, records: Sequence[Mapping[str, Any]], measure: str) -> _Section:
-    records = records[:_MOST_PASSAGES]
-    darkest = max((value for record in records for value in record["values"] if math.isfinite(value)), default=0) or 1
-    passages = [
-        {
-            "caption": f"{record['file']}, from token {record['position'][0]:,}"
-            + (f" of row {record['row']:,}" if record["row"] else "")
-            + f": mean {measure} {number(record['score'], 3)}",
-            "tokens": [
-                (
-                    text[:_LONGEST_TOKEN],
-                    f"{0.75 * min(max(value / darkest, 0), 1):.2f}",
-                    f"{measure} {number(value, 3)}",
-                )
-                for text, value in zip(record["text"], record["values"], strict=True)
-            ],
-        }
-        for record in records
-    ]
-    note = f"Each token is shaded by its {measure}, from 0 to {number(darkest, 3)}; point at one for its value."
-    return _Section(title, note, passages=passages)
+def _subject(result: Figures) -> str:
+    return f"{result['model'] or 'a model in memory'}, on {first_of(result['data'])}" if "data" in result else ""
 
 
-def _write(path: PathLike, title: str, subject: str, sections: Sequence[_Section]) -> None:
+def _outcome(passed: bool) -> str:
+    return "passed" if passed else "FAILED"
+
+
+def _write(path: PathLike, page: _Page) -> None:
     environment = import_extra("jinja2", "report").Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    write_atomically(path, template.render(title=title, subject=subject, sections=sections).encode(errors="replace"))
+    write_atomically(path, template.render(page=page).encode(errors="replace"))

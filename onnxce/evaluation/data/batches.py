@@ -38,6 +38,7 @@ class Batch:
     `shown` has each example's `text` or `image`, `truncated` counts the texts that were cut, and `findings` are
     warnings by their kind. Of rows of tokens, `roles` says what each input holds, `mask` is false at the padding,
     `past` is what every example goes on from, and `predicts_next` says that each label is the next token.
+    `goes_on` marks the windows that are not the first of their sequence.
     """
 
     arrays: dict[str, Array]
@@ -52,6 +53,7 @@ class Batch:
     mask: Array | None = None
     past: Past | None = None
     predicts_next: bool = False
+    goes_on: Array | None = None
 
     def with_role(self, role: str) -> str | None:
         return with_role(self.roles, role)

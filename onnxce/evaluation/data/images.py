@@ -120,7 +120,7 @@ def _opened(path: Path) -> Iterator[Any]:
             yield image
 
 
-def _upright(path: Path, mode: str) -> Any:
+def upright(path: Path, mode: str) -> Any:
     """As a viewer shows it. Transparency is dropped, as transformers drops it."""
     with _opened(path) as image:
         turned = import_extra("PIL.ImageOps", "transformers").exif_transpose(image)
@@ -150,7 +150,7 @@ class Preprocessor:
         return np.moveaxis(np.stack(prepared), 1, 3 if is_channels_last else 1)
 
     def _prepared(self, file: Path, is_grey: bool) -> Array:
-        image, options = _upright(file, "L" if is_grey else "RGB"), {"do_convert_rgb": False} if is_grey else {}
+        image, options = upright(file, "L" if is_grey else "RGB"), {"do_convert_rgb": False} if is_grey else {}
         try:
             return np.asarray(self._processor(image, return_tensors="np", **options)["pixel_values"][0])
         except Exception as error:  # It raises many types.

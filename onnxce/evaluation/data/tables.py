@@ -90,6 +90,7 @@ class Table:
         self.plan = plan = plan_inputs(format.models, names, labels, format.columns, column, label_shape)
         axes, label_columns = format.batch_axes, list(map(column, labels))
         is_turned = (replace(axes, is_in_data=False) if has_rows else axes).data_has_them(plan, label_columns[0])
+        self.is_turned = bool(is_turned)
         self.labels = Labels(
             format.labels, axes.rows_first(plan, label_columns, resources) if is_turned else label_columns
         )

@@ -54,6 +54,7 @@ class Window(NamedTuple):
     label: Array
     row: int
     first_token: int
+    goes_on: bool = False
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class WindowInputs:
             tokens,
             roles=self.roles,
             predicts_next=True,
+            goes_on=np.array([window.goes_on for window in windows]),
             mask=mask[:, before:] != 0,
         )
 
@@ -165,4 +167,4 @@ class Windows:
         # The window before has scored all that it held.
         label[: max((format.span - format.stride if index else self._scored_from[row] - start) - 1, 0)] = IGNORED
         first_token = start + 1 - lead + self._tokens.skipped[row]
-        return Window(ids[: format.context], label[: format.context], row, first_token)
+        return Window(ids[: format.context], label[: format.context], row, first_token, bool(index))

@@ -107,3 +107,41 @@ class BaselineAccuracy(Metric):
 
     def compute(self) -> Figures:
         return {self.name: self.baseline_correct / self.count}
+
+
+@dataclass
+class TurnedAnswers(Metric):
+    name, needs, needs_of_baseline, is_optional = "accuracy_change", (prediction,), (prediction,), True
+    turned_right: float = total()
+    turned_wrong: float = total()
+    count: float = total()
+
+    @property
+    def null_if_lacking(self) -> tuple[str, ...]:
+        return self.name, "turned_right", "turned_wrong"
+
+    def update(self, scored: Scored) -> None:
+        ours, theirs = scored.correct, baseline_of(scored).correct
+        self.turned_right += int(np.count_nonzero(ours & ~theirs))
+        self.turned_wrong += int(np.count_nonzero(theirs & ~ours))
+        self.count += scored.count
+
+    def compute(self) -> Figures:
+        right, wrong = int(self.turned_right), int(self.turned_wrong)
+        return {self.name: (right - wrong) / self.count, "turned_right": right, "turned_wrong": wrong}
+
+
+@dataclass
+class OwnSpeed(Metric):
+    """Of one model among several: the time in its own sessions, without loading them or reading the data."""
+
+    name = "rows_per_second"
+    own_seconds: float = total()
+    count: float = total()
+
+    def update(self, scored: Scored) -> None:
+        self.own_seconds += scored.seconds
+        self.count += scored.count
+
+    def compute(self) -> Figures:
+        return {"seconds": self.own_seconds, self.name: self.count / self.own_seconds}

@@ -56,6 +56,11 @@ class Metric(ABC):
         """
         return ()
 
+    @property
+    def null_if_lacking(self) -> tuple[str, ...]:
+        """The keys of one that `is_optional`."""
+        return ()
+
     def state(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if not each.init}
 

@@ -98,7 +98,7 @@ def _left_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
 
 def _pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
     """Some models scale their input themselves, so it takes a better result from scaled pixels to warn."""
-    batch, score, model = scored.batch, trying.score, trying.models["the model"]
+    batch, score, model = scored.batch, trying.score, next(iter(trying.models.values()))
     floats = (name for name, spec in model.inputs.items() if is_float(spec.dtype) and name in batch.arrays)
     name = next((name for name in floats if _are_bytes(batch.arrays[name])), None)
     if name is None:

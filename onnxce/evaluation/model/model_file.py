@@ -2,13 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
-from onnxce.errors import InputError, brief, warn
+from onnxce.errors import InputError, blaming, brief, warn
 from onnxce.evaluation.model.alone import gives_probabilities
 from onnxce.evaluation.model.cache import CACHE_SWITCH, let_cache_grow, presents_of
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
@@ -29,9 +31,16 @@ from onnxce.graph.signature import TensorSpec, input_specs
 from onnxce.loss import Loss, Shape
 from onnxce.targets.target import FIRST_OPSET
 
+# What messages call the two. Candidates go by their files' names.
+MODEL, BASELINE = "the model", "the baseline"
+
 # Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def blaming_model(whose: str) -> AbstractContextManager[None]:
+    return nullcontext() if whose == MODEL else blaming(whose)
 
 
 class ModelFile:
@@ -52,6 +61,16 @@ class ModelFile:
             if not _why_apart(self._parsed):
                 check_host(self._parsed)
         return self._parsed
+
+    @property
+    def name(self) -> str | None:
+        return None if self.path is None else str(self.path)
+
+    @property
+    def size(self) -> int:
+        """In bytes, with external weights."""
+        in_memory = self._source.ByteSize() if isinstance(self._source, onnx.ModelProto) else 0
+        return in_memory + sum(map(os.path.getsize, self.snapshot.files))
 
     def release(self) -> None:
         self._parsed = None
@@ -78,11 +97,11 @@ class Model:
         loss: Loss,
         shift: bool,
         batch_axis: int | None = None,
-        is_baseline: bool = False,
+        whose: str = MODEL,
     ) -> None:
         self.file = source if isinstance(source, ModelFile) else ModelFile(source)
-        self.notes, whose = ModelNotes.beside(self.file.path), "the baseline" if is_baseline else "the model"
-        parsed, self._asked = self.file.parsed, (logits, loss, "--baseline-logits" if is_baseline else "--logits")
+        self.notes = ModelNotes.beside(self.file.path)
+        parsed, self._asked = self.file.parsed, (logits, loss, "--baseline-logits" if whose == BASELINE else "--logits")
         graph, scores = parsed.graph, find_scores(parsed, *self._asked)
         say_what_was_taken(parsed, scores, loss, shift, whose)
         self.logits_name, self.input_kind = scores.name, scores.input_kind

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -31,8 +31,11 @@ class ModelNotes:
         """The nearest file that has one of these names."""
         return next((folder / name for folder in self._folders for name in names if (folder / name).is_file()), None)
 
-    def also_in(self, folder: Path) -> Self:
-        wider = type(self)(*self._folders, folder)
+    def joined(self, others: "Iterable[ModelNotes]") -> Self:
+        return self.also_in(*(folder for other in others for folder in other._folders))
+
+    def also_in(self, *folders: Path) -> Self:
+        wider = type(self)(*self._folders, *folders)
         wider._read = self._read
         return wider
 

@@ -1,6 +1,6 @@
 """A batch after the model has run: what metrics are updated with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,8 @@ from onnxce.exporters.losses.positions import Measurement
 class Scored:
     """`counts` marks the positions that are not ignored. Properties give one value for each of those, in order.
 
-    `soft_label` has its classes last. `baseline` is the same batch as the baseline scored it.
+    `soft_label` has its classes last. `baseline` is the same batch as the baseline scored it, and `beside` as
+    every other model did. `seconds` were spent in the model's sessions.
     A batch that also ran on the CPU has `device_kl`, and a `finding` if that calls for a warning.
     """
 
@@ -26,6 +27,8 @@ class Scored:
     classes: int
     soft_label: Array | None
     baseline: "Scored | None" = None
+    seconds: float = 0.0
+    beside: "dict[str, Scored]" = field(default_factory=dict)
     device_kl: float | None = None
     finding: str | None = None
 

@@ -1,6 +1,7 @@
 """One model with the loss attached: a batch goes in, and a few figures for each position come out."""
 
 import threading
+import time
 from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
@@ -15,7 +16,7 @@ from onnxce.evaluation.model.checks import checked_label, refuse_other_shape
 from onnxce.evaluation.model.compiling import Compiled, trial_run
 from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes, named_sizes
 from onnxce.evaluation.model.measurements import log_prob, mass, peak
-from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.model_file import MODEL, Model
 from onnxce.evaluation.model.non_finite import broken_positions, cause_in_model, refuse_nan_in_data
 from onnxce.evaluation.model.on_device import Witness
 from onnxce.evaluation.model.scored import Scored
@@ -38,11 +39,11 @@ class Scorer:
         measurements: tuple[Measurement, ...],
         provider: Provider,
         batch_size: int,
-        whose: str = "the model",
+        whose: str = MODEL,
     ) -> None:
         scoring = replace(scoring, loss=replace(scoring.loss, input_kind=model.input_kind))
         self._model, self._scoring, self._provider, self._whose = model, scoring, provider, whose
-        self._batch_size = batch_size
+        self._batch_size, self.gives_logits = batch_size, model.input_kind == "logits"
         self._witness = None if provider.is_cpu else Witness(self._on_cpu, whose, provider.short_name, scoring.device)
         # The graph that is checked is the very one that gives the figures, so it computes `log_prob` for every batch.
         for_trial = [log_prob] if scoring.check and not provider.is_cpu else []
@@ -64,7 +65,7 @@ class Scorer:
     def score(self, batch: Batch, baseline: Array | None = None, is_trial: bool = False) -> Scored:
         """`baseline` is a baseline's `log p`, for the graph to compare with. A trial runs on the CPU too."""
         if is_trial and self._scoring.check and self._witness is not None:
-            return self._witness.trial(batch, partial(self._score, batch, baseline), self._model.input_kind == "logits")
+            return self._witness.trial(batch, partial(self._score, batch, baseline), self.gives_logits)
         return self._score(batch, baseline, self._for_trial_alone)
 
     def past_after(self, batch: Batch) -> Past:
@@ -77,7 +78,7 @@ class Scorer:
         padded = batch.padded(self._padded_size or examples)
         inputs = self._feeder.inputs(padded)
         try:
-            shape, label, figures = self._run(padded, inputs, baseline, unwanted)
+            shape, label, figures, seconds = self._run(padded, inputs, baseline, unwanted)
         except (InputError, ProviderError) as error:  # A stale declaration may be the cause.
             if batch.past is not None:  # The model has run already, so it is not.
                 raise
@@ -88,7 +89,7 @@ class Scorer:
                 padded = batch.padded(min(self._batch_size, 2))
                 inputs = self._feeder.inputs(padded)
             try:
-                shape, label, figures = self._run(padded, inputs, baseline, unwanted)
+                shape, label, figures, seconds = self._run(padded, inputs, baseline, unwanted)
             except ProviderError:
                 raise error from None
         axis = loss.class_axis(shape)
@@ -102,7 +103,9 @@ class Scorer:
         elif broken.any():
             self._refuse(batch, first_position(broken), inputs, axis)
         soft_label = np.moveaxis(label, axis, -1) if loss.soft_label and not loss.binary else None
-        return Scored(batch, counts, figures | {"label": classes}, self._scoring.classes(shape), soft_label)
+        return Scored(
+            batch, counts, figures | {"label": classes}, self._scoring.classes(shape), soft_label, seconds=seconds
+        )
 
     def _run(
         self,
@@ -111,8 +114,8 @@ class Scorer:
         baseline: Array | None,
         unwanted: Collection[str],
         kept: Collection[str] = (),
-    ) -> tuple[Sizes, Array, dict[str, Array]]:
-        """The logits' shape, the checked labels, and the graph's figures with the model's outputs that are `kept`."""
+    ) -> tuple[Sizes, Array, dict[str, Array], float]:
+        """The logits' shape, the checked labels, the graph's figures with the outputs that are `kept`, and the time."""
         loss = self._scoring.loss
         with self._loading:
             given = self._logits_shape.of(batch, named_sizes(self._model.inputs, inputs), partial(self._try, batch))
@@ -120,17 +123,16 @@ class Scorer:
         label, axis = checked_label(loss, batch, shape), loss.class_axis(shape)
         compiled = self._compiled_to_fit(inputs, given, shape, baseline)
         added = compiled.graph.feed(label, baseline, int(batch.rows[0])) | {SIZES: np.array(shape, np.int64)}
+        started = time.perf_counter()
         results = compiled.run(inputs | added, unwanted, kept)
+        seconds = time.perf_counter() - started
         if GRID in compiled.graph.outputs:
             grid = results[compiled.graph.outputs[GRID]].shape
             actual = grid if loss.binary else (*grid[:axis], shape[axis], *grid[axis + 1 :])
             refuse_other_shape(loss, batch, shape, actual)
         self._conditions, self._classes = compiled.conditions(), compiled.graph.classes
-        return (
-            shape,
-            label,
-            compiled.graph.figures(results, loss.position_shape(shape)) | {name: results[name] for name in kept},
-        )
+        figures = compiled.graph.figures(results, loss.position_shape(shape))
+        return shape, label, figures | {name: results[name] for name in kept}, seconds
 
     def _on_cpu(self, batch: Batch) -> Scored:
         """With the head apart, as on a device: fusing would round a float16 model's hidden states."""

@@ -1,7 +1,9 @@
-"""Two language models compared a tile of positions at a time, so that neither's log-probabilities are ever whole."""
+"""Language models compared a tile of positions at a time, so that no log-probabilities are ever whole."""
 
 import gc
 import threading
+import time
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +17,7 @@ from onnxce.evaluation.model.alone import ModelAlone
 from onnxce.evaluation.model.checks import checked_label
 from onnxce.evaluation.model.compiling import conditions_of
 from onnxce.evaluation.model.measurements import kl, log_prob, peak
-from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.model_file import BASELINE, Model
 from onnxce.evaluation.model.non_finite import broken_positions, refuse_nan_in_data
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scoring_graph import Scoring, ScoringGraph
@@ -52,13 +54,16 @@ class Halves:
             self._head = f"plain: {error}"
             return edited, logits, None
 
-    def rows(self, batch: Batch) -> Array:
+    def rows(self, batch: Batch) -> tuple[Array, float]:
+        """With the seconds that they took."""
         with self._loading:
             if self._body is None:
                 edited, logits, head = self._editable()
                 self._body = ModelAlone(edited, head.hidden if head else logits, self._provider, shares_arena=True)
         padded = batch.padded(self.model.fixed_batch_size or len(batch.label))
+        started = time.perf_counter()
         rows = self._body.run(self.model.feeder.inputs(padded))
+        seconds = time.perf_counter() - started
         if rows.shape[:-1] != padded.label.shape:
             raise InputError(f"for labels of shape {padded.label.shape}, the model gives {rows.shape}")
         with self._loading:
@@ -66,7 +71,7 @@ class Halves:
                 self._rest = self._loaded_rest(rows[0, :1])
                 self.model.file.release()
                 gc.collect()  # A graph refers to itself, and may hold the weights.
-        return rows
+        return rows, seconds
 
     def _from_rows(self, row: Array, classes: int | None) -> tuple[ir.Model, ir.Value, str]:
         """The model from its rows on, its logits, and the name of its input."""
@@ -120,26 +125,30 @@ def suits_tiles(model: Model, scoring: Scoring, provider: Provider) -> bool:
     return is_plain and provider.is_cpu and model.input_kind == "logits" and not model.why_apart
 
 
-def score_in_tiles(batch: Batch, model: Halves, baseline: Halves) -> Scored:
+def score_in_tiles(batch: Batch, models: Mapping[str, Halves]) -> dict[str, Scored]:
     """Its errors do not name their cause; scoring the batch whole does."""
-    loss, rows = model.scoring.loss, [each.rows(batch) for each in (model, baseline)]
-    label = checked_label(loss, batch, (*batch.label.shape, model.classes))
-    counts = label != loss.ignore_index
+    baseline, rows, scores = models[BASELINE], {}, {}
+    for whose, model in models.items():
+        rows[whose], seconds = model.rows(batch)
+        label = checked_label(model.scoring.loss, batch, (*batch.label.shape, model.classes))
+        counts = label != model.scoring.loss.ignore_index
+        scores[whose] = Scored(batch, counts, {"label": label}, model.classes, None, seconds=seconds)
     refuse_nan_in_data(batch, counts)
     places = np.flatnonzero(counts) if counts.any() else np.zeros(1, np.int64)
-    ours: dict[str, Array] = {}
-    theirs: dict[str, Array] = {}
-    for tile in np.array_split(places, -(-len(places) // head_rows(model.classes))):
-        at = np.unravel_index(tile, label.shape)
-        of_baseline = baseline.figures(rows[1][at], label[at])
-        of_model = model.figures(rows[0][at], label[at], of_baseline.pop(log_prob.__name__))
-        for whole, part in ((ours, of_model), (theirs, of_baseline)):
+    others = [whose for whose in models if whose != BASELINE]
+    for tile in np.array_split(places, -(-len(places) // head_rows(baseline.classes))):
+        at, log_p = np.unravel_index(tile, label.shape), None
+        for whose in (BASELINE, *others):
+            started, scored = time.perf_counter(), scores[whose]
+            part = models[whose].figures(rows[whose][at], label[at], log_p)
+            log_p, scored.seconds = part.pop(log_prob.__name__, log_p), scored.seconds + time.perf_counter() - started
             for name, values in part.items():
-                if name not in whole:
-                    whole[name] = np.zeros(label.shape, values.dtype)
-                whole[name][at] = values
-    broken = (broken_positions(figures, "logits", model.scoring.device) for figures in (ours, theirs))
-    if (counts & (np.logical_or(*broken) | np.isnan(ours[kl.__name__]))).any():
-        raise InputError("a loss or KL is NaN")
-    scored = Scored(batch, counts, theirs | {"label": label}, baseline.classes, None)
-    return Scored(batch, counts, ours | {"label": label}, model.classes, None, scored)
+                if name not in scored.figures:
+                    scored.figures[name] = np.zeros(label.shape, values.dtype)
+                scored.figures[name][at] = values
+    for whose, scored in scores.items():
+        broken = broken_positions(scored.figures, "logits", baseline.scoring.device)
+        if (counts & (broken | np.isnan(scored.figures.get(kl.__name__, 0)))).any():
+            raise InputError("a loss or KL is NaN")
+        scored.baseline = None if whose == BASELINE else scores[BASELINE]
+    return scores

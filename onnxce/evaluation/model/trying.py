@@ -19,7 +19,7 @@ EXACT, COARSE = 1e-3, 5e-2
 
 
 class Trying(NamedTuple):
-    """`models` are the model and any baseline, by what messages call them. A static target has one `static_size`."""
+    """`models` go by what messages call them. `score` gives the first's. A static target has one `static_size`."""
 
     score: Callable[[Batch], Scored]
     models: Mapping[str, Model]
@@ -47,7 +47,7 @@ class Trial(NamedTuple):
 
 
 def of(whose: str, scored: Scored) -> Scored:
-    return scored if whose == "the model" or scored.baseline is None else scored.baseline
+    return scored.beside.get(whose, scored)
 
 
 def gap(first: Scored, example: int, second: Scored, tolerance: float, other: int = 0) -> tuple[float, float] | None:

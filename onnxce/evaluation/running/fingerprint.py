@@ -26,6 +26,7 @@ def fingerprint(task: Task) -> dict[str, Any]:
     entries = {
         "model": _digest(setup.model.file.snapshot.files),
         "baseline": _digest(setup.baseline.file.snapshot.files if setup.baseline else []),
+        "candidates": setup.candidates and [_digest(setup.named[each].file.snapshot.files) for each in setup.reported],
         "data": [_digest(source.snapshot.files) for source in task.sources],
         "array names": [_names_in(source) for source in task.sources if source.is_folder],
         "tokenizer": _digest(task.side_files.files),

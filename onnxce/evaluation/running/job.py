@@ -1,6 +1,7 @@
 """What a worker is told once, and what it returns for each shard."""
 
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -15,12 +16,11 @@ from onnxce.runtime.providers import Provider
 
 @dataclass(frozen=True)
 class Job:
-    """Pickled, it holds paths and no weights. Its `metrics` stay empty."""
+    """Pickled, it holds paths and no weights. Each model that gets a result has `metrics`, which stay empty."""
 
-    model: Model
-    baseline: Model | None
+    models: Mapping[str, Model]
     scoring: Scoring
-    metrics: Metrics
+    metrics: Mapping[str, Metrics]
     providers: tuple[Provider, ...]
     baseline_provider: Provider | None
     batch_size: int
@@ -31,10 +31,17 @@ class Job:
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
+@dataclass
+class Account:
+    """What is known of one model: its metrics, where and how it ran, and the first warning of each kind."""
+
+    metrics: Metrics
+    conditions: dict[str, Any] = field(default_factory=dict)
+    findings: dict[str, str] = field(default_factory=dict)
+
+
 class ShardResult(NamedTuple):
     file: int
-    metrics: Metrics
-    conditions: dict[str, Any]
-    findings: dict[str, str]
+    accounts: list[Account]
     losses: list[Array]
     predictions: list[Array]

@@ -2,16 +2,16 @@
 
 import gc
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from copy import deepcopy
 
-from onnxce.errors import InputError, collecting_warnings, warn
-from onnxce.evaluation.data.batches import NOTE, say
+from onnxce.errors import InputError, collecting_warnings
+from onnxce.evaluation.data.batches import say
 from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.result import Result, StrictError
 from onnxce.evaluation.running.cluster import on_cluster
-from onnxce.evaluation.running.job import Job, ShardResult
+from onnxce.evaluation.running.conclusion import conclude
+from onnxce.evaluation.running.job import Account, Job, ShardResult
 from onnxce.evaluation.running.local_workers import on_local_workers
 from onnxce.evaluation.running.outputs import Outputs, check_output_files
 from onnxce.evaluation.running.state import State
@@ -30,12 +30,13 @@ def run(task: Task) -> Result:
     inputs = [*models, *data, task.side_files]
     check_output_files(options, [file for each in inputs for file in each.files])
     if options.scheduler is None:
-        for provider in filter(None, (options.providers[0], task.setup.baseline_provider)):
+        for provider in task.setup.providers:
             find_backend(provider)
 
     with ExitStack() as resources:
         warned = resources.enter_context(collecting_warnings(task.setup.warnings))
-        state = State(Metrics(task.metrics()), task.batch_size, task.shard_size(task.batch_size))
+        accounts = [Account(Metrics(task.metrics(whose))) for whose in task.setup.reported]
+        state = State(accounts, task.batch_size, task.shard_size(task.batch_size))
         outputs = Outputs(task, state, resources)
         for snapshot in inputs:
             snapshot.require_unchanged()
@@ -50,13 +51,12 @@ def run(task: Task) -> Result:
                     snapshot.require_unchanged()
                 data[shard.file].require_unchanged(_files_read(task, state, shard))
                 state.add(shard)
-                _say_once(state.findings, said)  # At once, since the rest may take hours.
+                _say_once(state, said)  # At once, since the rest may take hours.
                 outputs.record(shard)
                 progress(int(state.totals.examples), task.length)
             seconds = time.perf_counter() - started
-        _say_once(state.findings, said)
-        result = _result(task, state, seconds, resumed)
-        result["warnings"] = list(warned)
+        _say_once(state, said)
+        result = conclude(task, state, seconds, resumed, warned)
         outputs.finish(result)
     if options.strict and warned:
         raise StrictError(result)
@@ -71,20 +71,19 @@ def _files_read(task: Task, state: State, shard: ShardResult) -> slice:
     return slice(start, start + state.shard_size)
 
 
-def _say_once(findings: Mapping[str, str], said: set[str]) -> None:
-    for kind, message in findings.items():
-        if kind not in said:
-            said.add(kind)
+def _say_once(state: State, said: set[str]) -> None:
+    for kind, message in (finding for account in state.accounts for finding in account.findings.items()):
+        if message not in said:
+            said.add(message)
             say(kind, message)
 
 
 def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardResult]:
     setup, options = task.setup, task.setup.options
     job = Job(
-        setup.model,
-        setup.baseline,
+        setup.named,
         setup.scoring,
-        state.metrics.fresh(),
+        {whose: account.metrics.fresh() for whose, account in zip(setup.reported, state.accounts, strict=True)},
         options.providers,
         setup.baseline_provider,
         state.batch_size,
@@ -105,24 +104,3 @@ def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardRe
     if options.scheduler is not None:
         return resources.enter_context(closing(on_cluster(options.scheduler, job, shards)))
     return resources.enter_context(closing(on_local_workers(options.processes, job, shards)))
-
-
-def _result(task: Task, state: State, seconds: float, resumed: int) -> Result:
-    names, count = [source.name for source in task.sources], state.totals.count
-    if not count or not state.totals.share:
-        why = "every scored label has weight 0" if count else "there are no rows, or every label is ignored"
-        raise InputError(f"nothing was scored in {', '.join(names[:5])}: {why}")
-    metrics = deepcopy(state.metrics)  # The checkpoint is yet to be saved, without what the result adds to records.
-    figures = metrics.compute(names)
-    result = Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
-    for metric in metrics:
-        for message in metric.warnings(
-            result | {"findings": [kind for kind in state.findings if not kind.startswith(NOTE)]}
-        ):
-            warn(message)
-    if task.setup.wants_trial and not state.has_trial:
-        warn("the model is unchecked: its checkpoint was finished without a batch on the CPU; run it from the start")
-    result["device_kl"] = None
-    speed = {"seconds": seconds, "rows_per_second": (count - resumed) / seconds, "resumed_rows": resumed}
-    result.update(state.conditions, logits=task.setup.model.logits_name, batch_size=state.batch_size, **speed)
-    return task.finish(result)

@@ -50,6 +50,7 @@ class Classification(Task):
         self._format, self.sources, sizes = format, [], []
         self._labels_tokens = False
         self._most_tokens: int | None = None
+        self._columns: list[str] | None = None
         self.settings = {
             "inputs": setup.input_names(with_own_labels=True),
             "label": format.label,
@@ -95,12 +96,13 @@ class Classification(Task):
             self.settings["classes"] = format.labels.named.names
         if table.plan.made:
             self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
+        self._columns = None if table.is_turned else self._columns or [each.name for each in table.plan.columns]
         self._labels_tokens |= table.labels_tokens
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
 
-    def metrics(self) -> list[Metric]:
+    def metrics(self, whose: str) -> list[Metric]:
         setup, labels, loss = self.setup, self._format.labels, self.setup.scoring.loss
-        metrics = [*super().metrics(), PerClass(labels.classes.names if labels.classes else ()), Confusion()]
+        metrics = [*super().metrics(whose), PerClass(labels.classes.names if labels.classes else ()), Confusion()]
         if label_count(setup):
             metrics.append(PerLabel(labels.named.names if labels.named else ()))
         declared = setup.model.declared_logits or ()
@@ -117,6 +119,7 @@ class Classification(Task):
             result.update(macro_f1=None, mean_iou=None)
         if result["truncated"]:
             note(f"{result['truncated']:,} of the texts were cut to the model's {self._most_tokens:,} tokens")
+        result["columns"] = self._columns
         name_classes(result)
         return result
 

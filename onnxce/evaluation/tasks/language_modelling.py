@@ -45,6 +45,7 @@ class LanguageModelling(Task):
         snapshots = [Snapshot(files_of(source)) for source in data]
         self._files = files = [corpus.tokens_of(source, spool) for source in data]
         self._corpus, self._format = corpus, (format := _with_usual_length(format, files))
+        self.unit = "document" if corpus.documents else "window"
         self._tokens = sum(sum(each.lengths) - sum(each.prompts) for each in files)
         has_text = [each.text_bytes is not None for each in files]
         self._bytes = sum(each.text_bytes or 0 for each in files) if all(has_text) else None
@@ -119,9 +120,9 @@ class LanguageModelling(Task):
             why = f"{which} lack token {format.bos}; a model that relies on it, such as Gemma, needs --bos-each-window"
             yield f"{NOTE}bos" if tokenizer else "bos", why
 
-    def metrics(self) -> list[Metric]:
-        compared = [DisagreeingPassages()] if self.setup.baseline is not None else []
-        return [*super().metrics(), LossByPosition(self._format.context), HardestPassages(), *compared]
+    def metrics(self, whose: str) -> list[Metric]:
+        compared = [DisagreeingPassages()] if self.setup.is_paired(whose) else []
+        return [*super().metrics(whose), LossByPosition(self._format.context), HardestPassages(), *compared]
 
     def shard_size(self, batch_size: int) -> int:
         return math.ceil(_WINDOWS_A_SHARD / batch_size) * batch_size

@@ -28,12 +28,11 @@ def classes_of(setup: Setup, given: ClassesLike | None) -> Classes | None:
         if setup.scoring.loss.binary and len(classes.names) != wanted:
             raise InputError(f"with --binary, this model needs {wanted} names in --classes, not {len(classes.names)}")
         return classes
-    found = list(filter(None, map(_stated, dict.fromkeys(setup.models))))
-    ours, theirs = (
-        ([str(name).casefold() for name in each.names] for each in (found[0], found[-1])) if found else ([], [])
-    )
-    if ours != theirs and sorted(ours) == sorted(theirs):
-        warn(f"the baseline has its classes in another order, so it cannot be compared: {found[-1]}, and {found[0]}")
+    found = list(filter(None, map(_stated, setup.models)))
+    names = [[str(name).casefold() for name in each.names] for each in found]
+    for classes, theirs in zip(found, names, strict=True):
+        if theirs != names[0] and sorted(theirs) == sorted(names[0]):
+            warn(f"the baseline has its classes in another order, so it cannot be compared: {classes}, and {found[0]}")
     return next(iter(found), None)
 
 

@@ -7,8 +7,16 @@ from typing import Any, NamedTuple
 
 from onnxce.evaluation.data.batches import Part, Source
 from onnxce.evaluation.metrics.accuracy import Accuracy, Calibration, TopKAccuracy
-from onnxce.evaluation.metrics.baseline import Agreement, BaselineAccuracy, KLDivergence, LossChange
+from onnxce.evaluation.metrics.baseline import (
+    Agreement,
+    BaselineAccuracy,
+    KLDivergence,
+    LossChange,
+    OwnSpeed,
+    TurnedAnswers,
+)
 from onnxce.evaluation.metrics.extremes import Disagreements, WorstPositions
+from onnxce.evaluation.metrics.intervals import Intervals
 from onnxce.evaluation.metrics.loss import MeanLoss, StandardError
 from onnxce.evaluation.metrics.metric import Metric
 from onnxce.evaluation.metrics.plausibility import (
@@ -46,12 +54,16 @@ class SideBySide(NamedTuple):
 
 
 class Task(ABC):
-    """`settings` are those of its own that decide the figures, and `side_files` its tokenizer or preprocessor."""
+    """`settings` are those of its own that decide the figures, and `side_files` its tokenizer or preprocessor.
+
+    Its `unit` is what the data has independent samples of.
+    """
 
     sources: list[Source]
     settings: dict[str, Any]
     batch_size: int
     side_files = Snapshot()
+    unit = "example"
     trials: tuple[Trial, ...] = ()
 
     def __init__(self, setup: Setup) -> None:
@@ -62,18 +74,21 @@ class Task(ABC):
         """The number of examples, if it is known."""
         return sum(source.length for source in self.sources)
 
-    def metrics(self) -> list[Metric]:
-        model, baseline, is_binary = self.setup.model, self.setup.baseline, self.setup.scoring.loss.binary
-        metrics = [MeanLoss(), StandardError(), Accuracy(), TopKAccuracy(self.setup.options.top_k), Calibration()]
+    def metrics(self, whose: str) -> list[Metric]:
+        """Of a model that gets a result."""
+        setup, is_paired = self.setup, self.setup.is_paired(whose)
+        model, baseline, is_binary = setup.named[whose], setup.baseline, setup.scoring.loss.binary
+        metrics = [MeanLoss(), StandardError(), Intervals(self.unit, is_paired), Accuracy()]
+        metrics += [TopKAccuracy(setup.options.top_k), Calibration()]
         if not model.kind_is_certain:
             metrics.append((BinaryScoreKind if is_binary else ScoreKind)(model.input_kind))
-        metrics += [SoftLabelSums(), WorstPositions()]
-        if baseline is not None:
-            metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy()]
-            if not baseline.kind_is_certain and baseline is not model:
+        metrics += [SoftLabelSums()] * (model is setup.model) + [WorstPositions()]
+        if is_paired and baseline is not None:
+            metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy(), TurnedAnswers()]
+            if not baseline.kind_is_certain and baseline is not setup.model:
                 metrics.append((BinaryBaselineScoreKind if is_binary else BaselineScoreKind)(baseline.input_kind))
-            metrics.append(Disagreements(of_devices=baseline is model or self.setup.is_checked_by_baseline))
-        return metrics
+            metrics.append(Disagreements(of_devices=baseline is model or setup.is_checked_by_baseline))
+        return metrics + [OwnSpeed()] * (setup.candidates is not None)
 
     @abstractmethod
     def shard_size(self, batch_size: int) -> int: ...

@@ -1,0 +1,44 @@
+"""Flags in groups: a command takes each group as one argument, and `--help` gives it a section."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from typer import Typer
+from typer.core import TyperCommand
+
+
+def add_command(app: Typer, name: str, command: Callable[..., None]) -> None:
+    """Show Typer each field of a dataclass argument as a flag, and hand the command the dataclass."""
+    groups: dict[str, Any] = {}
+    flat: list[inspect.Parameter] = []
+    titles: dict[str, str] = {}
+    for key, parameter in inspect.signature(command).parameters.items():
+        if isinstance(group := parameter.annotation, type) and is_dataclass(group):
+            groups[key] = group
+            flat += inspect.signature(group).parameters.values()
+            titles |= {flag: each.title for each in group.__mro__[:-1] for flag in inspect.get_annotations(each)}  # type: ignore[attr-defined]
+        else:
+            flat.append(parameter)
+
+    def run(**flags: Any) -> None:
+        built = {
+            key: group(**{each.name: flags.pop(each.name) for each in fields(group)}) for key, group in groups.items()
+        }
+        command(**built, **flags)
+
+    class InSections(TyperCommand):
+        def format_options(self, ctx: Any, formatter: Any) -> None:
+            sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+            for each in self.get_params(ctx):
+                if record := each.get_help_record(ctx):
+                    title = "Arguments" if each.param_type_name == "argument" else titles.get(str(each.name), "Options")
+                    sections.setdefault(title, []).append(record)
+            for title in filter(sections.get, sections):
+                with formatter.section(title):
+                    formatter.write_dl(sections[title])
+
+    run.__signature__ = inspect.Signature([item.replace(kind=item.KEYWORD_ONLY) for item in flat])  # type: ignore[attr-defined]
+    run.__annotations__ = {item.name: item.annotation for item in flat}
+    app.command(name, cls=InSections, help=command.__doc__)(run)

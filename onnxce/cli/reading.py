@@ -1,0 +1,56 @@
+"""The flags that say how labelled data and text are read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from onnxce.cli.options import Flags, RowLossFlags, Shift, text
+from onnxce.errors import InputError
+
+
+@dataclass
+class ReadingFlags(Flags):
+    title = "Reading the data"
+    column: Annotated[list[str] | None, text("The column of text or ids; for a classifier, several as in a,b.")] = None
+    tokenizer: Annotated[str | None, text("A tokenizer.json or a hub name (default: beside the model).")] = None
+    pad_id: Annotated[int | None, text("The token that ids are padded with (default: the model's).", "N")] = None
+
+
+@dataclass
+class LabelledFlags(Flags):
+    title = "Labelled data"
+    label: Annotated[str | None, text("The labels' column, if not `label` or `labels`.")] = None
+    classes: Annotated[str | None, text("The classes in the model's order: a,b,c or a file.", "LIST")] = None
+    label_offset: Annotated[int | None, text("Add this to every label that is not ignored.", "N")] = None
+    preprocessor: Annotated[Path | None, text("A preprocessor_config.json (default: the model's).", "FILE")] = None
+    upsample: Annotated[bool, Option("--upsample", help="Enlarge segmentation logits to the mask.")] = False
+    batch_axis: Annotated[int | None, text("The axis along which the examples lie, if unclear.", "N")] = None
+    shift: Shift = False
+
+    def keywords(self, reading: ReadingFlags, loss: RowLossFlags) -> dict[str, Any]:
+        from onnxce.loss import Loss
+
+        return self.given() | reading.given() | {"loss": Loss(**loss.given())}
+
+
+@dataclass
+class TextFlags(Flags):
+    title = "Windows of text"
+    context: Annotated[int | None, text("Tokens in a window (default 512, or the model's length).", "N")] = None
+    stride: Annotated[int | None, text("Tokens between windows (default: half the context).", "N")] = None
+    documents: Annotated[bool, Option("--documents", help="Score each row alone, in place of joining them.")] = False
+    prompt: Annotated[str | None, text("Read this column before each row's text, unscored.", "COLUMN")] = None
+    bos: Annotated[bool, Option("--bos", help="Begin each sequence with the BOS token.")] = False
+    bos_id: Annotated[int | None, text("Begin each sequence with this token.", "N")] = None
+    bos_each_window: Annotated[bool, Option("--bos-each-window", help="Begin every window with it (Gemma).")] = False
+
+    def keywords(self, reading: ReadingFlags) -> dict[str, Any]:
+        keywords = self.given() | reading.given()
+        if len(reading.column or ()) > 1:
+            raise InputError(f"a language model reads one column, not {reading.column}; see --prompt")
+        if reading.column:
+            (keywords["column"],) = reading.column
+        keywords["bos"] = keywords.pop("bos_id", self.bos)
+        return keywords

@@ -1,0 +1,88 @@
+"""Several models against one baseline on the same data, with a verdict for each."""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from onnxce.errors import InputError
+from onnxce.evaluation.evaluate import Data as LabelledData
+from onnxce.evaluation.evaluate import evaluate
+from onnxce.evaluation.gates import check_gates, checked_limits
+from onnxce.evaluation.model.model_file import BASELINE, ModelFile
+from onnxce.evaluation.options import Candidates
+from onnxce.evaluation.perplexity import Data as Text
+from onnxce.evaluation.perplexity import perplexity
+from onnxce.evaluation.result import Result, Verdict
+from onnxce.graph.model_files import ModelLike
+
+MAX_CANDIDATES = 64
+
+_Model = ModelLike | ModelFile
+_JOBS: dict[str, Callable[..., Result]] = {"data": evaluate, "text": perplexity}
+
+
+def compare(
+    baseline: _Model,
+    *models: _Model | Sequence[_Model],
+    data: LabelledData | None = None,
+    text: Text | None = None,
+    max_kl: float | None = None,
+    max_accuracy_drop: float | None = None,
+    max_loss_increase: float | None = None,
+    **options: Any,
+) -> Result:
+    """Score each model beside the baseline, which runs once. The result is true when every model keeps every limit.
+
+    Args:
+        baseline: An `onnx.ModelProto` or a path. The files beside it say how the data is read.
+        models: The candidates, one by one or in a list.
+        data: Labelled data, as for `evaluate`.
+        text: Text or token ids, as for `perplexity`.
+        max_kl: The most that the mean KL from the baseline may be, in nats.
+        max_accuracy_drop: The most that accuracy may fall; 0.01 is one point.
+        max_loss_increase: The most that the mean loss may rise.
+        options: Those of `evaluate` or of `perplexity`, but for `save_rows` and `save_predictions`.
+    """
+    limits = checked_limits(
+        {"max_kl": max_kl, "max_accuracy_drop": max_accuracy_drop, "max_loss_increase": max_loss_increase}
+    )
+    if (data is None) == (text is None):
+        raise InputError("give either data (--data), as for eval, or text (--text), as for perplexity")
+    if baseline is None:
+        raise InputError("the baseline must be a model or a path, not None")
+    kind, other = ("data", "text") if text is None else ("text", "data")
+    ours, theirs = (inspect.signature(_JOBS[each]).parameters for each in (kind, other))
+    for name, value in options.items():
+        if name in theirs and name not in ours:
+            raise InputError(f"{name} goes with {other} (--{other}), but {kind} was given")
+        if name in ("save_rows", "save_predictions") and value is not None:
+            raise InputError(f"{name} keeps the rows of one model; evaluate that one alone")
+    candidates = Candidates(_named(models), partial(_verdict, limits))
+    return _JOBS[kind](candidates, data if text is None else text, baseline=baseline, **options)
+
+
+def _named(given: Sequence[_Model | Sequence[_Model]]) -> dict[str, _Model]:
+    models: list[Any] = [model for each in given for model in (each if isinstance(each, list | tuple) else [each])]
+    if not 1 <= len(models) <= MAX_CANDIDATES:
+        raise InputError(f"give from 1 to {MAX_CANDIDATES} models to compare with the baseline, not {len(models)}")
+    named: dict[str, _Model] = {}
+    for number, model in enumerate(models, 1):
+        path = model.path if isinstance(model, ModelFile) else model
+        name = str(path) if isinstance(path, str | os.PathLike) else f"candidate {number}"
+        if name in named:
+            raise InputError(f"{name} is given twice")
+        named[name] = model
+    return named
+
+
+def _verdict(limits: dict[str, float], results: dict[str, Result], warnings: list[str]) -> Result:
+    baseline = results.pop(BASELINE)
+    for name, result in results.items():
+        gates = check_gates(result, limits)
+        result.update(model=name, passed=all(gate["passed"] for gate in gates), gates=gates)
+    passed = all(result["passed"] for result in results.values())
+    return Verdict(
+        passed=passed, limits=limits, warnings=warnings, baseline=baseline, candidates=list(results.values())
+    )
