@@ -23,7 +23,7 @@ import onnxce
 from onnxce.configuration import Configuration
 from onnxce.dtypes import TOLERANCES, largest
 from onnxce.probing.child import Child
-from onnxce.underflow import cancellation_warning, cancellation_weight
+from onnxce.rounding import cancellation_warning, cancellation_weight
 from onnxce.verification.comparison import Check, unit_of
 
 # Few classes, both sides of each block size, a prime, and a vocabulary.
@@ -133,9 +133,9 @@ def overflows_visibly(check: Check, precision: str) -> bool:
     return abs(check.want) > largest(precision) * 0.99 and check.got * np.sign(check.want) >= largest(precision)
 
 
-def is_as_warned(check: Check, config: Configuration) -> bool:
+def is_as_warned(check: Check, config: Configuration, precision: str) -> bool:
     """`export` warns that heavy weights multiply the rounding of some gradients. They must do no more than that."""
-    most = TOLERANCES["float16"].atol * unit_of(config, "grad") * cancellation_weight(config)
+    most = TOLERANCES[precision].atol * unit_of(config, "grad") * cancellation_weight(config)
     return check.output == "grad" and check.error is not None and check.error <= most
 
 
@@ -161,7 +161,7 @@ def verify_one(provider: str, seed: int, number: int) -> tuple[str, str, list[st
     failures = [check for check in report.failures if not overflows_visibly(check, report.precision)]
     config = Configuration.from_settings(settings | {"target": target})
     if cancellation_warning(config) and failures:
-        kind, failures = "as warned", [check for check in failures if not is_as_warned(check, config)]
+        kind, failures = "as warned", [check for check in failures if not is_as_warned(check, config, report.precision)]
     return kind, described, [f"{c.family}, {c.output}: got {c.got}, want {c.want} {c.note}" for c in failures]
 
 

@@ -20,7 +20,7 @@ from onnxce.exporters.softmax import distribution_of, lowering_of
 from onnxce.exporters.softmax.distribution import Distribution
 from onnxce.graph.builder import declare
 from onnxce.graph.head import Head
-from onnxce.underflow import cancellation_warning, underflow_warning
+from onnxce.rounding import cancellation_warning, underflow_warning
 
 _WITHOUT_LABEL = ("softmax", "log_prob")
 

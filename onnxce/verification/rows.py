@@ -8,7 +8,7 @@ import numpy as np
 from onnxce.configuration import Configuration
 from onnxce.dtypes import ROW_TOLERANCES, Array
 from onnxce.numpy_reference import gradient_scales
-from onnxce.underflow import least_row_scale, scale_that_suffices
+from onnxce.rounding import least_row_scale, scale_that_suffices
 from onnxce.verification.comparison import Check, Comparator, unit_of
 
 _ROUNDINGS = 4  # A device that computes in float16 rounds a gradient about this often.

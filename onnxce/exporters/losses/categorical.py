@@ -17,11 +17,11 @@ def cross_entropy(predicted: Distribution, labels: LabelDistribution, class_weig
         class_weight, unit = op.in_own_unit(class_weight)
     weight = None if class_weight is None else classes.spread(class_weight)
     if not loss.spreads_label:
-        result = predicted.nll
+        result = predicted.refined(predicted.nll, of_label=True)
     else:
-        cost = op.Neg(predicted.log_prob, name="cost")
+        cost = predicted.refined(op.Neg(predicted.log_prob, name="cost"), of_label=False)
         cost = cost if weight is None else weighted(op, weight, cost)
-        at_label = None if loss.soft_label else predicted.nll
+        at_label = None if loss.soft_label else predicted.refined(predicted.nll, of_label=True)
         if at_label is not None and class_weight is not None:
             at_label = weighted(op, op.look_up(class_weight, predicted.label, "label_weight"), at_label)
         result = labels.expect(cost, at_label)

@@ -7,6 +7,7 @@ from onnxce.exporters.losses.reduction import reduced_slope
 from onnxce.exporters.losses.weights import LIGHT_WEIGHT
 from onnxce.exporters.ops import ClassAxis, Ops, weighted
 from onnxce.exporters.ops.totals import Totals
+from onnxce.rounding import magnifies_rounding
 
 
 def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
@@ -28,7 +29,7 @@ def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
     if loss.input_kind == "logits":
         mass = labels.mass() if weight is None else labels.expect_weight(weight)
         softmax = positions.distribution.softmax
-        if op.rounds_visibly_under(loss):
+        if magnifies_rounding(positions.config):
             slope = _without_cancelling(op, positions.classes, softmax, mass, coefficient)
         else:
             slope = op.Sub(softmax if mass is None else op.Mul(softmax, mass), coefficient, name="slope")

@@ -11,7 +11,6 @@ from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops.elementwise import choice, is_finite, or_one
 from onnxce.exporters.ops.sums import in_blocks, is_long, max_along, sum_along
 from onnxce.graph.builder import Builder, dtype_of, fixed, shape_of
-from onnxce.loss import Loss
 from onnxce.targets import Target
 
 # Called only where a remedy needs it, so other targets get none of its nodes.
@@ -76,17 +75,6 @@ class Ops(Builder):
             shifted = self.Add(self.Log(total), peak, name="block_log_sum")
         return shifted
 
-    def near_zero_too(self, log_sum: ir.Value, shifted: ir.Value, axis: int) -> ir.Value:
-        """`log_sum_exp` with its own digits where one value is nearly all of the sum, whose 1 would round them away."""
-        below = self.Where(self.Less(shifted, 0.0), self.exp(shifted, "exp"), 0.0, name="below_peak")
-        return self.Where(self.Less(log_sum, 0.5), self.log1p(self.sum(below, axis)), log_sum, name="fine_log_sum")
-
-    def rounds_visibly_under(self, loss: Loss) -> bool:
-        """Whether class weights may lift the rounding of a probability near 1 above the tolerance."""
-        heaviest = max(map(abs, loss.weight)) if isinstance(loss.weight, tuple) else math.inf
-        is_weighted = loss.weight is not None and not loss.ignores_weight_scale
-        return self.target.precision == "float16" and is_weighted and heaviest > 1
-
     def narrowed(self, values: ir.Value, dtype: str) -> ir.Value:
         """A cast. What QNN holds in place of a number beyond float16 would be read as NaN."""
         if dtype == "float16" and self.target.has("no_infinity"):
@@ -95,13 +83,17 @@ class Ops(Builder):
             values = self.Where(self.Greater(self.Abs(shrunk), limit), signed, values, name="overflowed")
         return self.cast(values, dtype)
 
-    def log1p(self, values: ir.Value) -> ir.Value:
+    def log_near_one(self, values: ir.Value) -> ir.Value:
+        """A device's `Log` of a number near 1 is no finer than that number, although the result is tiny."""
+        return self.log1p(self.Sub(values, 1.0), values)
+
+    def log1p(self, values: ir.Value, plus_one: ir.Value | None = None) -> ir.Value:
         """`log(1 + x)`. Near 0 that sum loses `x`, so there it is `2·atanh(x / (2 + x))`, by its series."""
         ratio = self.Div(values, self.Add(values, 2.0), name="ratio")
         square = self.Mul(ratio, ratio, name="square")
         series = self.Mul(ratio, self.Add(self.Mul(square, self.Add(self.Mul(square, 2 / 5), 2 / 3)), 2.0))
         is_near = self.Less(self.Abs(values), 0.01 if dtype_of(values) == "float64" else 0.2, name="near_zero")
-        return self.Where(is_near, series, self.Log(self.Add(values, 1.0)), name="log1p")
+        return self.Where(is_near, series, self.Log(plus_one or self.Add(values, 1.0)), name="log1p")
 
     def times(self, values: ir.Value, factor: float, name: str = "scaled") -> ir.Value:
         return values if factor == 1 else self.Mul(values, factor, name=name)

@@ -16,6 +16,7 @@ from onnxce.exporters.softmax import distribution_of
 from onnxce.exporters.softmax.distribution import Distribution
 from onnxce.graph.builder import declare, dtype_of, fixed, shape_of
 from onnxce.graph.head import Head, NoHeadError, find_head
+from onnxce.rounding import magnifies_rounding
 
 FUSED = "fused"
 
@@ -142,7 +143,7 @@ class Schedule:
             )
 
         stable = tiled(self.measure)
-        is_plain = not config.loss.spreads_label and config.loss.temperature == 1
+        is_plain = not config.loss.spreads_label and config.loss.temperature == 1 and not magnifies_rounding(config)
         if self.has_extras or not is_plain or not op.is_faultless or config.dtype == "float64":
             return stable(op)
         quick = tiled(lambda distribution, _: exponentials(distribution))

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.exporters.ops import ClassAxis, Ops, choice, is_finite
+from onnxce.rounding import magnifies_rounding
 
 # Far from both ends of float16: it survives a product with the least probability, and a mean over classes.
 _MARK = 1024.0
@@ -68,6 +69,21 @@ class Distribution(ABC):
             return self.scores
         is_logits = self.config.loss.input_kind == "logits"
         return self.op.probability(self.log_prob, (lambda: self._peak_is_finite) if is_logits else None)
+
+    def refined(self, cost: ir.Value, of_label: bool) -> ir.Value:
+        """`-log p`, with its own digits where `p` is near 1, if weights would bring their loss to light."""
+        op, kind = self.op, self.config.loss.input_kind
+        if kind == "log_probs" or not magnifies_rounding(self.config):
+            return cost
+        if kind == "probs":
+            return op.Neg(op.log_near_one(self.picked if of_label else self.scores), name="refined")
+        return op.Where(op.Less(op.Abs(cost), 0.5, name="likely"), self._cost_of_peak, cost, name="refined")
+
+    @cached_property
+    def _cost_of_peak(self) -> ir.Value:
+        op = self.op
+        others = op.Where(op.Less(self.shifted, 0.0), op.exp(self.shifted, "exp"), 0.0, name="below_peak")
+        return op.log1p(self.classes.sum(others))
 
     def given_log_prob(self) -> ir.Value:
         """`log p` for an input that is not logits."""

@@ -26,6 +26,4 @@ class Primitive(Distribution):
     @cached_property
     def log_sum(self) -> ir.Value:
         """`log Σ exp(x - max x)`, which is `-log p` of the likeliest class."""
-        op, axis = self.op, self.classes.axis
-        log_sum = op.log_sum_exp(self.shifted, axis)
-        return op.near_zero_too(log_sum, self.shifted, axis) if op.rounds_visibly_under(self.config.loss) else log_sum
+        return self.op.log_sum_exp(self.shifted, self.classes.axis)

@@ -64,7 +64,7 @@ class GivenProbability(Sigmoid):
 
     def cost(self, yes: bool) -> ir.Value:
         op = self.op
-        return op.Neg(op.Log(self.scores) if yes else op.log1p(op.Neg(self.scores)), name="cost")
+        return op.Neg(op.log_near_one(self.scores) if yes else op.log1p(op.Neg(self.scores)), name="cost")
 
     def slope(self, yes: bool, coefficient: ir.Value, reduced: Reduced) -> ir.Value:
         """`coefficient` comes multiplied by `op.lift`."""

@@ -9,7 +9,6 @@ _SYMBOLIC_SIZE = 1024  # What the symbolic dimensions together are taken to come
 # Float16's small values are multiples of 2^-24, so rounding costs each of them up to half of that.
 _ROUNDING = 2.0**-25
 _SAFE_SCALE = 2**15  # Up to here, the gradient of a lone position that counts still fits.
-_HARMLESS_WEIGHT = 2
 
 
 def least_row_scale(row_length: int) -> float:
@@ -46,21 +45,38 @@ def underflow_warning(config: Configuration) -> str | None:
     )
 
 
+def _harmless_weight(config: Configuration) -> float:
+    """What may multiply the rounding of a number near 1. A 16-bit graph computed in float32 has ample room."""
+    if config.target.precision == "float16":
+        return 2
+    return 16 if config.dtype == "float32" else math.inf
+
+
+def magnifies_rounding(config: Configuration) -> bool:
+    """Whether class weights call for formulas that keep the digits of `1 - p`. In float16, unknown ones may."""
+    loss = config.loss
+    if loss.weight is None or loss.ignores_weight_scale:
+        return False
+    if isinstance(loss.weight, tuple):
+        return 2 * max(map(abs, loss.weight)) > _harmless_weight(config)
+    return config.target.precision == "float16"
+
+
 def cancellation_weight(config: Configuration) -> float:
     """What multiplies the two sides of the difference that the gradient of a soft or smoothed label is."""
     loss = config.loss
     is_difference = loss.spreads_label and (loss.binary or loss.input_kind == "logits")
-    if "grad" not in config.outputs or config.target.precision != "float16" or not is_difference:
+    if "grad" not in config.outputs or not is_difference or loss.ignores_weight_scale:
         return 0.0
     sizes = loss.position_shape(config.shape) if loss.reduction == "mean" else ()
     heaviest = math.prod(max(map(abs, each)) for each in loss.weight_lists.values())
-    return 0.0 if loss.ignores_weight_scale else heaviest / math.prod(size for size in sizes if isinstance(size, int))
+    return heaviest / math.prod(size for size in sizes if isinstance(size, int) and size)
 
 
 def cancellation_warning(config: Configuration) -> str | None:
-    if (weight := cancellation_weight(config)) <= _HARMLESS_WEIGHT:
+    if (weight := cancellation_weight(config)) <= _harmless_weight(config):
         return None
     return (
-        f"with soft or smoothed labels, grad is a difference that float16 rounds by a thousandth of the weight, here "
-        f"{weight:.3g}; so its values near 0 will miss the tolerance on target {config.target.name!r}"
+        f"with soft or smoothed labels, grad is a difference, whose rounding a weight of {weight:.3g} multiplies; "
+        "so its values near 0 may miss the tolerance by up to that factor"
     )
