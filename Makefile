@@ -93,7 +93,7 @@ models/generated/ready: .venv-models/ready
 .venv-lowest/ready: pyproject.toml
 	$(FROM_CONDA_FORGE) python=3.12.3 pip
 	grep -oE '[A-Za-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/>=/==/' > $(@D)/lowest.txt
-	$(@D)/bin/pip install -q -c $(@D)/lowest.txt -e ".[all]" hypothesis psutil pytest pytest-xdist
+	$(@D)/bin/pip install -q -c $(@D)/lowest.txt -e ".[all]" hypothesis psutil pytest pytest-xdist scipy
 	touch $@
 
 .vulkan/ready:

@@ -58,7 +58,7 @@ def magnifies_rounding(config: Configuration) -> bool:
     if loss.weight is None or loss.ignores_weight_scale:
         return False
     if isinstance(loss.weight, tuple):
-        return 2 * max(map(abs, loss.weight)) > _harmless_weight(config)
+        return any(2 * abs(weight) > _harmless_weight(config) for weight in loss.weight)
     return config.target.precision == "float16"
 
 

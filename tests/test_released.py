@@ -113,3 +113,9 @@ def test_a_lowered_model_keeps_its_record():
     assert_close(own, onnxce.evaluate("model.onnx", inputs).loss)
     assert_close(own, onnxce.evaluate("lowered.onnx", inputs).loss)
     assert onnxce.lower("lowered.onnx", target="portable", dims={"batch": 4}) == onnx.load("lowered.onnx")
+
+
+def test_intervals_are_null_after_a_checkpoint_that_lacks_them(cli):
+    outcome = cli(*EVAL, "--json", "--report", "page.html")
+    keys = ("loss_standard_error_by_unit", "loss_change_interval", "accuracy_change", "accuracy_change_interval")
+    assert [outcome.json[key] for key in keys] == [None] * 4 and "interval" not in cli(*EVAL).out

@@ -7,6 +7,7 @@ from onnxce.reports.figures import (
     Figures,
     Row,
     describe_device,
+    describe_placement,
     file_size,
     first_of,
     headline,
@@ -16,16 +17,17 @@ from onnxce.reports.figures import (
     points,
 )
 
+_LEAST_SECONDS = 0.2  # A shorter run is timed mostly while it warms up.
 # For each gate: what its value is called, and how it is written.
 _GATES: dict[str, tuple[str, Callable[[float], str]]] = {
     "max_kl": ("KL", lambda value: number(value, 4)),
-    "max_accuracy_drop": ("accuracy drop", lambda value: f"{value * 100:.4g} points"),
+    "max_accuracy_drop": ("accuracy drop", lambda value: f"{value * 100:#.3g} points"),
     "max_loss_increase": ("loss increase", lambda value: number(value, 4)),
 }
 # For each key that a result may have: the name of its line, and the line's text.
 _LINES: list[tuple[str, str, Callable[[Figures], str]]] = [
     ("model_bytes", "file size", lambda result: file_size(result["model_bytes"])),
-    ("rows_per_second", "{positions}/s", lambda result: f"{result['rows_per_second']:,.0f}"),
+    ("rows_per_second", "{positions}/s", lambda result: "~" * _is_brief(result) + _speed(result)),
     ("perplexity", "perplexity", lambda result: number(result["perplexity"], 5)),
     ("loss", "loss", lambda result: number(result["loss"], 5)),
     ("loss_change", "  change", lambda result: f"{result['loss_change']:+.3g}"),
@@ -70,10 +72,25 @@ def setting_of(result: Figures) -> list[Row]:
     rows += headline(baseline, ("count", "context", "batch_size"))
     units = f"{baseline['units']:,} {baseline['unit']}" + "s" * (baseline["units"] != 1)
     rows.append(("intervals", f"paired, over {units}" if baseline["units"] > 1 else f"none, from {units}"))
-    devices = [describe_device(each) for each in (baseline, *candidates)]
+    if any(map(_is_brief, (baseline, *candidates))):
+        rows.append(("speed", f"~ is only a hint, from under {_LEAST_SECONDS} s of running"))
+    devices = list(map(_device, (baseline, *candidates)))
     if len(set(devices)) == 1:
         return [*rows, ("device", devices[0])]
     return rows + [(f"device of {place or 'baseline'}", device) for place, device in enumerate(devices)]
+
+
+def _is_brief(result: Figures) -> bool:
+    return bool(result["seconds"] < _LEAST_SECONDS)
+
+
+def _speed(result: Figures) -> str:
+    return f"{float(number(result['rows_per_second'], 2 if _is_brief(result) else 3)):,.10g}"
+
+
+def _device(result: Figures) -> str:
+    is_shared = len(result["placement"]) > 1
+    return describe_device(result) + f"; nodes: {describe_placement(result['placement'], False)}" * is_shared
 
 
 def verdict_lines(result: Figures) -> Iterator[str]:
@@ -107,4 +124,6 @@ def changes(candidate: Figures) -> str:
             return f"the change in {figure} is within noise"
         return f"{figure} is {'higher' if ends[0] > 0 else 'lower'}"
 
-    return f"{change('loss')}, and {change('accuracy')}"
+    loss, accuracy = change("loss"), change("accuracy")
+    are_noise = loss.endswith("noise") and accuracy.endswith("noise")
+    return "the changes in loss and accuracy are within noise" if are_noise else f"{loss}, and {accuracy}"

@@ -59,12 +59,12 @@ def kl_distribution(bins: Records) -> str:
 def quality_against_size(result: Mapping[str, Any], figure: str) -> str:
     """`figure` is the loss or the accuracy. A candidate for which it is not finite has no point."""
     scale, change = (1, "change in loss") if figure == "loss" else (100, "change in accuracy, points")
-    axes, own = _axes("file size, MB", change), result["baseline"]
+    axes, own = _axes("file size", change), result["baseline"]
     axes.axhline(0, color=_GREY, linestyle="--", linewidth=1)
-    axes.plot(own["model_bytes"] / 1e6, 0, "s", color=_GREY)
-    axes.annotate("baseline", (own["model_bytes"] / 1e6, 0), (0, 6), textcoords="offset points", ha="center")
+    axes.plot(own["model_bytes"], 0, "s", color=_GREY)
+    axes.annotate("baseline", (own["model_bytes"], 0), (0, 6), textcoords="offset points", ha="center")
     for place, each in enumerate(result["candidates"], 1):
-        point, ends = (each["model_bytes"] / 1e6, each[f"{figure}_change"] * scale), each[f"{figure}_change_interval"]
+        point, ends = (each["model_bytes"], each[f"{figure}_change"] * scale), each[f"{figure}_change_interval"]
         if np.isfinite(point[1]):
             colour, reach = _BLUE if each["passed"] else _RED, ends and (ends[1] - ends[0]) / 2 * scale
             axes.errorbar(*point, reach, fmt="o" if each["passed"] else "X", color=colour, capsize=3)
@@ -73,6 +73,8 @@ def quality_against_size(result: Mapping[str, Any], figure: str) -> str:
         axes.axhline(limit if figure == "loss" else -limit * scale, color=_RED, linestyle=":", label="limit")
         axes.legend(frameon=False)
     axes.margins(0.15)
+    axes.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "report").EngFormatter("B"))
+    axes.locator_params("x", nbins=5)
     axes.set_xlim(left=0)
     return _image(axes)
 

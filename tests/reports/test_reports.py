@@ -1,13 +1,18 @@
+import base64
+import io
 import os
 import pty
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import onnxce
+from tests import classifiers
 from tests.support import DIGITS, command
 from tests.tiny_models import classifier, identity, language_model, save, save_tokenizer
 
@@ -24,27 +29,30 @@ def pages(cli, tmp_path):
     (tmp_path / f"{NAME}.toml").write_text("shape = [4, 3]")
     save_tokenizer(tmp_path, TEXT)
     models = {"a": classifier(), "b": classifier(seed=1), "c": language_model(), "d": language_model("int8")}
+    models[NAME] = classifier(seed=2)
     for name, model in models.items():
         save(model, tmp_path / f"{name}.onnx")
     for arguments in (
         ["verify", f"{NAME}.toml", "--lowering", "all"],
         ["eval", "a.onnx", f"{NAME}.npz", "--baseline", "b.onnx"],
         ["perplexity", "c.onnx", f"{NAME}.txt", "--baseline", "d.onnx", "--context", 128],
+        ["compare", "b.onnx", "a.onnx", f"{NAME}.onnx", "--data", f"{NAME}.npz", "--max-kl", 99],
     ):
         assert cli(*arguments, "--report", f"{arguments[0]}.html").status == 0
-    return {name: tmp_path / f"{name}.html" for name in ("verify", "eval", "perplexity")}
+    return {name: tmp_path / f"{name}.html" for name in ("verify", "eval", "perplexity", "compare")}
 
 
 def test_pages_are_self_contained_and_text_stays_text(pages):
     comparison = ["Distribution of KL", "Where the models disagree most"]
     sections = {
-        "verify": ["Lowerings", "Error against tolerance", "sce", "nll", "primitive"],
-        "eval": ["Warnings", "Figures", "Reliability", "Classes", "Confusion", "Worst rows", *comparison],
-        "perplexity": ["Figures", "Loss by position", "Hardest passages", *comparison],
+        "verify": ["Lowerings", "What ran", "Error against tolerance", "sce", "nll", "primitive"],
+        "eval": ["Warnings", "Figures", "What ran", "Reliability", "Classes", "Confusion", "Worst rows", *comparison],
+        "perplexity": ["Figures", "What ran", "Loss by position", "Hardest passages", *comparison],
+        "compare": ["Warnings", "Candidates", "Quality against size", "What ran", "Where a.onnx disagrees most"],
     }
     for name, page in pages.items():
         html = page.read_text(encoding="utf-8")
-        assert re.findall("<h2>(.*)</h2>", html) == sections[name]
+        assert re.findall("<h2>(.*)</h2>", html)[: 5 if name == "compare" else None] == sections[name]
         assert "<script" not in html and "&lt;script&gt;" in html
         assert all(source.startswith("data:") for source in re.findall('(?:src|href)="([^"]*)', html))
 
@@ -70,6 +78,44 @@ def test_pages_in_chromium(pages, tmp_path):
         assert "<h1>" in dom and "<script" not in dom and "<title>run" not in dom
         pixels = np.asarray(Image.open(shot).convert("RGB")).astype(int)
         assert (pixels[..., 1:].max(-1) - pixels[..., 0] > 80).sum() > 100, "no blue or green of a chart was drawn"
+
+
+def test_a_page_leads_with_the_verdict_and_names_what_ran(cli):
+    models, data = [DIGITS / f"{name}.onnx" for name in ("model", "int8", "int4")], DIGITS / "test.npz"
+    classes = ["--classes", "zero,one,two,three,four,five,six,seven,eight,nine", "--batch-size", 77]
+    for arguments, verdict in (
+        (["compare", *models, "--data", data, "--max-kl", 0.001, *classes], f"FAIL {models[2]}: KL"),
+        (["eval", models[2], data, "--baseline", models[0], *classes], "loss and accuracy are within noise"),
+        (["diff", models[2], data, "--baseline", models[0], *classes[2:]], "PASS: agrees"),
+    ):
+        cli(*arguments, "--report", "page.html")
+        html = Path("page.html").read_text(encoding="utf-8")
+        assert html.index(verdict) < html.index("<h2>")
+        facts = [models[0], models[2], data, "CPUExecutionProvider", f"onnxruntime {onnxruntime.__version__}", ">77"]
+        assert all(str(fact) in html for fact in facts), arguments
+        if arguments[0] != "diff":
+            assert '<table class="matrix' in html and "<th>seven</th>" in html and html.count("data:image/png") >= 10
+
+
+def test_the_worst_examples_themselves(cli):
+    from PIL import Image
+
+    classifiers.linear("table.onnx")
+    header, *rows = classifiers.csv_lines(classifiers.Y)
+    classifiers.write_lines("data.csv", [header, *rows])
+    worst = cli("eval", "table.onnx", "data.csv", "--report", "page.html", "--json").json["worst_rows"][0]["row"]
+    assert f"{header.split(',')[0]} {rows[worst].split(',')[0]}" in Path("page.html").read_text(encoding="utf-8")
+
+    Path("photos/red").mkdir(parents=True)
+    Image.new("RGB", (900, 600), "red").save("photos/red/a.png")
+    result = onnxce.evaluate("table.onnx", "data.csv")
+    result["worst_rows"] = [result.worst_rows[0] | {"file": "photos", "image": f"red/{name}.png"} for name in "ab"]
+    result["worst_rows"][1]["row"] += 1
+    onnxce.write_report(result, "page.html")
+    html = Path("page.html").read_text(encoding="utf-8")
+    (encoded,) = re.findall('data:image/jpeg;base64,([^"]*)', html)
+    thumbnail = Image.open(io.BytesIO(base64.b64decode(encoded)))
+    assert thumbnail.size == (96, 64) and thumbnail.getpixel((9, 9))[0] > 250 and "red/b.png" in html
 
 
 def test_a_page_stays_small(tmp_path):

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial, reduce
+from functools import cached_property, reduce
 
 import onnx_ir as ir
 
@@ -62,7 +62,7 @@ class Elements:
         def term(yes: bool, coefficient: ir.Value) -> ir.Value:
             return predicted.infinite_if_impossible(yes, op.Mul(coefficient, predicted.cost(yes), name="term"))
 
-        def in_units(label: ir.Value) -> ir.Value:
+        def in_units(_: bool, label: ir.Value) -> ir.Value:
             return reduce(op.Div, self._excesses, op.times(label, 1 / self.loss_unit))
 
         return self._guard.settle(op.Add(*self._terms(term, in_units), name="loss"))
@@ -83,14 +83,14 @@ class Elements:
         rest = scale * (1 if is_logits else op.lift) / early
 
         def slope(yes: bool, coefficient: ir.Value) -> ir.Value:
-            return self._predicted.slope(yes, coefficient, partial(reduced_slope, totals, loss.reduction, scale=rest))
+            return self._predicted.slope(yes, reduced_slope(totals, loss.reduction, coefficient, rest))
 
-        no, yes = self._terms(slope, lambda y: op.times(y, early))
+        no, yes = self._terms(slope, lambda yes, y: self._predicted.before_weights(yes, op.times(y, early)))
         difference = op.still_overflowed(no, op.Sub(no, yes, name="slope"))
         return self._guard.settle(op.still_overflowed(op.Neg(yes), difference))
 
     def _terms(
-        self, term: Callable[[bool, ir.Value], ir.Value], scaled: Callable[[ir.Value], ir.Value]
+        self, term: Callable[[bool, ir.Value], ir.Value], scaled: Callable[[bool, ir.Value], ir.Value]
     ) -> list[ir.Value]:
         """`term` for no and for yes, given what multiplies that side's cost. Where that is 0, so is the term."""
         op, smoothing, terms = self.op, self.config.loss.label_smoothing, []
@@ -99,7 +99,7 @@ class Elements:
             coefficient = label if yes else op.Sub(1.0, label, name="label_no")
             if smoothing:
                 coefficient = op.Add(op.Mul(coefficient, 1 - smoothing), smoothing / 2, name="smoothed")
-            coefficient = scaled(coefficient)
+            coefficient = scaled(yes, coefficient)
             for name, weight in self._weights.items():
                 if yes or name == "weight":
                     coefficient = op.Mul(coefficient, weight, name="coefficient")

@@ -1,14 +1,11 @@
 """From one score to a distribution over no and yes."""
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 
 import onnx_ir as ir
 
 from onnxce.exporters.ops import Ops, is_finite
-
-Reduced = Callable[[ir.Value], ir.Value]
 
 
 class Sigmoid:
@@ -23,11 +20,14 @@ class Sigmoid:
         """`-log p = max(-z, 0) + log(1 + exp(-|z|))`, and its mirror image."""
         return self.op.Add(self.op.Where(self._is_against(yes), self._size, 0.0), self._tail, name="cost")
 
-    def slope(self, yes: bool, coefficient: ir.Value, reduced: Reduced) -> ir.Value:
-        """The `reduced` coefficient times the size of the cost's derivative: the other side's probability."""
+    def before_weights(self, yes: bool, label: ir.Value) -> ir.Value:
+        """Any part of `slope` that keeps a weighted label from overflowing."""
+        return label
+
+    def slope(self, yes: bool, coefficient: ir.Value) -> ir.Value:
+        """`coefficient` times the size of the cost's derivative, which is the other side's probability."""
         op = self.op
         other = op.Div(op.Where(self._is_against(yes), 1.0, self._odds), op.Add(self._odds, 1.0), name="other_side")
-        coefficient = reduced(coefficient)
         return op.still_overflowed(coefficient, op.Mul(coefficient, other, name="slope"))
 
     def infinite_if_impossible(self, yes: bool, values: ir.Value) -> ir.Value:
@@ -66,11 +66,17 @@ class GivenProbability(Sigmoid):
         op = self.op
         return op.Neg(op.log_near_one(self.scores) if yes else op.log1p(op.Neg(self.scores)), name="cost")
 
-    def slope(self, yes: bool, coefficient: ir.Value, reduced: Reduced) -> ir.Value:
+    def before_weights(self, yes: bool, label: ir.Value) -> ir.Value:
+        early_divisor = self._divisors[yes][0]
+        return label if early_divisor is None else self.op.Div(label, early_divisor)
+
+    def slope(self, yes: bool, coefficient: ir.Value) -> ir.Value:
         """`coefficient` comes multiplied by `op.lift`."""
-        early_divisor, divisor = self.op.lifted_divisors(self._side(yes))
-        coefficient = coefficient if early_divisor is None else self.op.Div(coefficient, early_divisor)
-        return self.infinite_if_impossible(yes, self.op.Div(reduced(coefficient), divisor, name="slope"))
+        return self.infinite_if_impossible(yes, self.op.Div(coefficient, self._divisors[yes][1], name="slope"))
+
+    @cached_property
+    def _divisors(self) -> list[tuple[ir.Value | None, ir.Value]]:
+        return [self.op.lifted_divisors(self._side(yes)) for yes in (False, True)]
 
     def infinite_if_impossible(self, yes: bool, values: ir.Value) -> ir.Value:
         return self.op.restore(values, math.inf, unless=lambda: self.op.Greater(self._side(yes), 0.0, name="possible"))

@@ -115,17 +115,19 @@ def test_a_worker_without_the_provider_or_the_files(data, cluster, tmp_path):
         onnxce.evaluate(MODEL, vanishing, scheduler=cluster.scheduler_address, progress=lambda *_: vanishing.unlink())
 
 
-def test_perplexity_every_way(cluster, tmp_path):
-    text = (DIGITS / "train.py").read_text() * 6
-    (tmp_path / "text.txt").write_text(text)
+@pytest.mark.parametrize("command", ["perplexity", "compare"])
+def test_language_models_every_way(cluster, tmp_path, command):
+    text = (DIGITS / "train.py").read_text()
+    (tmp_path / "text.txt").write_text(text * 6)
+    (tmp_path / "text.jsonl").write_text("\n".join(json.dumps({"text": text * size}) for size in (1, 3, 2)))
     save_tokenizer(tmp_path, text)
-    model, baseline = (
-        save(language_model("int8"), tmp_path / "m.onnx"),
-        save(language_model(), tmp_path / "b.onnx"),
-    )
+    baseline, *models = (save(language_model(head), tmp_path / f"{head}.onnx") for head in ("matmul", "int8", "nbits"))
 
     def run(**options):
-        return figures(onnxce.perplexity(model, tmp_path / "text.txt", baseline=baseline, **options))
+        if command == "perplexity":
+            return figures(onnxce.perplexity(models[0], tmp_path / "text.txt", baseline=baseline, **options))
+        result = onnxce.compare(baseline, models, text=tmp_path / "text.jsonl", documents=True, max_kl=1, **options)
+        return result.passed, list(map(figures, [result.baseline, *result.candidates]))
 
     def interrupt(done, total):
         if done:

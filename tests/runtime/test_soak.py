@@ -1,0 +1,68 @@
+"""A few of the soak's configurations, and the faults that it has found."""
+
+import numpy as np
+import pytest
+
+import onnxce
+from onnxce import Loss
+from tests.support import assert_close, assert_verifies, require
+from tools import soak
+
+HEAVY = [1, 37, 1, 300, 1]
+
+
+def test_a_short_soak_and_the_replay_of_a_failure(capfd, monkeypatch):
+    assert soak.main(["--count", "25"]) == 0 and "25 configurations on cpu" in capfd.readouterr().out
+
+    def wrong(*arguments, **options):
+        return {name: each + 1 for name, each in onnxce.reference(*arguments, **options).items()}
+
+    monkeypatch.setattr("onnxce.verification.verify.reference", wrong)
+    monkeypatch.setattr(soak.Child, "call", lambda _, function, *arguments: function(*arguments))
+    assert soak.main(["--seed", "3", "--first", "7", "--count", "2"]) == 1
+    first, second = capfd.readouterr().out.split("FAIL 8")
+    assert 'make soak ARGS="--provider cpu --seed 3 --first 7 --count 1"' in first
+    assert soak.main(["--seed", "3", "--first", "8", "--count", "1"]) == 1
+    assert capfd.readouterr().out.splitlines()[:-1] == f"FAIL 8{second}".splitlines()[:-1]
+
+
+@pytest.mark.parametrize("lowering", ["sce", "nll", "primitive"])
+def test_heavy_weights_do_not_show_the_rounding_of_a_likely_class(lowering):
+    assert_verifies(Loss(weight=HEAVY, reduction="none"), (200, 5), lowering=lowering, outputs=["loss", "grad"])
+
+
+@pytest.mark.providers
+@pytest.mark.parametrize(
+    ("loss", "outputs"),
+    [
+        (Loss(weight=HEAVY, reduction="none"), ["loss", "grad"]),
+        (Loss("probs", weight=HEAVY, reduction="none"), ["loss"]),
+        (Loss("log_probs", weight=HEAVY, label_smoothing=0.01, reduction="none", convention="torch"), ["loss"]),
+        (Loss("probs", binary=True, pos_weight=HEAVY, reduction="none"), ["loss", "grad"]),
+    ],
+    ids=["logits", "probs", "smoothed", "binary"],
+)
+def test_heavy_weights(provider, loss, outputs):
+    model = onnxce.export(loss, (16, 5), target=onnxce.Provider(provider).target, outputs=outputs)
+    report = onnxce.verify(model, provider)
+    assert all(soak.overflows_visibly(check, report.precision) for check in report.failures), str(report)
+
+
+def test_on_qnn_a_result_beyond_float16_is_infinite_with_its_sign(qnn):
+    loss = Loss(weight=[300, 1], reduction="none")
+    model = onnxce.export(loss, (2, 2), "float16", target="qnn", outputs=["loss", "grad"], grad_scale=256)
+    got = onnxce.Session(model, "qnn").run(input=np.array([[0, 300], [0, 0]], "f2"), label=np.zeros(2, "i4"))
+    assert_close(got["loss"], [np.inf, 300 * np.log(2)], "float16")
+    assert_close(got["grad"], [[-np.inf, np.inf], [-38400, 38400]], "float16")
+
+
+def test_a_gradient_that_heavy_weights_make_coarse_gets_a_warning():
+    with pytest.warns(onnxce.OnnxceWarning, match="a weight of 300 multiplies"):
+        onnxce.export(Loss(weight=HEAVY, label_smoothing=0.1, reduction="sum"), (4, 5), target="qnn", outputs=["grad"])
+
+
+@pytest.mark.providers
+def test_webgpu_with_many_classes_on_the_first_of_two_axes():
+    require("webgpu")
+    loss = Loss("probs", 0, soft_label=True, weight="input")
+    assert_verifies(loss, (257, 3), "webgpu", target="webgpu", outputs=["loss", "grad"])
