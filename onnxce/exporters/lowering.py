@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.errors import OnnxceWarning, UnsupportedError
+from onnxce.exporters import quick
 from onnxce.exporters.losses.binary import Elements
 from onnxce.exporters.losses.gradient import gradient
 from onnxce.exporters.losses.positions import Extras, Positions
@@ -65,24 +66,32 @@ def lower(
     """
     check_configuration(config)
     config, units = replace(config, lowering=lowering_of(config)), {}
+
+    def positions_of(op: Ops, label: ir.Value) -> Positions | Elements:
+        if config.loss.binary:
+            return Elements(op, config, scores, label, {"weight": weight, "pos_weight": pos_weight}, extras)
+        return Positions(op, config, scores, label, weight, head, extras)
+
     if label is None:
         if others := [name for name in config.outputs if name not in _WITHOUT_LABEL]:
             raise UnsupportedError(f"the output {others[0]!r} needs a label")
         layout = Layout(op, config, scores)
         predicted = distribution_of(op, config, layout.enter(scores), layout.axis)
         values = {name: layout.leave(_of_distribution(name, predicted)) for name in config.outputs}
+    elif extras is not None:
+        positions = positions_of(op, label)
+        values = {"loss": positions.loss, "share": positions.share, **positions.extras}
+        units = {"loss": positions.loss_unit, "share": positions.share_unit}
     else:
-        positions: Positions | Elements
-        if config.loss.binary:
-            positions = Elements(op, config, scores, label, {"weight": weight, "pos_weight": pos_weight}, extras)
-        else:
-            positions = Positions(op, config, scores, label, weight, head, extras)
-        if extras is None:
+
+        def usual(op: Ops) -> list[ir.Value]:
+            positions = positions_of(op, label)
             totals = totals_of(op, positions)
-            values = {name: _output(op, name, positions, totals) for name in config.outputs}
-        else:
-            values = {"loss": positions.loss, "share": positions.share, **positions.extras}
-            units = {"loss": positions.loss_unit, "share": positions.share_unit}
+            return [_output(op, name, positions, totals) for name in config.outputs]
+
+        is_quick = head is None and quick.suits(op, config)
+        results = quick.quick_or(op, config, scores, label, weight, usual) if is_quick else usual(op)
+        values = dict(zip(config.outputs, results, strict=True))
 
     finished: dict[str, ir.Value] = {}
     for name, value in values.items():

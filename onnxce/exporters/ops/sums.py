@@ -37,7 +37,7 @@ def in_blocks(op: Builder, target: Target, values: ir.Value, filler: float = 0.0
     *outer, length = shape_of(values)
     assert isinstance(length, int)
     block = block_size(target, shape_of(values))
-    size = min(_divisor(length, block, block // 2 + 1) or block, length)
+    size = min(divisor_of(length, block, block // 2 + 1) or block, length)
     if length % size:
         values = _lengthened(op, target, values, -length % size, filler)
     return op.Reshape(values, [*[0] * len(outer), math.ceil(length / size), size], name="blocks")
@@ -53,7 +53,7 @@ def _lengthened(op: Builder, target: Target, values: ir.Value, count: int, fille
     return op.Concat(values, fillers, axis=last, name="padded")
 
 
-def _divisor(length: int, most: int, least: int) -> int | None:
+def divisor_of(length: int, most: int, least: int) -> int | None:
     """A size that divides the length evenly saves padding, which copies and costs more than the sum."""
     return next((size for size in range(most, least - 1, -1) if length % size == 0), None)
 
@@ -62,12 +62,12 @@ def block_sums(op: Builder, target: Target, values: ir.Value) -> ir.Value:
     *outer, length = shape_of(values)
     assert isinstance(length, int)
     block = target.sum_block
-    folds = _divisor(length, min(block, MOST_ON_INNER_AXIS), 2)
+    folds = divisor_of(length, min(block, MOST_ON_INNER_AXIS), 2)
     if (
         folds
         and not target.hazards
         and target.max_long_reductions is None
-        and not _divisor(length, block, block // 2 + 1)
+        and not divisor_of(length, block, block // 2 + 1)
     ):
         # 50,257 has no divisor near the block size, but is 29 runs that can be added to each other.
         runs = op.Reshape(values, [*[0] * len(outer), folds, length // folds], name="runs")

@@ -11,12 +11,10 @@ from onnxce.configuration import Configuration
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS
 from onnxce.exporters.schedule import tiling
-from onnxce.exporters.schedule.unshifted import exponentials, nll_unless_extreme
 from onnxce.exporters.softmax import distribution_of
 from onnxce.exporters.softmax.distribution import Distribution
 from onnxce.graph.builder import declare, dtype_of, fixed, shape_of
 from onnxce.graph.head import Head, NoHeadError, find_head
-from onnxce.rounding import magnifies_rounding
 
 FUSED = "fused"
 
@@ -46,6 +44,14 @@ def tile_elements(config: Configuration, has_extras: bool) -> int | None:
     sizes = [size for size in config.shape if isinstance(size, int)]
     is_small = len(sizes) == len(config.shape) and math.prod(sizes) <= elements * _TILES_WORTH_CUTTING
     return None if is_small or 0 in sizes else elements
+
+
+def if_large(op: Ops, source: ir.Value, elements: int, large: tiling.Branch, small: tiling.Branch) -> list[ir.Value]:
+    """A symbolic shape leaves it to each run whether the input is large enough to cut."""
+    if all(map(fixed, shape_of(source))):
+        return large(op)
+    is_large = op.Greater(tiling.size_of(op, source), elements * _TILES_WORTH_CUTTING, name="large")
+    return tiling.branch(op, is_large, "by_size", large, small)
 
 
 def is_matrix(config: Configuration, has_extras: bool) -> bool:
@@ -99,25 +105,21 @@ class Schedule:
         assert classes is not None
 
         def from_hidden(op: Ops, tiles: Sequence[ir.Value]) -> list[ir.Value]:
-            return self._apply(
-                self.measure, self._all_sideways, op, [head.apply(op.section("head"), tiles[0], classes), *tiles[1:]]
-            )
+            return self._apply(self._all_sideways, op, [head.apply(op.section("head"), tiles[0], classes), *tiles[1:]])
 
         if self._all_sideways:  # With so few classes, picking out the kept positions costs more than it saves.
             dropped = None
         return tiling.over_kept_positions(op, self.tensors, from_hidden, dropped, head_rows(classes))
 
     def in_tiles(self, op: Ops) -> list[ir.Value]:
-        """A symbolic shape leaves it to each run whether the input is large enough to cut."""
-        source, elements = self.tensors[0], tile_elements(self.config, self.has_extras)
+        elements = tile_elements(self.config, self.has_extras)
         assert elements is not None
-        if all(map(fixed, shape_of(source))):
-            return self._large(op, elements)
-        op = op.section("tiles")
-        is_large = op.Greater(tiling.size_of(op, source), elements * _TILES_WORTH_CUTTING, name="large")
-        large = partial(self._large, elements=elements)
-        small = partial(self._apply, self.measure, self._all_sideways, tensors=self.tensors)
-        return tiling.branch(op, is_large, "by_size", large, small)
+        function = partial(self._apply, self._has_short_rows)
+        # With classes on an inner axis, a cut along the next one keeps each tile's runs long.
+        axis = 0 if self._class_last else self.axis + 1
+        large = partial(tiling.over_tiles, tensors=self.tensors, function=function, axis=axis, elements=elements)
+        small = partial(self._apply, self._all_sideways, tensors=self.tensors)
+        return if_large(op.section("tiles"), self.tensors[0], elements, large, small)
 
     @property
     def _class_last(self) -> bool:
@@ -132,26 +134,9 @@ class Schedule:
         """Extras make so many passes that turning repays even on a small input."""
         return self.has_extras and self._has_short_rows
 
-    def _large(self, op: Ops, elements: int) -> list[ir.Value]:
-        config, source = self.config, self.tensors[0]
-
-        def tiled(measure: Measure) -> tiling.Branch:
-            function = partial(self._apply, measure, self._has_short_rows)
-            # With classes on an inner axis, a cut along the next one keeps each tile's runs long.
-            return lambda op: tiling.over_tiles(
-                op, self.tensors, function, 0 if self._class_last else self.axis + 1, elements
-            )
-
-        stable = tiled(self.measure)
-        is_plain = not config.loss.spreads_label and config.loss.temperature == 1 and not magnifies_rounding(config)
-        if self.has_extras or not is_plain or not op.is_faultless or config.dtype == "float64":
-            return stable(op)
-        quick = tiled(lambda distribution, _: exponentials(distribution))
-        return nll_unless_extreme(op, source, self.axis, quick, stable)
-
-    def _apply(self, measure: Measure, sideways: bool, op: Ops, tensors: Sequence[ir.Value]) -> list[ir.Value]:
+    def _apply(self, sideways: bool, op: Ops, tensors: Sequence[ir.Value]) -> list[ir.Value]:
         scores, label, *others = [_turned(op, tensor) for tensor in tensors] if sideways else tensors
-        results = measure(distribution_of(op, self.config, scores, 0 if sideways else self.axis, label), others)
+        results = self.measure(distribution_of(op, self.config, scores, 0 if sideways else self.axis, label), others)
         return [_upright(op, result) for result in results] if sideways else results
 
 

@@ -1,5 +1,6 @@
 """Running a computation on a tile of positions at a time, so that its large tensors stay small."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
@@ -42,16 +43,19 @@ def branch(op: Ops, condition: ir.Value, name: str, yes: Branch, no: Branch) -> 
 
 
 def over_tiles(
-    op: Ops, tensors: Sequence[ir.Value], function: TileFunction, axis: int, elements: int
+    op: Ops, tensors: Sequence[ir.Value], function: TileFunction, axis: int, elements: int, summed: bool = False
 ) -> list[ir.Value]:
-    """Apply `function` to tiles of about `elements` elements, cut along `axis`, and join the results."""
+    """Apply `function` to tiles of about `elements` elements, cut along `axis`, and join the results.
+
+    Results that are to be `summed` have shape (1, 1), and their sums are scalars.
+    """
     op = op.section("tiles")
     shape = shape_of(tensors[0])
-    width = fixed(shape[1]) if len(shape) == 2 and axis == 0 else None
-    if width is None:
+    width = math.prod(fixed(size) or 0 for size in shape[1:]) if axis == 0 else 0
+    if not width:
         length = _length(op, tensors[0], axis)
         tile = op.Add(op.Div(op.Mul(length, elements), size_of(op, tensors[0])), 1, name="tile")
-        return _loop(op, tensors, function, axis, tile)
+        return _loop(op, tensors, function, axis, tile, summed)
 
     # Scan hands out tiles without copying them, but needs a size that divides the rows.
     best = max(elements // width, 1)
@@ -64,11 +68,11 @@ def over_tiles(
     sizes = sorted(candidates, key=lambda size: (max(size / best, best / size), size))
 
     def copied(op: Ops) -> list[ir.Value]:
-        return _loop(op, tensors, function, 0, op.constant([best], "int64"))
+        return _loop(op, tensors, function, 0, op.constant([best], "int64"), summed)
 
     if rows := fixed(shape[0]):
         size = next((size for size in sizes if rows % size == 0), None)
-        return copied(op) if size is None else _scan(op, tensors, function, op.constant([size], "int64"))
+        return copied(op) if size is None else _scan(op, tensors, function, op.constant([size], "int64"), summed)
     offered = op.constant(sizes, "int64", "tile_sizes")
     divides = op.Equal(op.Mod(_length(op, tensors[0], 0), offered), 0, name="divides")
     divisors = op.Compress(offered, divides, name="divisors")
@@ -76,7 +80,7 @@ def over_tiles(
     def viewed(op: Ops) -> list[ir.Value]:
         # Where it can infer the rows, ONNX Runtime 1.24 folds this branch's constants even if it is not taken.
         never_empty = op.Concat(divisors, [1], axis=0, name="divisors_or_one")
-        return _scan(op, tensors, function, op.Gather(never_empty, [0], name="tile"))
+        return _scan(op, tensors, function, op.Gather(never_empty, [0], name="tile"), summed)
 
     return branch(op, op.Greater(op.Size(divisors), 0, name="has_divisor"), "scan_or_loop", viewed, copied)
 
@@ -103,23 +107,27 @@ def over_kept_positions(
     ]
 
 
-def _scan(op: Ops, tensors: Sequence[ir.Value], function: TileFunction, tile: ir.Value) -> list[ir.Value]:
+def _scan(op: Ops, tensors: Sequence[ir.Value], function: TileFunction, tile: ir.Value, summed: bool) -> list[ir.Value]:
     body = op.subgraph("tile")
     stacks, tiles = [], []
     for tensor in tensors:
-        width = shape_of(tensor)[1]
-        stacks.append(op.Reshape(tensor, op.Concat([-1], tile, [width], axis=0, name="stack_shape"), name="stack"))
-        tiles.append(body.input(body.unique("tile"), dtype_of(tensor), (None, width)))
+        inner = shape_of(tensor)[1:]
+        stacks.append(op.Reshape(tensor, op.Concat([-1], tile, list(inner), axis=0, name="stack_shape"), name="stack"))
+        tiles.append(body.input(body.unique("tile"), dtype_of(tensor), (None, *inner)))
     results = _finish(body, function(body, tiles))
     stacked = op.node("Scan", stacks, ["scan"] * len(results), body=body.graph, num_scan_inputs=len(stacks))
+    if summed:
+        return _sums(op, stacked)
     return [
         _declare_length(_merge(op, stack, result), result, tensors[0], 0)
         for stack, result in zip(stacked, results, strict=True)
     ]
 
 
-def _loop(op: Ops, tensors: Sequence[ir.Value], function: TileFunction, axis: int, most: ir.Value) -> list[ir.Value]:
-    """Tiles of one size, which Loop needs to stack their results, so the last overlaps the one before it."""
+def _loop(
+    op: Ops, tensors: Sequence[ir.Value], function: TileFunction, axis: int, most: ir.Value, summed: bool = False
+) -> list[ir.Value]:
+    """Tiles of one size, which Loop needs to stack their results, so unless `summed` the last overlaps another."""
     length = _length(op, tensors[0], axis)
     count = _divide_up(op, length, most, "tile_count")
     tile = _divide_up(op, length, op.Where(op.Equal(count, 0), 1, count), "tile_size")
@@ -129,13 +137,16 @@ def _loop(op: Ops, tensors: Sequence[ir.Value], function: TileFunction, axis: in
     regular = body.Mul(body.input(body.unique("index"), "int64", ()), tile, name="regular_start")
     go_on = body.input(body.unique("go_on"), "bool", ())
     start = body.Where(body.Less(regular, last_start), regular, last_start, name="start")
-    results = function(body, [_cut(body, tensor, axis, start, tile) for tensor in tensors])
+    start, size = (regular, body.Sub(body.Add(start, tile), regular, name="size")) if summed else (start, tile)
+    results = function(body, [_cut(body, tensor, axis, start, size) for tensor in tensors])
     order = [axis, *(other for other in range(len(shape_of(results[0]))) if other != axis)]
-    leading = [body.Transpose(result, perm=order) for result in results] if axis else results
+    leading = [body.Transpose(result, perm=order) for result in results] if axis and not summed else results
     _finish(body, [go_on, *leading])
 
     trips = op.Squeeze(count, axes=[0], name="trips")
     stacked = op.node("Loop", [trips, op.constant(True, "bool")], ["loop"] * len(results), body=body.graph)
+    if summed:
+        return _sums(op, stacked)
     before_last = op.Mul(op.Sub(count, 1), tile, name="before_last")
     after_overlap = op.Add(before_last, op.Sub(before_last, last_start), name="after_overlap")
     joined = []
@@ -147,6 +158,11 @@ def _loop(op: Ops, tensors: Sequence[ir.Value], function: TileFunction, axis: in
             whole = op.Transpose(whole, perm=[order.index(other) for other in range(len(order))])
         joined.append(_declare_length(whole, result, tensors[0], axis))
     return joined
+
+
+def _sums(op: Ops, stacks: Sequence[ir.Value]) -> list[ir.Value]:
+    lines = (op.Reshape(declare(stack, "float32", (None, 1, 1)), [-1], name="line") for stack in stacks)
+    return [op.Squeeze(op.sum(line, 0), axes=[0], name="total") for line in lines]
 
 
 def _cut(op: Ops, tensor: ir.Value, axis: int, start: ir.Value, size: ir.Value) -> ir.Value:
