@@ -9,8 +9,9 @@ export ORT_DISABLE_TELEMETRY ?= 1
 .PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench soak
 
 demo: .venv-demo/ready
-	.venv-demo/bin/onnxce verify models/digits/loss.toml --data models/digits/logits.npz
-	.venv-demo/bin/onnxce eval models/digits/model.onnx models/digits/test.npz
+	.venv-demo/bin/onnxce compare $(addprefix models/digits/,model.onnx int8.onnx int4.onnx) --data models/digits/test.npz \
+		--max-accuracy-drop 1% --report demo.html
+	@echo; echo "Open demo.html for the charts, and the digits on which the models disagree."
 
 test: .venv/ready
 	.venv/bin/pytest -q -n auto --maxprocesses 4
@@ -59,7 +60,7 @@ soak: .venv/ready $(if $(ON_LAVAPIPE),.vulkan/ready)
 
 .venv-demo/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q -e .
+	$(@D)/bin/pip install -q -e ".[report]"
 	touch $@
 
 .venv/ready: pyproject.toml

@@ -1,5 +1,6 @@
 """The docs' Python blocks, TOML blocks and `onnxce` command lines run."""
 
+import inspect
 import json
 import re
 import shlex
@@ -8,6 +9,8 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 
+import onnxce
+from onnxce.evaluation.options import Options
 from tests import classifiers
 from tests.support import DIGITS, ROOT, availability, require
 from tests.tiny_models import build, embedded_and_normalised, language_model, node, save, save_tokenizer, tensor
@@ -28,7 +31,7 @@ def example_files(cli, tmp_path):
     rows = [{"question": "The digits are", "answer": " small", "text": part} for part in text.split("\n\n")]
     for name in ("articles.jsonl", "questions.jsonl"):
         classifiers.write_lines(name, map(json.dumps, rows))
-    for name, head in (("lm", "matmul"), ("lm-int8", "int8")):
+    for name, head in (("lm", "matmul"), ("lm-int8", "int8"), ("lm-int4", "nbits")):
         save_tokenizer(save(language_model(head), tmp_path / name / "model.onnx").parent, text)
     model, data = embedded_and_normalised()
     save(model, tmp_path / "bert.onnx")
@@ -92,5 +95,23 @@ def test_examples(page, cli, example_files, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!https)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert all((page.parent / link).exists() for link in links), links
+    for file, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        headings = re.findall("^#+ (.*)", target.read_text(encoding="utf-8"), re.M) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (file, anchor)
+
+
+def test_every_option_is_in_the_reference_and_in_a_section_of_the_help(cli):
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    words = set(re.findall(r"[\w-]+", " ".join(re.findall("`([^`]*)`", reference))))
+    for command in re.findall(r"^  (\w+)  ", cli("--help").out.split("Commands:")[1], re.M):
+        shown = cli(command, "--help").out
+        flags = set(re.findall(r"^  (?:-\w, )?(--[\w-]+)", shown, re.M)) - {"--help"}
+        assert flags and flags <= words and command in words, command
+        assert all(len(re.findall("^  -", section, re.M)) <= 12 for section in shown.split("\n\n")), command
+    functions = [
+        getattr(onnxce, name) for name in ("evaluate", "perplexity", "compare", "diff", "attach", "verify", "probe")
+    ]
+    keywords = {name for each in (*functions, Options, onnxce.Provider) for name in inspect.signature(each).parameters}
+    assert {name for name in keywords if words.isdisjoint([name, f"--{name.replace('_', '-')}"])} == set()

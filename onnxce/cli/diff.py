@@ -1,17 +1,31 @@
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Exit
 
-from onnxce.cli.options import Json, Model, ProviderFlags, ReportFile, text
+from onnxce.cli.delivery import deliver
+from onnxce.cli.options import Flags, Json, Model, ProviderFlags, ReportFile, text
 from onnxce.cli.quick_start import import_onnx_ir
-from onnxce.cli.terminal import say, show_json, show_table
+from onnxce.cli.terminal import say, show_table
 from onnxce.reports.differences import TENSOR_HEADINGS, findings, lossiest, tensor_rows
 
 if TYPE_CHECKING:
     from onnxce.evaluation.result import Result
 
 _MOST_TENSORS_SHOWN = 10
+
+
+@dataclass
+class BatchFlags(Flags):
+    title = "The batch"
+    batch_size: Annotated[int | None, text("Examples in the batch (default: to suit the data).", "N")] = None
+    row: Annotated[int, text("The batch's first example or window (default 0).", "N")] = 0
+    label: Annotated[str | None, text("The labels' array, for a model with a loss.")] = None
+    tokenizer: Annotated[str | None, text("A tokenizer.json or a hub name (default: beside the model).")] = None
+    context: Annotated[int | None, text("Tokens in a window (default 512, or the model's length).", "N")] = None
+    column: Annotated[str | None, text("The text column of JSON Lines or Parquet.")] = None
 
 
 def run(
@@ -22,53 +36,21 @@ def run(
     baseline: Annotated[Path | None, text("Compare with this model, such as the float original.", "MODEL")] = None,
     baseline_provider: Annotated[str | None, text("Where the reference runs (default cpu).")] = None,
     reproducer: Annotated[Path | None, text("Write the nodes at fault here, with test data.", "DIR")] = None,
-    batch_size: Annotated[int | None, text("Examples in the batch (default: to suit the data).", "N")] = None,
-    row: Annotated[int, text("The batch's first example or window (default 0).", "N")] = 0,
-    label: Annotated[str | None, text("The labels' array, for a model with a loss.")] = None,
-    tokenizer: Annotated[str | None, text("A tokenizer.json or a hub name (default: beside the model).")] = None,
-    context: Annotated[int | None, text("Tokens in a window (default 512, or the model's length).", "N")] = None,
-    column: Annotated[str | None, text("The text column of JSON Lines or Parquet.")] = None,
+    batch: BatchFlags,
     report: ReportFile = None,
     json: Json = False,
 ) -> None:
     """Name the first node at which a device departs from the CPU, or where a quantised model loses most."""
     import_onnx_ir()
     from onnxce.diagnosis.diff import diff
-    from onnxce.evaluation.result import UnsavedError
 
     if report is not None:
-        from onnxce.reports.pages import check_report, write_report
+        from onnxce.reports.pages import check_report
 
         check_report(report, [model, data, baseline])
-
-    def deliver(result: "Result") -> None:
-        try:
-            (show_json if json else _show)(result)
-        finally:  # The verdict comes first, and neither it nor the report is lost with the other.
-            if report is not None:
-                write_report(result, report)
-
-    try:
-        result = diff(
-            model,
-            data,
-            where.choose(),
-            baseline=baseline,
-            baseline_provider=where.other(baseline_provider or "cpu"),
-            reproducer=reproducer,
-            batch_size=batch_size,
-            row=row,
-            label=label,
-            tokenizer=tokenizer,
-            context=context,
-            column=column,
-        )
-    except UnsavedError as error:
-        if error.result is not None:
-            deliver(error.result)
-        raise
-    deliver(result)
-    raise Exit(0 if result else 1)
+    job = partial(diff, model, data, where.choose(), baseline=baseline, reproducer=reproducer)
+    job = partial(job, baseline_provider=where.other(baseline_provider or "cpu"), **batch.given())
+    raise Exit(0 if deliver(job, _show, json, report) else 1)
 
 
 def _show(result: "Result") -> None:

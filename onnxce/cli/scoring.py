@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Exit, Option
 
+from onnxce.cli.delivery import deliver
 from onnxce.cli.options import Flags, Json, Logits, NoFuse, ProviderFlags, ReportFile, text
-from onnxce.cli.terminal import say, show_json, show_table
+from onnxce.cli.terminal import say, show_table
 from onnxce.reports.candidates import candidate_columns, setting_of, verdict_lines
 from onnxce.reports.classes import class_tables, worst_examples
 from onnxce.reports.figures import headline
@@ -78,7 +79,6 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
         """Call `job` with the opened models and the options that the flags stand for, and show what it returns."""
         from onnxce.errors import blaming
         from onnxce.evaluation.model.model_file import BASELINE, ModelFile
-        from onnxce.evaluation.result import UnsavedError
 
         opened = list(map(ModelFile, models))
         with blaming(BASELINE):
@@ -91,14 +91,12 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
         options |= {"provider": providers, "fuse": not self.no_fuse, "check": not self.no_check}
         if self.baseline_provider is not None:
             options["baseline_provider"] = replace(self.other(self.baseline_provider), threads=self.threads)
-        try:
+
+        def with_progress() -> "Result":
             with _progress_bar() as progress:
-                result = job(*opened, progress=progress, **options)
-        except UnsavedError as error:
-            if error.result is not None:
-                self._deliver(error.result)
-            raise
-        self._deliver(result)
+                return job(*opened, progress=progress, **options)
+
+        result = deliver(with_progress, _show, self.json, self.report)
         if not result or (self.strict and result["warnings"]):
             raise Exit(1)
 
@@ -112,16 +110,6 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
         inputs = [*(model.snapshot.files for model in models), *map(files_of, data)]
         check_report(report, [*(file for each in inputs for file in each), self.target, options.get("tokenizer")])
         check_outputs([report, options.get("save_rows"), options.get("save_predictions"), self.checkpoint], [])
-
-    def _deliver(self, result: "Result") -> None:
-        """The figures come first, and neither they nor the report are lost with the other."""
-        try:
-            (show_json if self.json else _show_candidates if "candidates" in result else _show)(result)
-        finally:
-            if self.report is not None:
-                from onnxce.reports.pages import write_report
-
-                write_report(result, self.report)
 
 
 @contextmanager
@@ -140,6 +128,12 @@ def _progress_bar() -> Iterator[Callable[[int, int | None], None] | None]:
 
 
 def _show(result: "Result") -> None:
+    if "candidates" in result:
+        show_table(*candidate_columns(result))
+        say()
+        show_table(None, setting_of(result))
+        say("\n".join(["", *verdict_lines(result)]))
+        return
     show_table(None, headline(result))
     for table in (*class_tables(result, _MOST_CLASSES_SHOWN, _WIDEST_MATRIX), *worst_examples(result, _WORST_SHOWN)):
         say()
@@ -147,11 +141,3 @@ def _show(result: "Result") -> None:
             say(table.note)
         if table.rows:
             show_table(table.headings, table.rows)
-
-
-def _show_candidates(result: "Result") -> None:
-    show_table(*candidate_columns(result))
-    say()
-    show_table(None, setting_of(result))
-    say()
-    say("\n".join(verdict_lines(result)))

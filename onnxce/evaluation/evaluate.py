@@ -64,7 +64,7 @@ def evaluate(
         pad_id: The token that rows of ids are padded with; by default the one that the model's files name.
         options: `provider`, `baseline`, `baseline_provider`, `batch_size`, `top_k`, `logits`, `baseline_logits`,
             `target`, `fuse`, `check`, `strict`, `save_rows`, `save_predictions`, `workers`, `scheduler`,
-            `checkpoint` and `progress`; docs/evaluation.md explains them.
+            `checkpoint` and `progress`; docs/reference.md explains them.
     """
     chosen, loss = from_keywords(Options, options), _checked(Loss() if loss is None else loss)
     if whole_number("label_offset", label_offset, -_MOST_OFFSET, _MOST_OFFSET) and loss.soft_label:

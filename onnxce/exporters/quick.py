@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.exporters.losses.weights import class_weights
-from onnxce.exporters.ops import Ops
+from onnxce.exporters.ops import Ops, is_finite
 from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, divisor_of
 from onnxce.exporters.schedule import tiling
 from onnxce.exporters.schedule.layout import Layout
@@ -74,7 +74,7 @@ def quick_or(
 
     checksum, *values = if_large(op, scores, elements, attempt, nothing)
     fits = op.Equal(op.Mul(tiling.size_of(op, label), classes), tiling.size_of(op, scores), name="labels_fit")
-    is_sound = op.And(op.Less(op.Abs(checksum), math.inf, name="finite"), fits, name="sound")
+    is_sound = op.And(is_finite(op, checksum), fits, name="sound")
     return tiling.branch(op, is_sound, "checked", lambda _: values, usual)
 
 

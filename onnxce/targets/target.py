@@ -50,7 +50,7 @@ class Evidence(_Table):
 
 
 class Target(_Table):
-    """A device as data. docs/targets.md explains each field."""
+    """A device as data. docs/new-devices.md explains each field."""
 
     format_version: int = Field(default=FORMAT_VERSION, ge=1, le=FORMAT_VERSION)
     name: str = Field(min_length=1)

@@ -14,12 +14,12 @@ from onnxce.npy_files import Openers
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 
 
-def json_lines(path: Path) -> Rows:
+def _json_lines(path: Path) -> Rows:
     with closing(lines_of(path, "JSON Lines")) as lines:
         yield from ((number, line) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def cells_of(path: Path, number: int, line: str, columns: Sequence[str]) -> list[Any]:
+def _cells_of(path: Path, number: int, line: str, columns: Sequence[str]) -> list[Any]:
     with blaming(f"{path}, line {number}"):
         record = _record(line)
         return [
@@ -39,12 +39,12 @@ def _record(line: str) -> dict[str, Any]:
 
 def read_json_lines(path: Path, resources: ExitStack) -> Openers:
     """The first object says which columns there are."""
-    with closing(json_lines(path)) as lines:
+    with closing(_json_lines(path)) as lines:
         number, line = next(lines, (1, "{}"))
     with blaming(f"{path}, line {number}"):
         first = _record(line)
     check_width(path, len(first))
-    file = RowFile(partial(json_lines, path), partial(cells_of, path), resources)
+    file = RowFile(partial(_json_lines, path), partial(_cells_of, path), resources)
     return {name: partial(file.column, name, _shape(value)) for name, value in first.items()}
 
 

@@ -21,7 +21,7 @@ _PIECE_ROWS, _PIECE_VALUES = 64, 2**17
 _TEXT_WIDTH = 256
 
 
-def open_parquet(path: Path, resources: ExitStack) -> Any:
+def _open(path: Path, resources: ExitStack) -> Any:
     if sysconfig.get_platform() == "win-arm64" and find_spec("pyarrow") is None:
         raise UnsupportedError(
             f"{path}: Parquet needs pyarrow, which has no build for Windows on Arm; use .npz or .jsonl"
@@ -32,12 +32,12 @@ def open_parquet(path: Path, resources: ExitStack) -> Any:
 
 
 def read_parquet(path: Path, resources: ExitStack) -> Openers:
-    file = open_parquet(path, resources)
+    file = _open(path, resources)
     widths: dict[str, int] = {}
-    return {field.name: Column(path, file, field, widths).stored for field in file.schema_arrow}
+    return {field.name: _Column(path, file, field, widths).stored for field in file.schema_arrow}
 
 
-def pieces(path: Path, file: Any, column: str, first_group: int = 0, rows: int = _PIECE_ROWS) -> Iterator[Any]:
+def _pieces(path: Path, file: Any, column: str, first_group: int = 0, rows: int = _PIECE_ROWS) -> Iterator[Any]:
     """A column as short Arrow arrays, from a row group on."""
     with reading(path, _KIND):
         for group in range(first_group, file.num_row_groups):
@@ -45,7 +45,7 @@ def pieces(path: Path, file: Any, column: str, first_group: int = 0, rows: int =
                 yield piece.column(0)
 
 
-class Column:
+class _Column:
     """Reads ranges of rows. Going forward continues the stream; any other range starts at its row group.
 
     pyarrow has one size of piece for all of a file's streams, so it follows from the `widths` of all open columns.
@@ -92,7 +92,7 @@ class Column:
 
     def _stream(self, group: int) -> Iterator[Any]:
         rows = _PIECE_VALUES // sum(self._widths.values()) if self._name in self._widths else 0
-        yield from pieces(self._path, self._file, self._name, group, max(rows, _PIECE_ROWS))
+        yield from _pieces(self._path, self._file, self._name, group, max(rows, _PIECE_ROWS))
 
     def _to_numpy(self, values: Any, first_row: int) -> Array | list[Array]:
         whole, shape = values, [len(values)]
