@@ -225,6 +225,12 @@ class Loss:
             raise InputError(f"label {label[position]} at {where} is outside {allowed}")
 
 
+def describe_options(loss: Loss) -> str:
+    """Those that are not the defaults, for a reader."""
+    changed = {key: value for key, value in loss.record().items() if value != getattr(Loss, key)}
+    return ", ".join(f"{key} {brief(value)}" for key, value in changed.items())
+
+
 def require_loss(value: object) -> None:
     if not isinstance(value, Loss):
         raise InputError(f"expected an onnxce.Loss, not {brief(value)}")

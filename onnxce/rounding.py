@@ -53,13 +53,13 @@ def _harmless_weight(config: Configuration) -> float:
 
 
 def magnifies_rounding(config: Configuration) -> bool:
-    """Whether class weights call for formulas that keep the digits of `1 - p`. In float16, unknown ones may."""
+    """Whether class weights call for formulas that keep the digits of `1 - p`. Unknown ones may."""
     loss = config.loss
     if loss.weight is None or loss.ignores_weight_scale:
         return False
     if isinstance(loss.weight, tuple):
         return any(2 * abs(weight) > _harmless_weight(config) for weight in loss.weight)
-    return config.target.precision == "float16"
+    return _harmless_weight(config) < math.inf
 
 
 def cancellation_weight(config: Configuration) -> float:

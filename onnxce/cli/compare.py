@@ -48,6 +48,9 @@ def run(
 
     if bool(data) == bool(text):
         raise InputError("give either --data, as for eval, or --text, as for perplexity")
+    files = data or text or []
+    for stray in (each for each in models if each.suffix == files[0].suffix != baseline.suffix):
+        raise InputError(f"{stray} stands among the models; repeat {'--data' if data else '--text'} for each file")
     given, other, idle = (
         ("--data", "--text", windows.given()) if data else ("--text", "--data", labelled.given() | loss.given())
     )
@@ -58,6 +61,6 @@ def run(
         lambda *opened, baseline, **rest: compare(baseline, *opened, **rest),
         models,
         baseline,
-        data or text or [],
+        files,
         keywords | gates.given(),
     )

@@ -12,7 +12,7 @@ from onnxce.evaluation.model.scoring_graph import Scoring
 from onnxce.evaluation.result import Result
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
-from onnxce.loss import Loss
+from onnxce.loss import Loss, describe_options
 from onnxce.runtime.providers import Provider, ProviderLike, as_provider
 from onnxce.targets import TargetLike, load_target
 
@@ -124,7 +124,7 @@ class Setup:
         upsample: bool = False,
         batch_axis: int | None = None,
     ) -> None:
-        self.options, self.batch_axis = options, batch_axis
+        self.options, self.batch_axis, self.loss_options = options, batch_axis, describe_options(loss)
         provider, other = options.providers[0], options.baseline_provider
         target = provider.target if options.target is None else load_target(options.target)
         self.scoring = Scoring(loss, target, provider.profile(target), options.fuse, options.check, upsample)

@@ -30,7 +30,7 @@ _LINES: list[tuple[str, str, Callable[[Figures], str]]] = [
     ("rows_per_second", "{positions}/s", lambda result: "~" * _is_brief(result) + _speed(result)),
     ("perplexity", "perplexity", lambda result: number(result["perplexity"], 5)),
     ("loss", "loss", lambda result: number(result["loss"], 5)),
-    ("loss_change", "  change", lambda result: f"{result['loss_change']:+.3g}"),
+    ("loss_change", "  change", lambda result: f"{result['loss_change']:+.3g}".replace("+nan", "-")),
     ("loss_change", "  95% interval", lambda result: interval(result["loss_change_interval"])),
     ("accuracy", "accuracy", lambda result: percent(result["accuracy"])),
     ("accuracy_change", "  change in points", lambda result: points(result["accuracy_change"])),

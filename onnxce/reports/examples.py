@@ -5,6 +5,7 @@ import io
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -42,11 +43,14 @@ def examples_of(records: Sequence[Figures], columns: Sequence[str] | None) -> li
         with suppress(OnnxceError):
             image = upright(Path(record["file"], record["image"]), "RGB")
             shown[record["file"], record["row"]] = Thumbnail.of(image, record["image"])
-    for file in {file for (file, _), example in shown.items() if columns and not example}:
-        with suppress(OnnxceError, KeyError, IndexError), ExitStack() as resources:
+    blank = sorted(place for place, example in shown.items() if columns and not example)  # As a stream is read.
+    for file, places in groupby(blank, key=lambda place: place[0]):
+        with suppress(OnnxceError, IndexError), ExitStack() as resources:
             openers = read_arrays(Path(file), resources)
-            arrays = {name: openers[name]() for name in (columns or ())[:_MOST_VALUES]}
-            for row in sorted(row for other, row in shown if other == file):  # In order, as a stream is read.
+            arrays = {
+                name: openers[name]() for name in [each for each in columns or () if each in openers][:_MOST_VALUES]
+            }
+            for _, row in places:
                 shown[file, row] = _shown(
                     {name: np.asarray(each.rows(row, row + 1)[0]) for name, each in arrays.items()}
                 )
@@ -59,11 +63,14 @@ def _shown(values: dict[str, Array]) -> str:
         pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
         spread = (pixels - pixels.min()) / (np.ptp(pixels) or 1)  # Undoes any normalisation, roughly.
         return Thumbnail.of(import_extra("PIL.Image", "report").fromarray((spread * 255).astype(np.uint8)))
-    cells = {name: each.ravel()[:_MOST_VALUES].tolist() for name, each in values.items()}
-    words = {
-        name: " ".join(f"{v:.4g}" if isinstance(v, float) else str(v) for v in each) for name, each in cells.items()
-    }
-    return shortened(", ".join(f"{name} {text}" for name, text in words.items()))
+    return shortened(", ".join(f"{name} {_words(each)}" for name, each in values.items()))
+
+
+def _words(array: Array) -> str:
+    first = array.ravel()[:_MOST_VALUES].tolist()
+    return " ".join(f"{each:.4g}" if isinstance(each, float) else str(each) for each in first) + " ..." * (
+        array.size > len(first)
+    )
 
 
 def _as_pixels(array: Array) -> Array | None:
@@ -71,7 +78,9 @@ def _as_pixels(array: Array) -> Array | None:
     if array.dtype.kind != "f" and array.dtype != np.uint8:
         return None
     side = math.isqrt(array.size)
-    array = array.reshape(side, side) if array.ndim == 1 and side * side == array.size else np.squeeze(array)
+    # A flattened image has few levels and none below black, as other features seldom have.
+    is_flat = array.shape == (side * side,) and array.min() >= 0 and 2 < len(np.unique(array)) <= array.size // 2
+    array = array.reshape(side, side) if is_flat else np.squeeze(array)
     array = np.moveaxis(array, 0, -1) if array.ndim == 3 and len(array) == 3 else array
     is_image = array.ndim >= 2 and array.shape[2:] in ((), (3,)) and min(array.shape[:2]) >= _LEAST_SIDE
     return array if is_image else None

@@ -48,6 +48,9 @@ def write_verification(trials: Sequence[Trial], path: PathLike, subject: str, da
     parts = [Section("Lowerings", headings=figures.TRIAL_HEADINGS, rows=figures.trial_rows(trials))]
     for first in list(reports.values())[:1]:
         facts: list[Row] = [("graph", f"{first.dtype}, for target {first.target}" if first.target else first.dtype)]
+        facts += [("shape", str(first.shape)), ("loss options", first.loss_options or "the defaults")] * bool(
+            first.shape
+        )
         facts += [("data", "seeded hard inputs" + f", and {data}" * bool(data)), ("provider", first.provider)]
         facts += [("device", first.device or "-"), ("versions", _listed(versions([first.provider])))]
         note = f"Held to the {first.tolerance_note}."
@@ -56,7 +59,7 @@ def write_verification(trials: Sequence[Trial], path: PathLike, subject: str, da
             Section("Error against tolerance", note, [charts.errors_by_family(reports)]),
         ]
     for lowering, report in reports.items():
-        parts.append(Section(lowering, headings=figures.CHECK_HEADINGS, rows=figures.check_rows(report)))
+        parts.append(Section(lowering, headings=figures.CHECK_HEADINGS, rows=figures.check_rows(report), judges=True))
     verdict = [report.verdict + f", with lowering {name}" * (len(trials) > 1) for name, report in reports.items()]
     advice = list(dict.fromkeys(filter(None, (report.advice for report in reports.values()))))
     _write(path, _Page(f"Verification {_outcome(all_right(trials))}", subject, verdict, advice, parts))
@@ -78,7 +81,7 @@ def _comparison(result: Figures) -> _Page:
     note = "Each candidate by its number, with the 95% interval of its change from the baseline."
     facts = [row for row in candidates.setting_of(result) if row[0] != "data"]
     parts = [
-        Section("Candidates", headings=headings, rows=rows),
+        Section("Candidates", headings=headings, rows=rows, judges=True),
         Section(
             "Quality against size", note, [charts.quality_against_size(result, each) for each in ("loss", "accuracy")]
         ),
@@ -124,7 +127,8 @@ def _what_ran(result: Figures, conditions: Sequence[Row]) -> Section:
 
 
 def _data_and_versions(result: Figures) -> list[Row]:
-    return [("data", first_of(result["data"], _MOST_FILES)), ("versions", _listed(result["versions"]))]
+    rows: list[Row] = [("loss options", result["loss_options"])] if result.get("loss_options") else []
+    return [*rows, ("data", first_of(result["data"], _MOST_FILES)), ("versions", _listed(result["versions"]))]
 
 
 def _listed(by_package: Figures) -> str:

@@ -17,7 +17,7 @@ _OVERLAP = "Where windows overlap, only a sequence's first window scores the ear
 
 @dataclass(frozen=True)
 class Section:
-    """`shades` are the colours of a matrix's cells."""
+    """`shades` are the colours of a matrix's cells. In a table that `judges`, PASS and FAIL are verdicts."""
 
     title: str
     note: str = ""
@@ -26,6 +26,7 @@ class Section:
     rows: Sequence[Row] = ()
     shades: Sequence[Sequence[str]] = ()
     passages: Sequence[Figures] = ()
+    judges: bool = False
 
 
 def details(result: Figures) -> Iterator[Section]:
@@ -78,7 +79,8 @@ def _rows(title: str, result: Figures, records: Sequence[Figures], with_kl: bool
         "file": [each["file"] for each in records if len(result.get("data", ())) != 1],
     }
     columns = {name: cells for name, cells in columns.items() if any(cell or hasattr(cell, "source") for cell in cells)}
-    return Section(title, headings=list(columns), rows=list(zip(*columns.values(), strict=True)))
+    note = "" if "example" in columns else "The examples themselves are shown only from a file with one in each row."
+    return Section(title, note, headings=list(columns), rows=list(zip(*columns.values(), strict=True)))
 
 
 def _passages(title: str, records: Sequence[Figures], measure: str) -> Section:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from onnxce.dtypes import TOLERANCES
+from onnxce.loss import Shape
 from onnxce.verification.comparison import Check
 
 
@@ -38,6 +39,8 @@ class Report:
     target: str | None
     lowering: str | None
     device: str | None = None
+    shape: Shape | None = None
+    loss_options: str | None = None
 
     def __bool__(self) -> bool:
         return not self.failures

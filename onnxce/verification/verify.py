@@ -13,6 +13,7 @@ from onnxce.configuration import Configuration
 from onnxce.errors import InputError, ProviderError, brief, whole_number
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
+from onnxce.loss import describe_options
 from onnxce.numpy_reference import reference
 from onnxce.runtime.providers import ProviderLike
 from onnxce.runtime.session import Session
@@ -75,6 +76,8 @@ def verify(
         target=ours.target.name if ours else None,
         lowering=ours.lowering if ours else None,
         device=session.device,
+        shape=stated.shape,
+        loss_options=describe_options(stated.loss),
     )
 
 

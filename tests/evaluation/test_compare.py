@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnxce.evaluation.gates import GATES, check_gates
 from onnxce.runtime.engine import Engine
 from tests import classifiers
 from tests.support import DIGITS
+from tests.test_docs import save_photos
 from tests.tiny_models import build, classifier, identity, language_model, node, save, save_tokenizer, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::onnxce.OnnxceWarning")
@@ -89,7 +91,7 @@ def test_an_infinite_loss_of_either_model_fails(cli):
     for models in (["plain.onnx", "masked.onnx"], ["masked.onnx", "plain.onnx"]):
         outcome = cli("compare", *models, "--data", "data.npz", "--max-loss-increase", 1e9, "--report", "page.html")
         assert outcome.status == 1 and "loss increase is not finite" in outcome.out
-        assert "probability 0" in Path("page.html").read_text(encoding="utf-8")
+        assert Path("page.html").read_text(encoding="utf-8").count("its label has probability 0") == 1
 
 
 def test_the_table(cli):
@@ -128,6 +130,37 @@ def test_side_files_come_from_any_model_and_size_counts_external_weights(cli):
         tokenizer.unlink()
 
 
+def test_a_candidate_that_wants_other_data_is_refused(cli):
+    Path("text.txt").write_text("a text of some length " * 9)
+    for name, text in {"a": "a text", "same": "a text", "other": "some length"}.items():
+        tokenizer = save_tokenizer(save(language_model(), Path(name, "model.onnx")).parent, text * 9)
+        tokenizer.write_text(json.dumps(json.loads(tokenizer.read_text()), indent=len(name)))
+    arguments = ["compare", "a/model.onnx", "same/model.onnx", "other/model.onnx", "--text", "text.txt"]
+    assert cli(*arguments).refused("other/model.onnx has another tokenizer", "--tokenizer")
+    assert cli(*arguments, "--tokenizer", "a").status == 0
+    assert "another tokenizer" in onnxce.perplexity("a/model.onnx", "text.txt", baseline="other/model.onnx").warnings[0]
+
+    for name, order in {"a": classifiers.SPECIES, "other": classifiers.SPECIES[::-1]}.items():
+        classifiers.linear(f"{name}/model.onnx", id2label=classifiers.id2label(order))
+    classifiers.write_lines("data.csv", classifiers.csv_lines())
+    for flags in ([], ["--classes", ",".join(classifiers.SPECIES)]):
+        outcome = cli("compare", "a/model.onnx", "other/model.onnx", "--data", "data.csv", *flags)
+        assert outcome.refused("other/model.onnx has its classes in another order than the baseline")
+
+
+def test_a_candidate_with_another_preprocessor_is_refused(cli, tmp_path):
+    pytest.importorskip("transformers")
+    save_photos(tmp_path)
+    shutil.copytree("resnet", "copy")
+    arguments = ["compare", "resnet/model.onnx", "copy/model.onnx", "--data", "photos"]
+    settings = {"image_processor_type": "ViTImageProcessor", "do_resize": True}
+    Path("copy/preprocessor_config.json").write_text(json.dumps(settings))
+    assert cli(*arguments).status == 0
+    Path("copy/preprocessor_config.json").write_text(json.dumps(settings | {"image_mean": [0, 0.5, 1]}))
+    assert cli(*arguments).refused("copy/model.onnx has another preprocessor")
+    assert cli(*arguments, "--preprocessor", "copy").status == 0
+
+
 def test_a_checkpoint_knows_its_candidates_but_not_its_gates(cli):
     arguments = [*COMPARE, "--checkpoint", "state.json", "--json"]
     first, again = cli(*arguments).json, cli(*arguments, "--max-kl", 0.001)
@@ -145,6 +178,7 @@ def test_a_checkpoint_knows_its_candidates_but_not_its_gates(cli):
         ([*COMPARE, "--context", 8], "--context goes with --text"),
         ([*COMPARE[:4], "--text", DATA, "--label-smoothing", 0.1], "--label-smoothing goes with --data"),
         ([*COMPARE, INT8], "given twice"),
+        ([*COMPARE, DATA], "repeat --data"),
         ([*COMPARE, "missing.onnx"], "missing.onnx"),
         ([*COMPARE, "--max-kl", "nan"], "finite"),
         ([*COMPARE, "--max-loss-increase", "inf"], "finite"),

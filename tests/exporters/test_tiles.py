@@ -49,9 +49,7 @@ def with_its_verdict(loss, shape, **options):
 @pytest.mark.parametrize(
     "shape", [(2048, 5), (2053, 5), (37, 1536), (16, 3466), (7, 2053), (5, 7, 31, 30), (3, 200, 31)], ids=str
 )
-@pytest.mark.parametrize(
-    "options", [{}, {"reduction": "none"}, {"reduction": "sum", "weight": "input", "ignore_index": 2}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"reduction": "none"}, {"weight": "input", "ignore_index": 2}], ids=str)
 def test_the_quick_way_is_taken_at_any_offset_and_with_masked_classes(shape, options):
     loss = Loss(axis=1, **options)
     for declared in (shape, ("batch", shape[1], *[f"d{axis}" for axis in range(2, len(shape))])):
@@ -88,6 +86,10 @@ def test_one_extreme_row_among_ordinary_ones(classes):
             if spoil is not None:
                 inputs["input"][-2, place] = spoil
             assert_close(session.run(**inputs)["loss"], onnxce.reference(loss, **inputs, outputs=["loss"])["loss"])
+
+
+def test_bfloat16_before_scan_took_it():
+    assert_verifies(Loss(), (2048, 5), dtype="bfloat16", opset=13, target=SMALL_TILES)
 
 
 def test_more_labels_than_rows_give_no_number():

@@ -106,6 +106,10 @@ def test_the_worst_examples_themselves(cli):
     worst = cli("eval", "table.onnx", "data.csv", "--report", "page.html", "--json").json["worst_rows"][0]["row"]
     assert f"{header.split(',')[0]} {rows[worst].split(',')[0]}" in Path("page.html").read_text(encoding="utf-8")
 
+    np.savez("wide.npz", x=np.random.default_rng(0).normal(size=(9, 64)), label=np.arange(9))
+    onnxce.write_report(onnxce.evaluate(identity(["n", 64]), "wide.npz"), "page.html")
+    assert "x 0.1257 -0.1321" in (html := Path("page.html").read_text(encoding="utf-8")) and "image/png" not in html
+
     Path("photos/red").mkdir(parents=True)
     Image.new("RGB", (900, 600), "red").save("photos/red/a.png")
     result = onnxce.evaluate("table.onnx", "data.csv")

@@ -5,7 +5,7 @@ import pytest
 
 import onnxce
 from onnxce import Loss
-from tests.support import assert_close, assert_verifies, require
+from tests.support import assert_close, assert_matches_reference, assert_verifies, require
 from tools import soak
 
 HEAVY = [1, 37, 1, 300, 1]
@@ -29,6 +29,12 @@ def test_a_short_soak_and_the_replay_of_a_failure(capfd, monkeypatch):
 @pytest.mark.parametrize("lowering", ["sce", "nll", "primitive"])
 def test_heavy_weights_do_not_show_the_rounding_of_a_likely_class(lowering):
     assert_verifies(Loss(weight=HEAVY, reduction="none"), (200, 5), lowering=lowering, outputs=["loss", "grad"])
+    inputs = {
+        "input": np.eye(5, dtype="f4") * np.arange(10, 15, dtype="f4"),
+        "label": np.arange(5),
+        "weight": np.full(5, 3000, "f4"),
+    }
+    assert_matches_reference(Loss(weight="input", reduction="none"), inputs, ["loss", "grad"], lowering=lowering)
 
 
 @pytest.mark.providers

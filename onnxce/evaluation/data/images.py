@@ -133,7 +133,12 @@ class Preprocessor:
     def __init__(self, path: Path) -> None:
         with reading(path, "an image preprocessor's settings", MAX_SETTINGS_BYTES):
             load = import_transformers().AutoImageProcessor.from_pretrained
-            self._path, self._processor = path, load(path, backend="pil", trust_remote_code=False)
+            self.path, self._processor = path, load(path, backend="pil", trust_remote_code=False)
+
+    def is_like(self, other: "Preprocessor") -> bool:
+        noise = np.random.default_rng(0).integers(0, 256, (45, 70, 3), np.uint8)
+        image = import_extra("PIL.Image", "transformers").fromarray(noise)
+        return np.array_equal(*(each._processor(image, return_tensors="np")["pixel_values"] for each in (self, other)))
 
     def pixels(self, files: Sequence[Path], spec: TensorSpec) -> Array:
         """With the channels where the model has them."""
@@ -144,7 +149,7 @@ class Preprocessor:
         for file, pixels in zip(files, prepared, strict=True):
             if pixels.shape != prepared[0].shape:
                 raise InputError(
-                    f"{self._path} gives {file} the shape {pixels.shape}, and {files[0]} the shape "
+                    f"{self.path} gives {file} the shape {pixels.shape}, and {files[0]} the shape "
                     f"{prepared[0].shape}; use --batch-size 1, or settings that crop"
                 )
         return np.moveaxis(np.stack(prepared), 1, 3 if is_channels_last else 1)
@@ -154,4 +159,4 @@ class Preprocessor:
         try:
             return np.asarray(self._processor(image, return_tensors="np", **options)["pixel_values"][0])
         except Exception as error:  # It raises many types.
-            raise InputError(f"{self._path} cannot prepare {file}: {error}") from None
+            raise InputError(f"{self.path} cannot prepare {file}: {error}") from None

@@ -1,6 +1,7 @@
 """The tokenizer, the image preprocessor and the settings that turn data into a model's inputs."""
 
-from collections.abc import Sequence
+import filecmp
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
@@ -9,7 +10,7 @@ from typing import Any
 
 from onnxce.errors import InputError, OnnxceError, whole_number
 from onnxce.evaluation.data.images import PREPROCESSOR, Preprocessor
-from onnxce.evaluation.data.tokenizer import Tokenizer, load_tokenizer, locate_tokenizer
+from onnxce.evaluation.data.tokenizer import FILE_NAME, Tokenizer, load_tokenizer, locate_tokenizer
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.files import PathLike, Snapshot
 
@@ -32,7 +33,7 @@ class SideFiles:
         pad_id: int | None = None,
     ):
         self._notes, self._given_tokenizer, self._given_preprocessor = notes, tokenizer, preprocessor
-        self._tokenizer_file = tokenizer
+        self._tokenizer_file, self._is_preprocessor_named = tokenizer, preprocessor is not None
         self.used, self.pad_id_is_given = Snapshot(), pad_id is not None
         if pad_id is not None:
             self.pad_id = whole_number("pad_id", pad_id, 0, MAX_TOKEN_ID)
@@ -82,6 +83,19 @@ class SideFiles:
         for name, (given, why) in options.items():
             if given is not None and name not in vars(self):
                 raise InputError(f"{name} {str(given)!r} was given, but {why}")
+
+    def others_beside(self, notes: ModelNotes) -> Iterator[tuple[str, Path, Path]]:
+        """Each kind of file that is used without being named, of which these notes have one that does otherwise."""
+        theirs = notes.file(FILE_NAME)
+        if theirs and "tokenizer" in vars(self) and self._given_tokenizer is None:
+            ours = Path(self.tokenizer.snapshot.files[0])
+            if not filecmp.cmp(theirs, ours) and not load_tokenizer(theirs).is_like(self.tokenizer):
+                yield "tokenizer", theirs, ours
+        theirs = notes.file(PREPROCESSOR)
+        if theirs and "preprocessor" in vars(self) and not self._is_preprocessor_named:
+            ours = self.preprocessor.path
+            if not filecmp.cmp(theirs, ours) and not Preprocessor(theirs).is_like(self.preprocessor):
+                yield "preprocessor", theirs, ours
 
     def _stated_id(self, token: str) -> int | None:
         return next(iter(self._notes.ids(f"{token}_token_id")), None)

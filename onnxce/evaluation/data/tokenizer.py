@@ -22,6 +22,7 @@ MAX_UNCUT_CHARACTERS = 2**24
 _VOCABULARIES = ("vocab.txt", "vocab.json")
 _PIECE_CHARACTERS = 2**17
 _MARGIN = 256
+_SAMPLE = "The Right number,  1234.5:\n\tnaïve 文字 isn't <b>wrong</b>! "
 _CUTS_TRIED = 32
 # Where a word ends, tokens nearly always do. Scripts without spaces end words with punctuation.
 _CUT_PATTERNS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
@@ -70,6 +71,11 @@ class Tokenizer:
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         return list(_encoded(self._tokenizer, [text], special).ids)
+
+    def is_like(self, other: "Tokenizer") -> bool:
+        """Two tools may write the same tokenizer in other words."""
+        ours, theirs = ((each._tokenizer.get_vocab(), each.encode(_SAMPLE, special=True)) for each in (self, other))
+        return ours == theirs
 
     def example(self, texts: Sequence[str], most: int | None) -> Example:
         """A text or a pair with its special tokens, cut as transformers cuts it."""

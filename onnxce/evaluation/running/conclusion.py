@@ -23,6 +23,7 @@ def conclude(task: Task, state: State, seconds: float, resumed: int, warned: lis
         "batch_size": state.batch_size,
         **speed,
         "data": names,
+        "loss_options": setup.loss_options,
         "versions": versions(each.name for each in setup.providers),
     }
     results, about = {}, {}
@@ -49,7 +50,11 @@ def _figures(task: Task, whose: str, account: Account, files: list[str]) -> tupl
         figures.setdefault(key, None)
     result = Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
     known = result | {"findings": [kind for kind in account.findings if not kind.startswith(NOTE)]}
-    messages = [f"{whose}: " * (whose != MODEL) + message for metric in metrics for message in metric.warnings(known)]
+    messages = [message for metric in metrics for message in metric.warnings(known)]
+    if whose != MODEL:
+        messages = [
+            whose + each.removeprefix(MODEL) if each.startswith(MODEL) else f"{whose}: {each}" for each in messages
+        ]
     for message in messages:
         warn(message)
     return result, messages

@@ -66,6 +66,8 @@ class Worker:
             if of_batch is None:
                 for whose, account in zip(self.job.metrics, done.accounts, strict=True):
                     account.conditions, findings = self._lineup.outcome(whose)
+                    if BASELINE in self.job.metrics:  # Its own metrics say so.
+                        findings.pop("baseline_loss", None)
                     account.findings = findings | account.findings
                 yield done._replace(file=shard.file)
                 done = self._nothing()

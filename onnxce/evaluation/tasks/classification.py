@@ -24,6 +24,7 @@ from onnxce.evaluation.model.behaviour import BEHAVIOUR
 from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
+from onnxce.evaluation.tasks.alike import require_alike
 from onnxce.evaluation.tasks.naming import by_value_or_by_place, label_count, name_classes
 from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
 from onnxce.files import Snapshot
@@ -50,7 +51,7 @@ class Classification(Task):
         self._format, self.sources, sizes = format, [], []
         self._labels_tokens = False
         self._most_tokens: int | None = None
-        self._columns: list[str] | None = None
+        self._columns: dict[str, None] = {}
         self.settings = {
             "inputs": setup.input_names(with_own_labels=True),
             "label": format.label,
@@ -70,6 +71,7 @@ class Classification(Task):
             self._format = table.precedent
         format.side.refuse_unused()
         with collecting_warnings(setup.warnings):
+            require_alike(setup, format.side)
             for message, say in messages.items():
                 say(message)
         self.side_files, self._suitable_size = format.side.used, min(sizes)
@@ -96,7 +98,7 @@ class Classification(Task):
             self.settings["classes"] = format.labels.named.names
         if table.plan.made:
             self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
-        self._columns = None if table.is_turned else self._columns or [each.name for each in table.plan.columns]
+        self._columns |= dict.fromkeys(each.name for each in table.plan.columns if not table.is_turned)
         self._labels_tokens |= table.labels_tokens
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
 
@@ -119,7 +121,7 @@ class Classification(Task):
             result.update(macro_f1=None, mean_iou=None)
         if result["truncated"]:
             note(f"{result['truncated']:,} of the texts were cut to the model's {self._most_tokens:,} tokens")
-        result["columns"] = self._columns
+        result["columns"] = list(self._columns) or None
         name_classes(result)
         return result
 

@@ -19,6 +19,7 @@ from onnxce.evaluation.metrics.metric import Metric
 from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
+from onnxce.evaluation.tasks.alike import require_alike
 from onnxce.evaluation.tasks.task import SideBySide, Task
 from onnxce.files import Snapshot
 
@@ -66,6 +67,7 @@ class LanguageModelling(Task):
         findings = {kind: text for each in reversed(files) for kind, text in each.findings.items()}
         findings |= dict(self._about_rows(windows)) | dict(self._about_bos(windows))
         with collecting_warnings(setup.warnings):
+            require_alike(setup, corpus.side)
             for kind, message in findings.items():
                 say(kind, message)
         self._length = format.usual_length or format.context

@@ -28,15 +28,10 @@ def classes_of(setup: Setup, given: ClassesLike | None) -> Classes | None:
         if setup.scoring.loss.binary and len(classes.names) != wanted:
             raise InputError(f"with --binary, this model needs {wanted} names in --classes, not {len(classes.names)}")
         return classes
-    found = list(filter(None, map(_stated, setup.models)))
-    names = [[str(name).casefold() for name in each.names] for each in found]
-    for classes, theirs in zip(found, names, strict=True):
-        if theirs != names[0] and sorted(theirs) == sorted(names[0]):
-            warn(f"the baseline has its classes in another order, so it cannot be compared: {classes}, and {found[0]}")
-    return next(iter(found), None)
+    return next(filter(None, map(stated_classes, setup.models)), None)
 
 
-def _stated(model: Model) -> Classes | None:
+def stated_classes(model: Model) -> Classes | None:
     return Classes.stated(model.class_labels, "the model") if model.class_labels else Classes.beside(model.notes)
 
 

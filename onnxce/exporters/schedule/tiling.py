@@ -29,6 +29,7 @@ OPERATORS = (
 
 # Gather copies on every core but pays for each index; Slice copies on one core.
 _LEAST_ELEMENTS_FOR_GATHER = 256
+_FIRST_SCAN_OF_BFLOAT16 = 16
 
 
 def branch(op: Ops, condition: ir.Value, name: str, yes: Branch, no: Branch) -> list[ir.Value]:
@@ -70,6 +71,8 @@ def over_tiles(
     def copied(op: Ops) -> list[ir.Value]:
         return _loop(op, tensors, function, 0, op.constant([best], "int64"), summed)
 
+    if dtype_of(tensors[0]) == "bfloat16" and op.opset < _FIRST_SCAN_OF_BFLOAT16:
+        return copied(op)
     if rows := fixed(shape[0]):
         size = next((size for size in sizes if rows % size == 0), None)
         return copied(op) if size is None else _scan(op, tensors, function, op.constant([size], "int64"), summed)
