@@ -9,6 +9,7 @@ _SYMBOLIC_SIZE = 1024  # What the symbolic dimensions together are taken to come
 # Float16's small values are multiples of 2^-24, so rounding costs each of them up to half of that.
 _ROUNDING = 2.0**-25
 _SAFE_SCALE = 2**15  # Up to here, the gradient of a lone position that counts still fits.
+_SHORT_INNER_AXIS = 32  # Along an inner axis, values are added one by one.
 
 
 def least_row_scale(row_length: int) -> float:
@@ -53,8 +54,11 @@ def _harmless_weight(config: Configuration) -> float:
 
 
 def magnifies_rounding(config: Configuration) -> bool:
-    """Whether class weights call for formulas that keep the digits of `1 - p`. Unknown ones may."""
+    """Whether formulas must keep the digits of `1 - p`: for heavy or unknown weights, or a sum that gathers drift."""
     loss = config.loss
+    drifts = config.axis != len(config.shape) - 1 and (config.classes or math.inf) > _SHORT_INNER_AXIS
+    if drifts and loss.reduction == "sum" and config.dtype == "float32":
+        return True
     if loss.weight is None or loss.ignores_weight_scale:
         return False
     if isinstance(loss.weight, tuple):

@@ -30,19 +30,23 @@ from onnxce.verification.comparison import Check, unit_of
 CLASSES = {1: 1, 2: 6, 3: 6, 5: 6, 10: 8, 19: 6, 31: 3, 33: 3, 100: 4, 129: 3, 257: 3, 1002: 1, 1031: 1, 70001: 0.1}
 WEIGHTS = ((0.5, 1, 2), (0, 1, 1.5), (1, 1, 37), (1e-3, 0.01, 0.1), (1, 40, 300))
 MOST_ELEMENTS = 2**14
-MOST_POSITIONS = (2048, 128)  # Up to rank 3, and above, where QNN's simulator would take minutes.
+# An NPU pads each axis, from the last, to these. Its simulator takes minutes over what that makes of some shapes.
+NPU_TILE, MOST_PADDED_ELEMENTS = (32, 8, 8, 1, 1), 2**16
 
 Settings = dict[str, Any]
 
 
-def draw_shape(draw: random.Random, rank: int, axis: int) -> list[int]:
-    shape = [draw.choice([1, 2, 3, 4, 7, 8, 33, 64]) for _ in range(rank)]
-    shape[axis] = 1
-    classes = draw.choices(list(CLASSES), list(CLASSES.values()))[0]
-    while math.prod(shape) > max(min(MOST_ELEMENTS // classes, MOST_POSITIONS[rank > 3]), 2):
-        shape[shape.index(max(shape))] //= 2
-    shape[axis] = classes
-    return shape
+def draw_shape(draw: random.Random, rank: int, axis: int, target: onnxce.Target) -> list[int]:
+    while True:
+        shape = [draw.choice([1, 2, 3, 4, 7, 8, 33, 64]) for _ in range(rank)]
+        shape[axis] = 1
+        classes = draw.choices(list(CLASSES), list(CLASSES.values()))[0]
+        while math.prod(shape) > max(MOST_ELEMENTS // classes, 2):
+            shape[shape.index(max(shape))] //= 2
+        shape[axis] = classes
+        padded = math.prod(-(-size // step) * step for size, step in zip(shape[::-1], NPU_TILE, strict=False))
+        if not target.row_stacks or rank < 3 or padded <= MOST_PADDED_ELEMENTS:
+            return shape
 
 
 def draw_weight(draw: random.Random, classes: int) -> list[float] | str | None:
@@ -53,7 +57,7 @@ def draw_export(draw: random.Random, target: onnxce.Target) -> tuple[onnx.ModelP
     is_binary, is_soft = draw.random() < 0.25, draw.random() < 0.25
     rank = draw.choice([1] * is_binary + [2, 2, 2, 3, 3, 4, 5])
     axis, kind = draw.randrange(-rank, rank), draw.choice(["logits"] * 4 + ["probs"] + ["log_probs"] * (not is_binary))
-    shape = draw_shape(draw, rank, axis)
+    shape = draw_shape(draw, rank, axis, target)
     loss = onnxce.Loss(
         kind,
         axis,
@@ -71,8 +75,8 @@ def draw_export(draw: random.Random, target: onnxce.Target) -> tuple[onnx.ModelP
     outputs = draw.choice([["loss"], ["loss", "grad"], draw.sample(loss.outputs, 2), list(loss.outputs)])
     settings = {"dtype": draw_dtype(draw, target), "outputs": outputs}
     if "grad" in outputs:  # Enough to keep a mean's small values in float16, as `export` would advise.
-        positions = math.prod(loss.position_shape(tuple(shape))) if loss.reduction == "mean" else 1
-        settings["grad_scale"] = draw.choice([1, 1, 16]) * 2 ** max((positions * shape[axis]).bit_length() - 8, 0)
+        values = math.prod(shape) if loss.reduction == "mean" else shape[axis]
+        settings["grad_scale"] = draw.choice([1, 1, 16]) * 2 ** max(values.bit_length() - 8, 0)
     if not is_soft:
         settings["label_dtype"] = draw.choice([each for each in target.types if each.startswith("int")])
     lowering = draw.choice([each for each in ("auto", "auto", "sce", "nll") if each not in target.wrong_lowerings])
@@ -85,7 +89,10 @@ def draw_export(draw: random.Random, target: onnxce.Target) -> tuple[onnx.ModelP
 
 def draw_lowered(draw: random.Random, target: onnxce.Target) -> tuple[onnx.ModelProto, Settings]:
     """A graph as another exporter writes it, after `lower`."""
-    shape, dtype = draw_shape(draw, draw.choice([2, 2, 3, 4]), 1), draw_dtype(draw, target, ("float16", "float32"))
+    shape, dtype = (
+        draw_shape(draw, draw.choice([2, 2, 3, 4]), 1, target),
+        draw_dtype(draw, target, ("float16", "float32")),
+    )
     before = draw.choice([None, None, [], ["LogSoftmax"], ["LogSoftmax"], ["Softmax", "Log"]])
     options = {"ignore_index": draw.choice([-100, 0, 255]), "reduction": draw.choice(["mean", "mean", "sum", "none"])}
     weight = draw.choice([None, "input"])

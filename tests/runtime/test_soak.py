@@ -37,6 +37,11 @@ def test_heavy_weights_do_not_show_the_rounding_of_a_likely_class(lowering):
     assert_matches_reference(Loss(weight="input", reduction="none"), inputs, ["loss", "grad"], lowering=lowering)
 
 
+def test_a_sum_does_not_gather_the_drift_of_an_inner_axis():
+    loss = Loss(axis=0, reduction="sum", temperature=0.5)
+    assert onnxce.verify(onnxce.export(loss, (100, 3, 4, 8), target="cuda"), seed=2806)
+
+
 @pytest.mark.providers
 @pytest.mark.parametrize(
     ("loss", "outputs"),
