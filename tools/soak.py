@@ -7,6 +7,7 @@ Those that the target refuses to export are drawn again, and not counted. The ex
 import argparse
 import itertools
 import math
+import os
 import random
 import sys
 import time
@@ -196,6 +197,9 @@ def main(arguments: list[str] | None = None) -> int:
         if failures:
             failed += 1
             replay = f'make soak ARGS="--provider {asked.provider} --seed {asked.seed} --first {number} --count 1"'
+            replay += " ON_LAVAPIPE=1" * (
+                "lvp_icd" in os.environ.get("VK_ICD_FILENAMES", "") and asked.provider == "webgpu"
+            )
             print(f"FAIL {number}, {described}", *failures, f"replay: {replay}", sep="\n  ", flush=True)
     child.close()
     counts = ", ".join(f"{count:,} {kind}" for kind, count in sorted(kinds.items()))

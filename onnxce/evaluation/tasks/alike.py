@@ -1,6 +1,7 @@
 """Whether the models want the same data. It is prepared once, so one that wants another would get wrong figures."""
 
 from collections.abc import Iterator
+from itertools import combinations
 
 from onnxce.errors import InputError, warn
 from onnxce.evaluation.data.side_files import SideFiles
@@ -19,17 +20,11 @@ def require_alike(setup: Setup, side: SideFiles) -> None:
 
 def _classes_in_another_order(setup: Setup) -> Iterator[str]:
     """Other names altogether may be the same classes, as LABEL_0 may be."""
-    order = sorted(setup.named, key=lambda whose: setup.named[whose] is not setup.model)
-    stated = {
-        whose: classes for whose in order if len(setup.models) > 1 and (classes := stated_classes(setup.named[whose]))
-    }
-    names = {whose: [str(name).casefold() for name in classes.names] for whose, classes in stated.items()}
-    for first, whose in ((next(iter(names)), whose) for whose in names):
-        if names[whose] != names[first] and sorted(names[whose]) == sorted(names[first]):
-            yield (
-                f"{whose} has its classes in another order than {first}, so they cannot be compared: "
-                f"{stated[whose]}, and {stated[first]}"
-            )
+    stated = {whose: classes for whose, model in reversed(setup.named.items()) if (classes := stated_classes(model))}
+    for (first, ours), (whose, theirs) in combinations(stated.items(), 2):
+        one, other = ([str(name).casefold() for name in each.names] for each in (ours, theirs))
+        if one != other and sorted(one) == sorted(other):
+            yield f"{whose} has its classes in another order than {first}, and cannot be compared: {theirs}; {ours}"
 
 
 def _other_side_files(setup: Setup, side: SideFiles) -> Iterator[str]:
