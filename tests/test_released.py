@@ -88,7 +88,8 @@ def test_rows_without_a_checksum_must_add_up(cli):
 def test_totals_that_qnn_took_with_unscaled_weights_are_refused(cli, weight, resumes):
     require("qnn")
     Path("eval.checkpoint").unlink()
-    arguments = [*EVAL[:3], *EVAL[-2:], "--provider", "qnn", "--weight", weight, "--batch-size", 1000]
+    np.savez("data.npz", **{name: array[:32] for name, array in np.load("data.npz").items()})
+    arguments = [*EVAL[:3], *EVAL[-2:], "--provider", "qnn", "--weight", weight]
     assert cli(*arguments).status == cli(*arguments).status == 0
     edit_checkpoint(lambda stored: stored.pop("rows_crc32"))  # As the first release wrote it.
     assert cli(*arguments).status == 0 if resumes else cli(*arguments).refused("class weights")

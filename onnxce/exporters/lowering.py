@@ -95,8 +95,10 @@ def lower(
 
     finished: dict[str, ir.Value] = {}
     for name, value in values.items():
-        if not extras:
-            value = (op.narrowed if name in ("loss", "grad") else op.cast)(value, config.output(name)[0])
+        if not extras and name in ("loss", "grad"):
+            value = op.narrowed(value, config.output(name)[0], scores if config.loss.binary else None)
+        elif not extras:
+            value = op.cast(value, config.output(name)[0])
         if value in finished.values() or not op.made(value):
             value = op.Identity(value, name=name)
         finished[name] = value if extras else declare(value, *config.output(name))

@@ -75,11 +75,12 @@ class Ops(Builder):
             shifted = self.Add(self.Log(total), peak, name="block_log_sum")
         return shifted
 
-    def narrowed(self, values: ir.Value, dtype: str) -> ir.Value:
-        """A cast. What QNN holds in place of a number beyond float16 would be read as NaN."""
+    def narrowed(self, values: ir.Value, dtype: str, source: ir.Value | None = None) -> ir.Value:
+        """A cast. What QNN holds in place of a number beyond float16 would be read as NaN; one in `source` stays."""
         if dtype == "float16" and self.target.has("no_infinity"):
             shrunk, limit = self.comparable(values), 2.0**16 * _SHRINK
             signed = choice(self, self.Less(shrunk, 0.0), -math.inf, math.inf, values, "signed_infinity")
+            signed = signed if source is None else self.with_nan_of(self.cast(source, dtype_of(values)), signed)
             values = self.Where(self.Greater(self.Abs(shrunk), limit), signed, values, name="overflowed")
         return self.cast(values, dtype)
 
