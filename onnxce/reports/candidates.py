@@ -110,7 +110,7 @@ def _gate(gate: Figures) -> str:
     limit = written(gate["limit"])
     if gate["value"] is None or not abs(gate["value"]) < float("inf"):
         return f"{name} is {'missing' if gate['value'] is None else 'not finite'}, so it is not within {limit}"
-    noise = ", though its interval lies on both sides" * gate["within_noise"]
+    noise = ", though its interval crosses that limit" * gate["within_noise"]
     return f"{name} {written(gate['value'])} is {'within' if gate['passed'] else 'above'} {limit}{noise}"
 
 

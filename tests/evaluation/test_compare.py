@@ -71,7 +71,7 @@ def test_each_gate_fails_and_passes(cli, flag, tight, loose, passes):
     assert [each["passed"] for each in failed.json["candidates"]] == passes
     shown = cli(*COMPARE, flag, tight)
     assert shown.status == 1 and f"FAIL {[INT8, INT4][passes.index(False)]}: " in shown.out and "above" in shown.out
-    assert ("interval lies on both sides" in shown.out) == (flag != "--max-kl")
+    assert ("interval crosses that limit" in shown.out) == (flag != "--max-kl")
     assert cli(*COMPARE, flag, loose).status == 0
 
 

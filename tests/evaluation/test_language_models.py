@@ -52,6 +52,17 @@ def test_the_kl_of_an_int8_copy_agrees_with_numpy(opening):
     assert result.top1_agreement == np.mean(agreed)
 
 
+def test_float_int8_and_int4_in_one_comparison(opening):
+    int4 = FOLDER.with_name("distilgpt2-int4") / "model.onnx"
+    result = onnxce.compare(DISTILGPT2, INT8, int4, text=opening, context=256, stride=256, max_kl=0.5)
+    assert [each.passed for each in result.candidates] == [True, False]
+    assert result.baseline.loss == pytest.approx(onnxce.perplexity(DISTILGPT2, opening, context=256, stride=256).loss)
+    for each in result.candidates:
+        assert (
+            each.model_bytes < result.baseline.model_bytes / 3 and 0 < each.loss_change_interval[0] < each.loss_change
+        )
+
+
 def test_diff_finds_that_the_int8_copy_loses_most_in_a_matrix_product(opening):
     result = onnxce.diff(INT8, opening, baseline=DISTILGPT2, context=64)
     assert not result and "MatMulInteger" in [each["op_type"] for each in result.first["nodes"]]
