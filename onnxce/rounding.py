@@ -72,7 +72,8 @@ def cancellation_weight(config: Configuration) -> float:
     is_difference = loss.spreads_label and (loss.binary or loss.input_kind == "logits")
     if "grad" not in config.outputs or not is_difference or loss.ignores_weight_scale:
         return 0.0
-    sizes = loss.position_shape(config.shape) if loss.reduction == "mean" else ()
+    is_count_known = loss.reduction == "mean" and loss.soft_label  # Any number of hard labels may be ignored.
+    sizes = loss.position_shape(config.shape) if is_count_known else ()
     heaviest = math.prod(max(map(abs, each)) for each in loss.weight_lists.values())
     return heaviest / math.prod(size for size in sizes if isinstance(size, int) and size)
 

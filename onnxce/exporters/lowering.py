@@ -118,7 +118,7 @@ def _output(op: Ops, name: str, positions: Positions | Elements, totals: Totals)
     if name == "loss" and reduction == "none":
         return layout.leave_positions(positions.loss)
     total = totals.weight if name == "total_weight" else mean(totals) if reduction == "mean" else totals.loss()
-    if name == "loss" and isinstance(positions, Elements):  # Other weights' unit cancels.
+    if name == "loss":
         total = positions.full_size(total)
     return totals.op.Squeeze(total, axes=[0, 1], name="scalar")
 

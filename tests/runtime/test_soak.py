@@ -67,9 +67,31 @@ def test_on_qnn_a_result_beyond_float16_is_infinite_with_its_sign(qnn):
     assert_close(got["grad"], [[-np.inf, np.inf], [-38400, 38400]], "float16")
 
 
-def test_a_gradient_that_heavy_weights_make_coarse_gets_a_warning():
+@pytest.mark.parametrize("options", [{"reduction": "sum"}, {"binary": True}])
+def test_a_gradient_that_heavy_weights_make_coarse_gets_a_warning(options):
     with pytest.warns(onnxce.OnnxceWarning, match="a weight of 300 multiplies"):
-        onnxce.export(Loss(weight=HEAVY, label_smoothing=0.1, reduction="sum"), (4, 5), target="qnn", outputs=["grad"])
+        onnxce.export(Loss(weight=HEAVY, label_smoothing=0.1, **options), (4, 5), target="qnn", outputs=["grad"])
+
+
+def test_on_qnn_an_axis_of_one_does_not_mix_up_the_examples(qnn):
+    loss = Loss(axis=2, soft_label=True, reduction="none")
+    assert_verifies(loss, (8, 1, 2, 3), "qnn", target="qnn", outputs=["loss", "grad"])
+
+
+def test_on_qnn_a_mean_fits_where_one_position_does_not(qnn):
+    model = onnxce.export(Loss(soft_label=True, weight=[300, 1], convention="torch"), (4, 2), "float16", target="qnn")
+    logits = np.array([[0, 400], [0, 0], [0, 0], [0, 0]], "f2")
+    got = onnxce.Session(model, "qnn").run(input=logits, label=np.array([[1, 0]] * 4, "f2"))
+    assert_close(got["loss"], 300 * (400 + 3 * np.log(2)) / 4, "float16")
+
+
+def test_on_qnn_a_probability_near_its_soft_label_keeps_its_gradient(qnn):
+    loss = Loss("probs", binary=True, soft_label=True, weight="input", reduction="sum")
+    model = onnxce.export(loss, (64, 2), "float16", target="qnn", outputs=["loss", "grad"])
+    prob = np.linspace(0.02, 0.98, 128, dtype="f2").reshape(64, 2)
+    inputs = {"input": prob, "label": prob + np.float16(0.001), "weight": np.array([2, 30], "f2")}
+    want = onnxce.reference(loss, **inputs, outputs=["grad"])["grad"]
+    assert_close(onnxce.Session(model, "qnn").run(**inputs)["grad"], want, "float16")
 
 
 @pytest.mark.providers

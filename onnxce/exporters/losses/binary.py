@@ -20,6 +20,8 @@ from onnxce.exporters.softmax.sigmoid import GivenProbability, Sigmoid
 from onnxce.graph.builder import shape_of
 from onnxce.loss import Loss
 
+_OfSide = Callable[[bool, ir.Value], ir.Value]
+
 
 class Elements:
     """A binary loss's `Positions`. `loss` is in units of `loss_unit`, and of large run-time weights.
@@ -65,7 +67,7 @@ class Elements:
         def in_units(_: bool, label: ir.Value) -> ir.Value:
             return reduce(op.Div, self._excesses, op.times(label, 1 / self.loss_unit))
 
-        return self._guard.settle(op.Add(*self._terms(term, in_units), name="loss"))
+        return self._guard.settle(op.Add(*self._terms(term, in_units, self._labels), name="loss"))
 
     def full_size(self, total: ir.Value) -> ir.Value:
         """A total of `loss`, out of its units."""
@@ -85,21 +87,28 @@ class Elements:
         def slope(yes: bool, coefficient: ir.Value) -> ir.Value:
             return self._predicted.slope(yes, reduced_slope(totals, loss.reduction, coefficient, rest))
 
-        no, yes = self._terms(slope, lambda yes, y: self._predicted.before_weights(yes, op.times(y, early)))
+        labels = self._labels
+        if loss.spreads_label and "pos_weight" not in self._weights and op.target.has("float16_range"):
+            labels = self._predicted.without_cancelling(labels)
+        no, yes = self._terms(slope, lambda yes, y: self._predicted.before_weights(yes, op.times(y, early)), labels)
         difference = op.still_overflowed(no, op.Sub(no, yes, name="slope"))
         return self._guard.settle(op.still_overflowed(op.Neg(yes), difference))
 
-    def _terms(
-        self, term: Callable[[bool, ir.Value], ir.Value], scaled: Callable[[bool, ir.Value], ir.Value]
-    ) -> list[ir.Value]:
-        """`term` for no and for yes, given what multiplies that side's cost. Where that is 0, so is the term."""
-        op, smoothing, terms = self.op, self.config.loss.label_smoothing, []
+    @cached_property
+    def _labels(self) -> list[ir.Value]:
+        """`1 - y'` and `y'`."""
+        op, smoothing = self.op, self.config.loss.label_smoothing
         label = op.cast(self._guard.safe, self.config.working_dtype)
-        for yes in (False, True):
-            coefficient = label if yes else op.Sub(1.0, label, name="label_no")
-            if smoothing:
-                coefficient = op.Add(op.Mul(coefficient, 1 - smoothing), smoothing / 2, name="smoothed")
-            coefficient = scaled(yes, coefficient)
+        labels = [op.Sub(1.0, label, name="label_no"), label]
+        if smoothing:
+            return [op.Add(op.Mul(each, 1 - smoothing), smoothing / 2, name="smoothed") for each in labels]
+        return labels
+
+    def _terms(self, term: _OfSide, scaled: _OfSide, labels: list[ir.Value]) -> list[ir.Value]:
+        """`term` for no and for yes, given what multiplies that side's cost. Where that is 0, so is the term."""
+        op, terms = self.op, []
+        for yes, label in zip((False, True), labels, strict=True):
+            coefficient = scaled(yes, label)
             for name, weight in self._weights.items():
                 if yes or name == "weight":
                     coefficient = op.Mul(coefficient, weight, name="coefficient")

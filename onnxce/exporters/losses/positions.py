@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxce.configuration import Configuration
 from onnxce.exporters.losses.categorical import cross_entropy
 from onnxce.exporters.losses.labels import LabelDistribution, LabelGuard
-from onnxce.exporters.losses.weights import class_weights
+from onnxce.exporters.losses.weights import LIGHT_WEIGHT, class_weights
 from onnxce.exporters.ops import ClassAxis, Ops, is_finite
 from onnxce.exporters.schedule.layout import Layout
 from onnxce.exporters.schedule.plan import Schedule, is_matrix, tile_elements
@@ -58,6 +58,10 @@ class Positions:
         self.guard = LabelGuard(op, config, self.classes, label)
         self._weight, self.weight_unit, self.loss_unit = class_weights(self.op, config, weight, extras is not None)
         self.labels = LabelDistribution(op, config, self.classes, self.guard.safe)
+        self._excess = None  # One position's weighted loss can overflow where the mean does not.
+        loss = config.loss
+        if self.class_weight is not None and loss.reduction == "mean" and not (loss.ignores_weight_scale or extras):
+            self._excess = self.op.excess_of(self.class_weight, LIGHT_WEIGHT)
 
     @cached_property
     def distribution(self) -> Distribution:
@@ -84,6 +88,10 @@ class Positions:
         loss = op.restore(loss, math.inf, unless=lambda: is_finite(op, plain))
         absent = op.Equal(self.position_weight, 0.0, name="absent")
         return self.guard.settle(op.Where(absent, 0.0, loss, name="weighted"))
+
+    def full_size(self, total: ir.Value) -> ir.Value:
+        """A total of `loss`, with what was taken from heavy weights."""
+        return total if self._excess is None else self.op.Mul(total, self._excess, name="full_size")
 
     @cached_property
     def share(self) -> ir.Value:
@@ -121,4 +129,5 @@ class Positions:
     ) -> list[ir.Value]:
         labels = labels or LabelDistribution(predicted.op, self.config, predicted.classes, predicted.label)
         extras = [measure(predicted, others) for measure in self._extras.measurements.values()] if self._extras else []
-        return [cross_entropy(predicted, labels, self.class_weight), *extras]
+        weight = self.class_weight if self._excess is None else predicted.op.Div(self.class_weight, self._excess)
+        return [cross_entropy(predicted, labels, weight), *extras]

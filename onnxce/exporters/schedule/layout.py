@@ -26,7 +26,9 @@ class Layout:
         too_deep = target.max_rank is not None and rank + 1 > target.max_rank  # Blocks add an axis.
         longest = min(MOST_ON_INNER_AXIS, block_size(target, config.shape, config.axis))
         many_classes = (config.classes or 0) > longest
-        flat = as_matrix or too_deep or config.lowering != "primitive"
+        # QNN can broadcast values of shape (N, 1, 1, W) from the first example alone.
+        has_idle_axis = target.static_shapes and config.axis != rank - 1 and 1 in config.shape[1 : config.axis]
+        flat = as_matrix or too_deep or has_idle_axis or config.lowering != "primitive"
         self._stacks = None if flat or many_classes else self._stack_count()
         all_static = all(map(fixed, config.shape))
         flat = flat or self._stacks is not None or (many_classes and all_static and config.axis != rank - 1)

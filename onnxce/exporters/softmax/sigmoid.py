@@ -20,6 +20,10 @@ class Sigmoid:
         """`-log p = max(-z, 0) + log(1 + exp(-|z|))`, and its mirror image."""
         return self.op.Add(self.op.Where(self._is_against(yes), self._size, 0.0), self._tail, name="cost")
 
+    def without_cancelling(self, labels: list[ir.Value]) -> list[ir.Value]:
+        """Labels of no and yes whose slopes have the same difference, with less rounding."""
+        return labels
+
     def before_weights(self, yes: bool, label: ir.Value) -> ir.Value:
         """Any part of `slope` that keeps a weighted label from overflowing."""
         return label
@@ -65,6 +69,13 @@ class GivenProbability(Sigmoid):
     def cost(self, yes: bool) -> ir.Value:
         op = self.op
         return op.Neg(op.log_near_one(self.scores) if yes else op.log1p(op.Neg(self.scores)), name="cost")
+
+    def without_cancelling(self, labels: list[ir.Value]) -> list[ir.Value]:
+        """`(1 - y)/(1 - p) - y/p` is `(p - y)/(1 - p) + (p - y)/p`, unless a side has no label."""
+        op, (no, yes) = self.op, labels
+        gap = op.Where(op.Less(yes, 0.5), op.Sub(self.scores, yes), op.Sub(no, self._side(False)), name="gap")
+        is_hard = op.Equal(op.Mul(no, yes), 0.0, name="hard")
+        return [op.Where(is_hard, no, gap), op.Where(is_hard, yes, op.Neg(gap))]
 
     def before_weights(self, yes: bool, label: ir.Value) -> ir.Value:
         early_divisor = self._divisors[yes][0]
