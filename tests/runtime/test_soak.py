@@ -73,9 +73,16 @@ def test_a_gradient_that_heavy_weights_make_coarse_gets_a_warning(options):
         onnxce.export(Loss(weight=HEAVY, label_smoothing=0.1, **options), (4, 5), target="qnn", outputs=["grad"])
 
 
-def test_on_qnn_an_axis_of_one_does_not_mix_up_the_examples(qnn):
-    loss = Loss(axis=2, soft_label=True, reduction="none")
-    assert_verifies(loss, (8, 1, 2, 3), "qnn", target="qnn", outputs=["loss", "grad"])
+@pytest.mark.parametrize(
+    ("loss", "shape"),
+    [
+        (Loss(axis=2, soft_label=True, reduction="none"), (8, 1, 2, 3)),
+        (Loss("probs", 0, soft_label=True, weight="input", reduction="none"), (4, 1, 9, 1)),
+        (Loss(axis=0, binary=True, weight="input"), (4, 1, 9, 1)),
+    ],
+)
+def test_on_qnn_an_axis_of_one_does_not_mix_up_the_examples(qnn, loss, shape):
+    assert_verifies(loss, shape, "qnn", target="qnn", outputs=["loss", "grad"])
 
 
 def test_on_qnn_a_mean_fits_where_one_position_does_not(qnn):

@@ -5,10 +5,17 @@ import math
 import onnx_ir as ir
 
 from onnxce.configuration import Configuration
-from onnxce.exporters.ops import filled_like
 from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, block_size
 from onnxce.graph.builder import Builder, declare, dtype_of, fixed, shape_of
 from onnxce.loss import Shape
+
+_NARROW = 32
+
+
+def _may_mix_up_examples(config: Configuration) -> bool:
+    """Beside a narrow tensor of shape (N, 1, H, W), QNN can read a factor of (N, 1, 1, W) from the first example."""
+    shape = config.shape
+    return config.target.static_shapes and len(shape) == 4 and shape[1] == 1 and (fixed(shape[3]) or 0) < _NARROW
 
 
 class Layout:
@@ -26,12 +33,11 @@ class Layout:
         too_deep = target.max_rank is not None and rank + 1 > target.max_rank  # Blocks add an axis.
         longest = min(MOST_ON_INNER_AXIS, block_size(target, config.shape, config.axis))
         many_classes = (config.classes or 0) > longest
-        # QNN can broadcast values of shape (N, 1, 1, W) from the first example alone.
-        has_idle_axis = target.static_shapes and config.axis != rank - 1 and 1 in config.shape[1 : config.axis]
-        flat = as_matrix or too_deep or has_idle_axis or config.lowering != "primitive"
+        flat = as_matrix or too_deep or config.lowering != "primitive"
         self._stacks = None if flat or many_classes else self._stack_count()
         all_static = all(map(fixed, config.shape))
         flat = flat or self._stacks is not None or (many_classes and all_static and config.axis != rank - 1)
+        flat = flat or _may_mix_up_examples(config)
         self._moved = (flat or many_classes) and config.axis != rank - 1
         self._flat = flat and rank > 2
         self.axis = 1 if flat else rank - 1 if self._moved else config.axis
@@ -104,12 +110,13 @@ class Layout:
 
 
 class ElementLayout:
-    """A binary loss's tensors stay as they are, unless their rank is the target's highest: QNN has no such Log."""
+    """A binary loss's tensors stay as they are, unless the device fails on their shape."""
 
     def __init__(self, op: Builder, config: Configuration, source: ir.Value) -> None:
         self.op = op.section("layout")
         self._config, self._source = config, source
-        self._flat = len(config.shape) == config.target.max_rank and all(map(fixed, config.shape))
+        too_deep = len(config.shape) == config.target.max_rank  # QNN has no such Log.
+        self._flat = (too_deep or _may_mix_up_examples(config)) and all(map(fixed, config.shape))
 
     def enter(self, values: ir.Value) -> ir.Value:
         return self.op.Flatten(values, axis=1, name="elements") if self._flat else values
@@ -118,7 +125,9 @@ class ElementLayout:
         op, later_axes = self.op, len(self._config.shape) - 1 - self._config.axis
         if len(shape_of(weights)) == 1 and later_axes:
             weights = op.Reshape(weights, [-1, *[1] * later_axes], name="along_axis")
-        return self.enter(op.Mul(filled_like(op, self._source, 1.0), weights, name="spread")) if self._flat else weights
+        if not self._flat:
+            return weights
+        return self.enter(op.Where(op.Less(self._source, 0.0, name="either_way"), weights, weights, name="spread"))
 
     def leave(self, values: ir.Value) -> ir.Value:
         """A mean's gradient has the rank of the totals, 2, at least."""
