@@ -95,9 +95,7 @@ def lower(
 
     finished: dict[str, ir.Value] = {}
     for name, value in values.items():
-        if not extras and name in ("loss", "grad"):
-            value = op.narrowed(value, config.output(name)[0], scores if config.loss.binary else None)
-        elif not extras:
+        if not extras:
             value = op.cast(value, config.output(name)[0])
         if value in finished.values() or not op.made(value):
             value = op.Identity(value, name=name)
@@ -112,11 +110,13 @@ def _output(op: Ops, name: str, positions: Positions | Elements, totals: Totals)
     if name in _WITHOUT_LABEL:
         assert isinstance(positions, Positions)
         return layout.leave(_of_distribution(name, positions.distribution))
+    dtype = positions.config.output(name)[0]
+    source = positions.scores if isinstance(positions, Elements) else None
     if name == "grad":
         slope = positions.gradient(totals) if isinstance(positions, Elements) else gradient(op, positions, totals)
-        return layout.leave(slope)
+        return layout.leave(op.fit_for(dtype, slope, source))
     if name == "loss" and reduction == "none":
-        return layout.leave_positions(positions.loss)
+        return layout.leave_positions(op.fit_for(dtype, positions.loss, source))
     total = totals.weight if name == "total_weight" else mean(totals) if reduction == "mean" else totals.loss()
     if name == "loss":
         total = positions.full_size(total)

@@ -85,6 +85,11 @@ def test_on_qnn_an_axis_of_one_does_not_mix_up_the_examples(qnn, loss, shape):
     assert_verifies(loss, shape, "qnn", target="qnn", outputs=["loss", "grad"])
 
 
+def test_on_qnn_a_bad_label_is_no_number_at_rank_5(qnn):
+    model = onnxce.export(Loss(binary=True, reduction="none"), (4, 1, 3, 1, 1), "float16", target="qnn")
+    assert onnxce.verify(model, "qnn")
+
+
 def test_on_qnn_a_mean_fits_where_one_position_does_not(qnn):
     model = onnxce.export(Loss(soft_label=True, weight=[300, 1], convention="torch"), (4, 2), "float16", target="qnn")
     logits = np.array([[0, 400], [0, 0], [0, 0], [0, 0]], "f2")

@@ -48,7 +48,8 @@ class Elements:
         label = op.cast(label, dtype) if loss.soft_label else label
         self._guard = LabelGuard(op, config, None, self.layout.enter(label))
         kind = Sigmoid if loss.input_kind == "logits" else GivenProbability
-        self._predicted = kind(op, self.layout.enter(source), loss.temperature)
+        self.scores = self.layout.enter(source)
+        self._predicted = kind(op, self.scores, loss.temperature)
         weights = {name: op.constant(values, dtype, name) for name, values in loss.weight_lists.items()}
         weights |= {name: op.cast(value, dtype) for name, value in given.items() if value is not None}
         self._weights = {name: self.layout.enter_weights(value) for name, value in weights.items()}
@@ -75,7 +76,7 @@ class Elements:
 
     @cached_property
     def share(self) -> ir.Value:
-        return self._guard.counts(lambda: self._predicted.scores)
+        return self._guard.counts(lambda: self.scores)
 
     def gradient(self, totals: Totals) -> ir.Value:
         op, loss = self.op.section("gradient"), self.config.loss
@@ -112,7 +113,7 @@ class Elements:
             for name, weight in self._weights.items():
                 if yes or name == "weight":
                     coefficient = op.Mul(coefficient, weight, name="coefficient")
-            value = op.with_nan_of(self._predicted.scores, term(yes, coefficient))
+            value = op.with_nan_of(self.scores, term(yes, coefficient))
             terms.append(op.Where(op.Equal(coefficient, 0.0, name="absent"), 0.0, value, name="term"))
         return terms
 
@@ -121,9 +122,7 @@ class Elements:
         """The measurements, of a matrix that has each element's two classes in a row."""
         assert self._extras is not None
         op, loss = self.op, self.config.loss
-        scores, label = (
-            op.Reshape(each, [-1, 1], name="column") for each in (self._predicted.scores, self._guard.safe)
-        )
+        scores, label = (op.Reshape(each, [-1, 1], name="column") for each in (self.scores, self._guard.safe))
         no = filled_like(op, scores, 0.0) if loss.input_kind == "logits" else op.Sub(1.0, scores)
         pairs = op.Concat(no, scores, axis=1, name="no_and_yes")
         label = op.cast(op.Greater(label, 0.5), "int32") if loss.soft_label else label

@@ -75,14 +75,14 @@ class Ops(Builder):
             shifted = self.Add(self.Log(total), peak, name="block_log_sum")
         return shifted
 
-    def narrowed(self, values: ir.Value, dtype: str, source: ir.Value | None = None) -> ir.Value:
-        """A cast. What QNN holds in place of a number beyond float16 would be read as NaN; one in `source` stays."""
-        if dtype == "float16" and self.target.has("no_infinity"):
-            shrunk, limit = self.comparable(values), 2.0**16 * _SHRINK
-            signed = choice(self, self.Less(shrunk, 0.0), -math.inf, math.inf, values, "signed_infinity")
-            signed = signed if source is None else self.with_nan_of(self.cast(source, dtype_of(values)), signed)
-            values = self.Where(self.Greater(self.Abs(shrunk), limit), signed, values, name="overflowed")
-        return self.cast(values, dtype)
+    def fit_for(self, dtype: str, values: ir.Value, source: ir.Value | None = None) -> ir.Value:
+        """What QNN holds in place of a number beyond float16 would be read as NaN. A NaN in `source` stays one."""
+        if dtype != "float16" or not self.target.has("no_infinity"):
+            return values
+        shrunk, limit = self.comparable(values), 2.0**16 * _SHRINK
+        signed = choice(self, self.Less(shrunk, 0.0), -math.inf, math.inf, values, "signed_infinity")
+        signed = signed if source is None else self.with_nan_of(source, signed)
+        return self.Where(self.Greater(self.Abs(shrunk), limit), signed, values, name="overflowed")
 
     def log_near_one(self, values: ir.Value) -> ir.Value:
         """A device's `Log` of a number near 1 is no finer than that number, although the result is tiny."""
