@@ -143,9 +143,9 @@ def _replace(op: Ops, model: ir.Model, node: ir.Node, labels: set[ir.Value]) -> 
         if (results := RULES[node.op_type](site)) is None:
             return None
         for old, new in zip(node.outputs, results, strict=False):
-            new = (site.op.cast if new.dtype == old.dtype or not is_loss(node) else site.op.narrowed)(
-                new, dtype_of(old)
-            )
+            if new.dtype != old.dtype and is_loss(node):
+                new = site.op.fit_for(dtype_of(old), new)
+            new = site.op.cast(new, dtype_of(old))
             new = new if site.op.made(new) else site.op.Identity(new)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
             new.name, old.name, new.shape = old.name, new.name, new.shape if old.shape is None else old.shape
