@@ -18,7 +18,7 @@ from onnxce.dtypes import TOLERANCES
 LOSS = onnxce.Loss(axis=1)
 ROUND = [(2048, 50257), (1024, 128256), (16384, 1000), (8, 19, 512, 1024), (1048576, 10)]
 AWKWARD = [(2039, 50257), (1021, 128256), (16381, 1000), (7, 19, 509, 1021), (1048573, 10)]  # Primes.
-FAR = -100  # Logits this far from zero, as GPT-2's are, take the path that subtracts each row's maximum.
+FAR = -100  # As far from zero as the logits of GPT-2.
 
 
 def make_inputs(shape: tuple[int, ...], dtype: str) -> dict[str, np.ndarray]:
@@ -134,7 +134,9 @@ def show_speed(provider: str) -> None:
 
 def show_memory() -> None:
     headings = ["Shape", "Input", "Bare node", "onnxce, symbolic batch", "onnxce, static"]
-    show_table("Extra peak memory in MiB: float32, on cpu, over both paths.", headings, memory_rows())
+    show_table(
+        "Extra peak memory in MiB: float32, on cpu, with logits near 0 and far from it.", headings, memory_rows()
+    )
 
 
 def _measure_memory(kind: str, shape: tuple[int, ...]) -> None:
