@@ -89,7 +89,7 @@ class Elements:
             return self._predicted.slope(yes, reduced_slope(totals, loss.reduction, coefficient, rest))
 
         labels = self._labels
-        if loss.spreads_label and "pos_weight" not in self._weights and op.target.has("float16_range"):
+        if loss.spreads_label and "pos_weight" not in self._weights and op.rounds_coarsely:
             labels = self._predicted.without_cancelling(labels)
         no, yes = self._terms(slope, lambda yes, y: self._predicted.before_weights(yes, op.times(y, early)), labels)
         difference = op.still_overflowed(no, op.Sub(no, yes, name="slope"))

@@ -231,6 +231,11 @@ class Ops(Builder):
         return dtype == "float64" or (dtype == "float32" and (classes is None or classes > 1024))
 
     @property
+    def rounds_coarsely(self) -> bool:
+        """Whether the difference of two terms near 1 can miss the tolerance."""
+        return self.target.has("float16_range")
+
+    @property
     def is_faultless(self) -> bool:
         """Whether a formula may rely on overflow, underflow and NaN being as IEEE 754 has them."""
         return not self.target.hazards
