@@ -6,7 +6,7 @@ FROM_CONDA_FORGE = $(or $(CONDA),$(error $(@D) needs micromamba, mamba or conda)
 TORCH = torch==2.13.0
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench soak
+.PHONY: demo test test-slow lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench soak
 
 demo: .venv-demo/ready
 	.venv-demo/bin/onnxce compare $(addprefix models/digits/,model.onnx int8.onnx int4.onnx) --data models/digits/test.npz \
@@ -14,7 +14,10 @@ demo: .venv-demo/ready
 	@echo; echo "Open demo.html for the charts, and the digits on which the models disagree."
 
 test: .venv/ready
-	.venv/bin/pytest -q -n auto --maxprocesses 4
+	.venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
+test-slow: .venv/ready
+	.venv/bin/pytest -q -n auto --maxprocesses 4 -m slow
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -48,7 +51,7 @@ test-system: .venv/ready
 	.venv/bin/pytest -q -m system
 
 test-lowest: .venv-lowest/ready
-	.venv-lowest/bin/pytest -q -n auto --maxprocesses 4 --ignore tests/pytorch
+	.venv-lowest/bin/pytest -q -n auto --maxprocesses 4 --ignore tests/pytorch -m "not providers and not models and not system"
 
 # make bench ARGS="--provider cuda"
 bench: models/generated/ready

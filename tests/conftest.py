@@ -2,9 +2,11 @@ import os
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
+import gc
 import json
 from typing import NamedTuple
 
+import onnxruntime
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -15,6 +17,20 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def _options_without_spinning(plain=onnxruntime.SessionOptions):
+    options = plain()
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return options
+
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # An idle thread that spins takes its core from another test.
+    onnxruntime.SessionOptions = _options_without_spinning
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks all that PyTorch and transformers imported.
 
 
 class Outcome(NamedTuple):

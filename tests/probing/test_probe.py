@@ -38,6 +38,7 @@ def test_every_hazard_has_a_trial_and_no_trial_knows_a_provider():
     ]
 
 
+@pytest.mark.slow
 def test_the_cpu_has_no_hazard(cli):
     outcome, found = cli("probe", "--provider", "cpu", "-o", "found.toml"), onnxce.load_target("found.toml")
     assert outcome.status == 0 and "PASS" in outcome.out

@@ -416,6 +416,7 @@ def test_qnn_says_when_a_sum_is_beyond_float16(qnn):
     assert "65,504" in notes["deviation 300"] and not notes["ordinary"]
 
 
+@pytest.mark.slow
 def test_qnn_table_of_lowerings_is_clean_json(qnn):
     done = run_command(
         "verify",
@@ -462,6 +463,7 @@ def test_likelihoods_of_continuations(provider):
     assert scorer.conditions["device_kl"] < 1e-3 and "CPUExecutionProvider" not in scorer.conditions["placement"]
 
 
+@pytest.mark.slow
 def test_an_empty_cache_on_qnn(qnn, tmp_path):
     """In a process of its own, since QNN crashes on an empty input."""
     np.save(tmp_path / "ids.npy", np.arange(12))

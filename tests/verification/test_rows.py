@@ -34,6 +34,7 @@ def test_a_graph_that_flushes_small_values_fails(loss, shape, output):
     assert failures["flat"].got < failures["flat"].want and failures["flat"].error > 0
 
 
+@pytest.mark.slow
 def test_what_rounding_must_cost_is_excused_and_said(cli):
     flags = ["verify", "--shape", "256,8192", "--dtype", "float16", "--outputs", "grad"]
     plain, scaled = cli(*flags), cli(*flags, "--grad-scale", 2048)

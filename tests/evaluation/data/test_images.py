@@ -99,6 +99,7 @@ def test_what_is_missing_is_named(cli, prepared):
     assert cli("eval", "onnx/m.onnx", "photos").refused("--preprocessor")
 
 
+@pytest.mark.slow
 def test_workers_and_checkpoints(cli, prepared):
     arguments = ["eval", "onnx/m.onnx", "photos", "--checkpoint", "state", "--json"]
     assert_figures(cli(*arguments, "--workers", 2).json, logits(prepared.transpose(0, 3, 1, 2)), LABEL)

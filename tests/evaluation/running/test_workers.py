@@ -16,6 +16,8 @@ import onnxce
 from tests.support import DIGITS, start_command
 from tests.tiny_models import classifier, identity, language_model, save, save_tokenizer
 
+pytestmark = pytest.mark.slow
+
 MODEL = DIGITS / "model.onnx"
 TIMING = ("seconds", "rows_per_second", "resumed_rows")
 ROWS, BATCH = 7200, 4
