@@ -4,24 +4,21 @@ Each tree exports the same seeded configurations through the public interface, i
 Graphs count as equal when their bytes are, but for the names of nodes and inner values.
 """
 
-import argparse
 import hashlib
 import json
 import random
-import subprocess
 import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT))  # Last, so that a tree given to `--digest` supplies onnxce.
+sys.path.append(str(Path(__file__).resolve().parent.parent))  # Last, so that `--tree` supplies onnxce.
 
-from tests.tiny_models import classifier, language_model  # noqa: E402
+from tests.tiny_models import classifier, language_model
+from tools.commits import parser_for_commits, results_at
 
 TARGETS = ("onnx", "cpu", "cuda", "tensorrt", "openvino", "webgpu", "qnn", "ipu", "portable")
 OUTPUTS = ("loss", "total_weight", "softmax", "log_prob", "grad")
@@ -116,36 +113,17 @@ def number_names(graph: onnx.GraphProto, names: dict[str, str]) -> None:
         value.name = renamed(value.name)
 
 
-def start_digests(commit: str | None, count: int, scratch: Path) -> subprocess.Popen[bytes]:
-    """`commit` is None for the working tree."""
-    tree = ROOT
-    if commit is not None:
-        tree = scratch
-        archive = subprocess.run(["git", "archive", commit, "onnxce"], cwd=ROOT, stdout=subprocess.PIPE, check=True)
-        subprocess.run(["tar", "-x", "-C", tree], input=archive.stdout, check=True)
-    return subprocess.Popen([sys.executable, __file__, "--digest", tree, "--count", str(count)], stdout=subprocess.PIPE)
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("before", nargs="?", default="HEAD", help="a commit (default: HEAD)")
-    parser.add_argument("after", nargs="?", help="another commit (default: the working tree)")
+    parser = parser_for_commits(__doc__)
     parser.add_argument("--count", type=int, default=1500, help="how many configurations to draw")
-    parser.add_argument("--digest", metavar="TREE", help="only print the digests of the onnxce in this folder")
     arguments = parser.parse_args()
     drawn = list(cases(arguments.count))
-    if arguments.digest:
-        sys.path.insert(0, arguments.digest)
+    if arguments.tree:
+        sys.path.insert(0, arguments.tree)
         with warnings.catch_warnings(action="ignore"):
             print(json.dumps(list(map(digest, drawn))))
         return
-    with TemporaryDirectory() as first, TemporaryDirectory() as second:
-        commits = {first: arguments.before, second: arguments.after}
-        runs = [start_digests(commit, arguments.count, Path(folder)) for folder, commit in commits.items()]
-        outputs = [run.communicate()[0] for run in runs]
-    if any(run.returncode for run in runs):
-        sys.exit(2)
-    before, after = map(json.loads, outputs)
+    before, after = results_at((arguments.before, arguments.after), __file__, "--count", str(arguments.count))
     changed = [(case, old, new) for case, old, new in zip(drawn, before, after, strict=True) if old != new]
     for case, old, new in changed[:20]:
         print(f"{old[:8]} -> {new[:8]}: {str(case)[:400]}")
