@@ -1,12 +1,13 @@
 """Cross-entropy for ONNX: the right number on the device, or a clear refusal."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onnxce import functional
-    from onnxce.diagnosis.diff import diff
     from onnxce.errors import (
+        DeviceError,
         InputError,
         InputTypeError,
         OnnxceError,
@@ -16,13 +17,15 @@ if TYPE_CHECKING:
         UnsupportedError,
     )
     from onnxce.evaluation.compare import compare
+    from onnxce.evaluation.diff import diff
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.evaluation.perplexity import perplexity
     from onnxce.evaluation.result import Result, StrictError
-    from onnxce.exporters.attach import attach
     from onnxce.exporters.export import export
     from onnxce.exporters.replacing.lower import lower
+    from onnxce.findings import Finding
     from onnxce.loss import Loss
+    from onnxce.models.attach import attach
     from onnxce.numpy_reference import reference
     from onnxce.probing.probe import probe
     from onnxce.reports.pages import write_report
@@ -32,7 +35,12 @@ if TYPE_CHECKING:
     from onnxce.verification.report import Report
     from onnxce.verification.verify import verify
 
+# Before ONNX Runtime loads. Any process that uses onnxce comes by here, a cluster's workers too.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 __all__ = [
+    "DeviceError",
+    "Finding",
     "InputError",
     "InputTypeError",
     "Loss",
@@ -62,8 +70,9 @@ __all__ = [
     "write_report",
 ]
 
-# Loaded on first use, so that `--help` is quick and telemetry can be turned off before ONNX Runtime loads.
+# Loaded on first use, so that `--help` is quick.
 _HOMES = {
+    "Finding": "findings",
     "Loss": "loss",
     "Provider": "runtime.providers",
     "Report": "verification.report",
@@ -71,9 +80,9 @@ _HOMES = {
     "Session": "runtime.session",
     "StrictError": "evaluation.result",
     "Target": "targets",
-    "attach": "exporters.attach",
+    "attach": "models.attach",
     "compare": "evaluation.compare",
-    "diff": "diagnosis.diff",
+    "diff": "evaluation.diff",
     "evaluate": "evaluation.evaluate",
     "export": "exporters.export",
     "load_target": "targets",

@@ -147,6 +147,8 @@ class Configuration:
                 )
             if isinstance(record["target"], dict):
                 record["target"] = Target.from_table(record["target"])
+            if record["loss"].get("soft_label"):  # Stored graphs may have one, which never had an effect.
+                record["loss"].pop("ignore_index", None)
             arguments = {key: ({"grad_scale": 1} | record)[key] for key in EXPORT_KEYS}
             return cls.of(Loss(**record["loss"]), **arguments), record["attached_to"]
         except (ValueError, TypeError, KeyError) as error:

@@ -2,23 +2,21 @@
 
 import numpy as np
 
-from onnxce.dtypes import Array, Tolerance
+from onnxce.dtypes import Array
 
-# From the CPU, small sound models are 2e-4 at most, with 8-bit activations too. Faulty ones gave 0.04 or more.
-SOUND_KL = 0.01
-_SOUND_LOSS = Tolerance(rtol=0.02, atol=0.01)
+_SUM_SLACK = 0.03  # Allows for 16-bit rounding.
 # Quantised probabilities move in steps of 1/256, and one step down to 0 must not count as an infinite KL.
 _LEAST_PROBABILITY = 2.0**-9
 _ELEMENTS_AT_ONCE = 2**20
 
 
-def why_unsound(kl_name: str, kl: float, loss: float, other_loss: float) -> str | None:
-    """Of one model on two devices. KL alone misses a confident model whose logits shrink."""
-    if kl > SOUND_KL:
-        return f"{kl_name} is {kl:.3g}, where a sound model stays below {SOUND_KL}"
-    if abs(loss - other_loss) > _SOUND_LOSS.atol + _SOUND_LOSS.rtol * abs(other_loss):
-        return f"its loss is {loss:.4g} against {other_loss:.4g}"
-    return None
+def is_one(sums: Array) -> Array:
+    return np.asarray(np.abs(sums - 1) < _SUM_SLACK)
+
+
+def is_distribution(values: Array, axis: int) -> Array:
+    """Which rows have no negative value and sum to 1."""
+    return np.asarray(is_one(values.sum(axis, np.float64)) & (values.min(axis) >= 0))
 
 
 def kl_of_probabilities(first: Array, second: Array) -> Array:

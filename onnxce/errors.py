@@ -3,20 +3,23 @@
 import importlib
 import inspect
 import math
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, TypeVar
 
 _Dataclass = TypeVar("_Dataclass")
-_collected: ContextVar[list[str] | None] = ContextVar("warnings", default=None)
 
 
 class OnnxceError(Exception):
-    """Base of every error that onnxce raises on purpose."""
+    """Base of every error that onnxce raises on purpose.
+
+    `findings` has the `Finding` that stopped the job, if one did. `result` has the figures of a job that finished.
+    """
+
+    findings: tuple[Any, ...] = ()
+    result: Any = None
 
 
 class InputError(OnnxceError, ValueError):
@@ -35,6 +38,10 @@ class ProviderError(OnnxceError, RuntimeError):
     """An execution provider could not load or run a graph."""
 
 
+class DeviceError(ProviderError):
+    """The device runs the model, but does not give what the CPU gives."""
+
+
 class MissingProviderError(ProviderError, InputError):
     """The execution provider is not available on this machine."""
 
@@ -42,35 +49,21 @@ class MissingProviderError(ProviderError, InputError):
 class OnnxceWarning(UserWarning):
     """The work goes ahead, but its result may not be what was meant."""
 
+    severity = "warning"
+
 
 class OnnxceNote(OnnxceWarning):
     """Says what was taken, where the model settled a question. The command line calls it a note."""
-
-
-def warn(message: str, stacklevel: int = 4) -> None:
-    """An `OnnxceWarning` that the result in the making keeps too, whatever Python's filters do with it."""
-    if (collected := _collected.get()) is not None and message not in collected:
-        collected.append(message)
-    warnings.warn(message, OnnxceWarning, stacklevel=stacklevel + 1)
-
-
-def note(message: str) -> None:
-    warnings.warn(message, OnnxceNote, stacklevel=4)
-
-
-@contextmanager
-def collecting_warnings(collected: list[str]) -> Iterator[list[str]]:
-    token = _collected.set(collected)
-    try:
-        yield collected
-    finally:
-        _collected.reset(token)
 
 
 def brief(value: object) -> str:
     """`repr`, cut short so that a huge value cannot flood a message."""
     text = repr(value)
     return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+def flag_of(keyword: str) -> str:
+    return f"--{keyword.replace('_', '-')}"
 
 
 def choose(what: str, value: object, choices: Iterable[str], aliases: Mapping[str, str] | None = None) -> str:
@@ -139,9 +132,9 @@ def blaming(source: object) -> Iterator[None]:
     try:
         yield
     except OnnxceError as error:
-        if str(error).startswith(str(source)):
-            raise
-        raise type(error)(f"{source}: {error}") from None
+        if not str(error).startswith(str(source)):
+            error.args = (f"{source}: {error}",)
+        raise
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

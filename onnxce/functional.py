@@ -1,7 +1,7 @@
 """Losses computed at once on arrays or tensors, with Paddle's signatures, through cached graphs.
 
-Paddle's classes are on the last axis, and PyTorch's on axis 1. Where the labels fit both, as for NCHW with
-C = H = W, the two give different numbers without an error. docs/pytorch.md lists the other differences.
+Paddle's classes are on the last axis, and PyTorch's on axis 1. Where the labels of PyTorch's tensors fit both, as
+for NCHW with C = H = W, `axis` must be given. docs/pytorch.md lists the other differences.
 
 >>> import numpy as np
 >>> logits = np.array([[1, 2, 3], [1, 0, -1]], np.float32)
@@ -9,7 +9,6 @@ C = H = W, the two give different numbers without an error. docs/pytorch.md list
 0.4076
 """
 
-import warnings
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,8 +18,9 @@ from numpy.typing import ArrayLike
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array, as_array, convert
-from onnxce.errors import InputError, OnnxceWarning
+from onnxce.errors import InputError
 from onnxce.exporters.export import export_configuration
+from onnxce.findings import stop
 from onnxce.loss import Loss, Shape, flag
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 from onnxce.runtime.session import Session
@@ -79,17 +79,15 @@ def cross_entropy(
         "convention": convention,
     }
     scores, labels = as_array(input), as_array(label)
-    result = _compute(options, (scores, labels, weight), ("loss",), name, provider)["loss"]
-    is_torch = type(input).__module__.startswith("torch") or convention.strip().lower() == "torch"
-    fits_torch = soft_label or labels.shape == scores.shape[:1] + scores.shape[2:]
-    if axis is _LAST and scores.ndim > 2 and is_torch and fits_torch:
-        warnings.warn(
-            f"the classes of the input of shape {scores.shape} are taken from the last axis, as in Paddle, but the "
-            "labels also fit PyTorch's axis 1; pass axis=1 or axis=-1",
-            OnnxceWarning,
-            stacklevel=2,
+    is_torch = type(input).__module__.startswith("torch") or str(convention).strip().lower() == "torch"
+    fits_both = soft_label or labels.shape == scores.shape[:1] + scores.shape[2:] == scores.shape[:-1]
+    if axis is _LAST and scores.ndim > 2 and is_torch and fits_both:
+        stop(
+            "class_axis",
+            f"the labels fit two class axes of the input of shape {scores.shape}: the last, as in Paddle, and 1, "
+            "as in PyTorch; pass axis=-1 or axis=1",
         )
-    return result
+    return _compute(options, (scores, labels, weight), ("loss",), name, provider)["loss"]
 
 
 def nll_loss(
@@ -265,7 +263,7 @@ def _run(
             # This mean does not depend on the weights' scale, and 16 bits cannot hold very small or large ones.
             weight = np.ldexp(weight.astype(np.float64), -np.frexp(float(np.abs(weight).max()))[1])
         inputs[key] = convert(key, weight, dtype)
-    return session.run_unchecked(inputs)
+    return session.run_scaled(inputs)
 
 
 _loss = lru_cache(maxsize=CACHED_GRAPHS, typed=True)(Loss)

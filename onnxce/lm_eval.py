@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from onnxce.errors import InputError, UnsupportedError, blaming, collecting_warnings, import_extra, warn
+from onnxce.errors import InputError, UnsupportedError, blaming, import_extra
 from onnxce.evaluation.likelihoods import Likelihoods, Request
 from onnxce.files import PathLike
+from onnxce.findings import as_keys, collecting, warn
 from onnxce.graph.model_files import ModelLike
 from onnxce.runtime.providers import ProviderLike
 
@@ -28,7 +29,7 @@ class Model(_LM):  # type: ignore[misc]
         context: The most tokens that the model reads at once; by default its limit, or else 2,048.
         batch_size: The most requests in one run of the model.
         logits: The tensor that holds the scores, where the model has several candidates.
-        check: False skips the trials of the device, and of whether the model is causal.
+        check: False waives the checks of the device, and of whether the model is causal.
     """
 
     def __init__(
@@ -71,10 +72,11 @@ class Model(_LM):  # type: ignore[misc]
                 windows.append(Request(tokens[max(stop - size - 1, 0) : start], tokens[start:stop]))
                 owners.append(number)
         if self._tokenizer.added_bos is not None:
-            with collecting_warnings(self._likelihoods.warnings):
+            with collecting(self._likelihoods.findings):
                 warn(
+                    "bos",
                     "as in the harness's own back end, a text begins with two BOS tokens, and its later windows with "
-                    "none, which some models suffer from; `onnxce perplexity --bos-each-window` gives each window one"
+                    "none, which some models suffer from; `onnxce perplexity` gives each window one",
                 )
         results = [0.0] * len(requests)
         for number, likelihood in zip(owners, self._likelihoods.of(windows), strict=True):
@@ -102,7 +104,7 @@ class Model(_LM):  # type: ignore[misc]
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds this to the `config` of its results."""
-        facts = {"context": self.max_length, "warnings": list(self._likelihoods.warnings)}
+        facts = {"context": self.max_length} | as_keys(self._likelihoods.findings)
         return {"onnxce": self._likelihoods.conditions | facts}
 
     def _split(self, context: str, continuation: str) -> Request:

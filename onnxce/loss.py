@@ -1,10 +1,11 @@
 """What is computed, and which arrays fit it. Knows nothing of ONNX."""
 
-import warnings
-from collections.abc import Sequence
+import inspect
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any, Self, TypeVar
+from functools import wraps
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from onnxce.dtypes import Array, as_array, first_position, is_float
 from onnxce.errors import (
     InputError,
     InputTypeError,
-    OnnxceWarning,
     brief,
     choose,
     from_keywords,
@@ -35,8 +35,24 @@ _ADDED_OPTIONS = ("binary", "pos_weight", "temperature")
 Dimension = int | str | None
 Shape = tuple[Dimension, ...]
 _D = TypeVar("_D", bound=Dimension)
+_Class = TypeVar("_Class")
 
 
+def _remembering_arguments(cls: type[_Class]) -> type[_Class]:
+    """Keep the names of the arguments as `stated`, since a default that was typed is a choice too."""
+    plain = cls.__init__
+    names = list(inspect.signature(cls).parameters)
+
+    @wraps(plain)
+    def remember(self: _Class, *values: Any, **keywords: Any) -> None:
+        plain(self, *values, **keywords)
+        object.__setattr__(self, "stated", frozenset([*names[: len(values)], *keywords]))
+
+    cls.__init__ = remember  # type: ignore[method-assign, assignment]
+    return cls
+
+
+@_remembering_arguments
 @dataclass(frozen=True)
 class Loss:
     """A cross-entropy loss: `-Σ q'·log p` along `axis`, with `q' = (1 - ε)·q + ε/C`.
@@ -55,6 +71,8 @@ class Loss:
         pos_weight: For a binary loss, what multiplies the term of label 1. Given like `weight`.
         temperature: What the logits are divided by first.
 
+    In `evaluate` and `attach`, the model settles the options that are left out.
+
     >>> Loss(reduction="Sum", weight=[1, 2]).weight
     (1.0, 2.0)
     """
@@ -71,6 +89,7 @@ class Loss:
     binary: bool = False
     pos_weight: Sequence[float] | str | None = None
     temperature: float = 1.0
+    stated: ClassVar[frozenset[str]]
 
     def __post_init__(self) -> None:
         checked = {
@@ -90,14 +109,13 @@ class Loss:
         for field, value in checked.items():
             object.__setattr__(self, field, value)
         self._refuse_idle_options()
-        if self.soft_label and self.ignore_index != Loss.ignore_index:
-            warnings.warn(
-                f"ignore_index {self.ignore_index} has no effect: soft labels have no ignored positions",
-                OnnxceWarning,
-                stacklevel=3,
-            )
 
     def _refuse_idle_options(self) -> None:
+        if self.soft_label and self.ignore_index != Loss.ignore_index:
+            raise InputError(
+                f"ignore_index {self.ignore_index} would have no effect, since soft labels have no ignored positions; "
+                "leave out --ignore-index"
+            )
         if self.temperature != 1 and self.input_kind != "logits":
             raise InputError(f"temperature {self.temperature} divides logits, but input_kind is {self.input_kind!r}")
         if self.pos_weight is not None and not self.binary:
@@ -114,6 +132,14 @@ class Loss:
         `changes` add what the object does not hold, such as `soft_label=True` for PyTorch's `CrossEntropyLoss`.
         """
         return from_keywords(cls, loss_arguments(criterion) | changes)
+
+    def with_defaults(self, **options: Any) -> Self:
+        """With these in the place of the options that were left out."""
+        return type(self)(**options | {name: getattr(self, name) for name in self.stated})
+
+    def changed(self, **options: Any) -> Self:
+        """With these options. Unlike after `dataclasses.replace`, those that were left out still are."""
+        return type(self)(**{name: getattr(self, name) for name in self.stated} | options)
 
     def record(self) -> dict[str, Any]:
         """The options as files store them."""
@@ -225,9 +251,10 @@ class Loss:
             raise InputError(f"label {label[position]} at {where} is outside {allowed}")
 
 
-def describe_options(loss: Loss) -> str:
+def describe_options(loss: Loss | Mapping[str, Any]) -> str:
     """Those that are not the defaults, for a reader."""
-    changed = {key: value for key, value in loss.record().items() if value != getattr(Loss, key)}
+    options = loss.record() if isinstance(loss, Loss) else loss
+    changed = {key: value for key, value in options.items() if value != getattr(Loss, key)}
     return ", ".join(f"{key} {brief(value)}" for key, value in changed.items())
 
 

@@ -1,9 +1,11 @@
 """When a gradient is too small for float16, and which `grad_scale` keeps it; and when weights make it coarse."""
 
 import math
+from collections.abc import Iterator
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import ROW_TOLERANCES, smallest
+from onnxce.findings import Finding
 
 _SYMBOLIC_SIZE = 1024  # What the symbolic dimensions together are taken to come to.
 # Float16's small values are multiples of 2^-24, so rounding costs each of them up to half of that.
@@ -23,26 +25,30 @@ def scale_that_suffices(row_scale: float, row_length: int) -> int:
     return 1 << max(math.ceil(math.log2(max(min(enough, _SAFE_SCALE), needed))), 1)
 
 
-def underflow_warning(config: Configuration) -> str | None:
+def underflow(config: Configuration) -> Iterator[Finding]:
+    """It is certain where the fixed sizes suffice for it. Else `Session` judges the sizes that it is given."""
     loss = config.loss
     if "grad" not in config.outputs or "float16" not in (config.dtype, config.target.precision):
-        return None
+        return
     sizes = loss.position_shape(config.shape)
-    is_symbolic = not all(isinstance(size, int) for size in sizes)
-    count = math.prod(size for size in sizes if isinstance(size, int)) * (_SYMBOLIC_SIZE if is_symbolic else 1)
     is_mean = loss.reduction == "mean"
+    count = max(math.prod(size for size in sizes if isinstance(size, int)), 1) if is_mean else 1
+    growth = _SYMBOLIC_SIZE if is_mean and not all(isinstance(size, int) for size in sizes) else 1
     weights = loss.weight_lists.get("weight", [1])
     weight = 1 if loss.ignores_weight_scale else sum(map(abs, weights)) / len(weights)
-    row_scale = weight / loss.temperature / (max(count, 1) if is_mean else 1)
+    row_scale = weight / loss.temperature / count
     # The gradient of hard labels has a value for every class only where a softmax spreads it.
     is_dense = not loss.binary and (loss.input_kind == "logits" or loss.spreads_label)
-    length = (config.classes or _SYMBOLIC_SIZE) if is_dense else 1
-    if not 0 < row_scale * config.grad_scale < least_row_scale(length):
-        return None
-    over = f" for a mean over {'as many as ' * is_symbolic}{count:,} positions" * is_mean
-    return (
+    least_length, length = (config.classes or 1, config.classes or _SYMBOLIC_SIZE) if is_dense else (1, 1)
+    if not 0 < row_scale / growth * config.grad_scale < least_row_scale(length):
+        return
+    is_certain = row_scale * config.grad_scale < least_row_scale(least_length)
+    over = f" for a mean over {'as many as ' * (growth > 1)}{count * growth:,} positions" * is_mean
+    yield Finding(
+        "grad_underflow",
+        "wrong" if is_certain else "warning",
         f"grad would lose its small values in float16{over}; set grad_scale to "
-        f"{scale_that_suffices(row_scale, length)} (--grad-scale), and divide the step by it"
+        f"{scale_that_suffices(row_scale / growth, length)} (--grad-scale), and divide the step by it",
     )
 
 
@@ -78,10 +84,11 @@ def cancellation_weight(config: Configuration) -> float:
     return heaviest / math.prod(size for size in sizes if isinstance(size, int) and size)
 
 
-def cancellation_warning(config: Configuration) -> str | None:
-    if (weight := cancellation_weight(config)) <= _harmless_weight(config):
-        return None
-    return (
-        f"with soft or smoothed labels, grad is a difference, whose rounding a weight of {weight:.3g} multiplies; "
-        "so its values near 0 may miss the tolerance by up to that factor"
-    )
+def cancellation(config: Configuration) -> Iterator[Finding]:
+    if (weight := cancellation_weight(config)) > _harmless_weight(config):
+        yield Finding(
+            "coarse_grad",
+            "warning",
+            f"with soft or smoothed labels, grad is a difference, whose rounding a weight of {weight:.3g} multiplies; "
+            "so its values near 0 may miss the tolerance by up to that factor",
+        )

@@ -24,7 +24,7 @@ import onnxce
 from onnxce.configuration import Configuration
 from onnxce.dtypes import TOLERANCES, largest
 from onnxce.probing.child import Child
-from onnxce.rounding import cancellation_warning, cancellation_weight
+from onnxce.rounding import cancellation, cancellation_weight
 from onnxce.verification.comparison import Check, unit_of
 
 # Few classes, both sides of each block size, a prime, and a vocabulary.
@@ -168,7 +168,7 @@ def verify_one(provider: str, seed: int, number: int) -> tuple[str, str, list[st
             return kind, described, [str(error)]
     failures = [check for check in report.failures if not overflows_visibly(check, report.precision)]
     config = Configuration.from_settings(settings | {"target": target})
-    if cancellation_warning(config) and failures:
+    if any(cancellation(config)) and failures:
         kind, failures = "as warned", [check for check in failures if not is_as_warned(check, config, report.precision)]
     return kind, described, [f"{c.family}, {c.output}: got {c.got}, want {c.want} {c.note}" for c in failures]
 

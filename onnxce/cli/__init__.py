@@ -15,15 +15,14 @@ from functools import cache
 from traceback import walk_stack
 from types import FrameType
 
-from onnxce.cli.terminal import complain, show_warning
-from onnxce.errors import OnnxceError, OnnxceNote
+from onnxce.cli.terminal import complain
+from onnxce.errors import OnnxceError
+from onnxce.findings import BAD_INPUT, exit_status
 
-# 1 is kept for a negative verdict. The last two are as a shell reports SIGINT and SIGPIPE.
-BAD_INPUT, INTERRUPTED, CLOSED_PIPE = 2, 130, 141
+INTERRUPTED, CLOSED_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
 
 def main(arguments: list[str] | None = None) -> None:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     if arguments is None:  # The process is ours, so it need not search its libraries' objects for garbage.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
@@ -34,10 +33,12 @@ def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A file's name may be beyond the terminal's encoding.
-    show_once = cache(show_warning)
+    show_once = cache(complain)
     try:
         with _ctrl_c_after_imports(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: show_once(str(message), isinstance(message, OnnxceNote))
+            warnings.showwarning = lambda shown, *_, **__: show_once(
+                f"{getattr(shown, 'severity', 'warning')}: {shown}"
+            )
             from onnxce.cli.app import app
 
             app(arguments, prog_name="onnxce")
@@ -49,7 +50,7 @@ def main(arguments: list[str] | None = None) -> None:
         raise
     except (OnnxceError, OSError) as error:
         complain(f"error: {error}")
-        sys.exit(BAD_INPUT)
+        sys.exit(exit_status(getattr(error, "findings", ())) or BAD_INPUT)
     except MemoryError as error:
         complain(f"error: out of memory. {error}")
         sys.exit(BAD_INPUT)

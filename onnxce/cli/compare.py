@@ -9,7 +9,7 @@ from onnxce.cli.options import Flags, RowLossFlags
 from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.reading import LabelledFlags, ReadingFlags, TextFlags
 from onnxce.cli.scoring import ScoringFlags
-from onnxce.errors import InputError, brief
+from onnxce.errors import InputError, brief, flag_of
 
 
 @dataclass
@@ -41,7 +41,7 @@ def run(
     loss: RowLossFlags,
     windows: TextFlags,
     scoring: ScoringFlags,
-) -> None:
+) -> bool:
     """Say which candidates are as good as their baseline, with 95% intervals."""
     import_onnx_ir()
     from onnxce.evaluation.compare import compare
@@ -55,9 +55,9 @@ def run(
         ("--data", "--text", windows.given()) if data else ("--text", "--data", labelled.given() | loss.given())
     )
     for flag in idle:
-        raise InputError(f"--{flag.replace('_', '-')} goes with {other}, but {given} was given")
+        raise InputError(f"{flag_of(flag)} goes with {other}, but {given} was given")
     keywords = {"data": data} | labelled.keywords(reading, loss) if data else {"text": text} | windows.keywords(reading)
-    scoring.run(
+    return scoring.run(
         lambda *opened, baseline, **rest: compare(baseline, *opened, **rest),
         models,
         baseline,

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from onnxce.cli.terminal import show_json
+from onnxce.errors import OnnxceError
 
 if TYPE_CHECKING:
     from onnxce.evaluation.result import Result
 
 
 def deliver(job: Callable[[], "Result"], show: Callable[["Result"], None], json: bool, report: Path | None) -> "Result":
-    """Also the result of a job that finished, but could not write one of its files."""
-    from onnxce.evaluation.result import UnsavedError
+    """Also the result of a job that finished, but on a device that is wrong, or without one of its files."""
 
     def hand_over(result: "Result") -> "Result":
         try:
@@ -26,7 +26,7 @@ def deliver(job: Callable[[], "Result"], show: Callable[["Result"], None], json:
 
     try:
         return hand_over(job())
-    except UnsavedError as error:
+    except OnnxceError as error:
         if error.result is not None:
             hand_over(error.result)
         raise

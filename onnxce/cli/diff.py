@@ -3,7 +3,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit
+from typer import Argument
 
 from onnxce.cli.delivery import deliver
 from onnxce.cli.options import Flags, Json, Model, ProviderFlags, ReportFile, text
@@ -39,10 +39,10 @@ def run(
     batch: BatchFlags,
     report: ReportFile = None,
     json: Json = False,
-) -> None:
+) -> bool:
     """Name the first node at which a device departs from the CPU, or where a quantised model loses most."""
     import_onnx_ir()
-    from onnxce.diagnosis.diff import diff
+    from onnxce.evaluation.diff import diff
 
     if report is not None:
         from onnxce.reports.pages import check_report
@@ -50,7 +50,7 @@ def run(
         check_report(report, [model, data, baseline])
     job = partial(diff, model, data, where.choose(), baseline=baseline, reproducer=reproducer)
     job = partial(job, baseline_provider=where.other(baseline_provider or "cpu"), **batch.given())
-    raise Exit(0 if deliver(job, _show, json, report) else 1)
+    return bool(deliver(job, _show, json, report))
 
 
 def _show(result: "Result") -> None:

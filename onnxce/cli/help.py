@@ -5,12 +5,17 @@ from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from typer import Typer
+from typer import Exit, Typer
 from typer.core import TyperCommand
 
+from onnxce.findings import collecting, exit_status
 
-def add_command(app: Typer, name: str, command: Callable[..., None]) -> None:
-    """Show Typer each field of a dataclass argument as a flag, and hand the command the dataclass."""
+
+def add_command(app: Typer, name: str, command: Callable[..., bool | None]) -> None:
+    """Show Typer each field of a dataclass argument as a flag, and hand the command the dataclass.
+
+    A command that gives a verdict returns it.
+    """
     groups: dict[str, Any] = {}
     flat: list[inspect.Parameter] = []
     titles: dict[str, str] = {}
@@ -23,10 +28,13 @@ def add_command(app: Typer, name: str, command: Callable[..., None]) -> None:
             flat.append(parameter)
 
     def run(**flags: Any) -> None:
+        strict = flags.get("strict", False)
         built = {
             key: group(**{each.name: flags.pop(each.name) for each in fields(group)}) for key, group in groups.items()
         }
-        command(**built, **flags)
+        with collecting() as findings:
+            verdict = command(**built, **flags)
+        raise Exit(exit_status(findings, strict, passed=verdict is not False))
 
     class InSections(TyperCommand):
         def format_options(self, ctx: Any, formatter: Any) -> None:

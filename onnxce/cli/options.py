@@ -17,7 +17,8 @@ Output = Annotated[Path, Option("--output", "-o", help="The .onnx file to write.
 Model = Annotated[Path, Argument(help="An .onnx model.")]
 ReportFile = Annotated[Path | None, Option(help="Also write a self-contained HTML page.", metavar="FILE.html")]
 Logits = Annotated[str | None, Option(help="The tensor that holds the class scores.", metavar="NAME")]
-Shift = Annotated[bool, Option("--shift", help="Score each position against the next one's label.")]
+Shift = Annotated[bool | None, Option(help="Score each position against the next one's label.", show_default=False)]
+NoCheck = Annotated[bool, Option("--no-check", help="Write a graph that is known to be wrong on its target.")]
 NoFuse = Annotated[bool, Option("--no-fuse", help="Keep the model's last layer apart from the loss.")]
 ForProvider = Annotated[str | None, Option("--provider", help="Use this provider's own target.", metavar="NAME")]
 
@@ -41,10 +42,10 @@ class Flags:
 @dataclass
 class RowLossFlags(Flags):
     title = "The loss"
-    input_kind: Annotated[str | None, text("logits (default), probs or log_probs.")] = None
+    input_kind: Annotated[str | None, text("logits, probs or log_probs (default: the model's, or logits).")] = None
     axis: Annotated[int | None, text("The class axis (default -1).", "N")] = None
     soft_label: Annotated[bool | None, text("Labels are distributions, not class numbers.")] = None
-    weight: Annotated[str | None, text("Class weights, as in 1,2,0.5; or 'input'.", "LIST")] = None
+    weight: Annotated[str | None, text("Class weights, as in 1,2,0.5; or 'input', or 'none'.", "LIST")] = None
     ignore_index: Annotated[int | None, text("The label that does not count (default -100).", "N")] = None
     label_smoothing: Annotated[float | None, text("From 0 (default) to 1.", "X")] = None
     convention: Annotated[str | None, text("How weights meet soft labels: paddle (default) or torch.")] = None
@@ -55,7 +56,10 @@ class RowLossFlags(Flags):
     def given(self) -> dict[str, Any]:
         flags = super().given()
         for key, flag in ("weight", "--weight"), ("pos_weight", "--pos-weight"):
-            if key in flags and flags[key].strip().lower() != "input":
+            word = flags.get(key, "input").strip().lower()
+            if word == "none":
+                flags[key] = None
+            elif word != "input":
                 try:
                     flags[key] = [float(item) for item in flags[key].strip("[]() ").split(",")]
                 except ValueError:

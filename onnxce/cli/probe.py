@@ -2,7 +2,7 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Option
 
 from onnxce.cli.options import Json, ProviderFlags
 from onnxce.cli.terminal import complain, say, show_json, show_table
@@ -14,7 +14,7 @@ def run(
     output: Annotated[Path, Option("--output", "-o", help="The .toml profile to write.")],
     where: ProviderFlags,
     json: Json = False,
-) -> None:
+) -> bool:
     """Find a device's profile by small trials, and verify loss graphs with it."""
     from onnxce.probing.probe import probe
 
@@ -25,7 +25,7 @@ def run(
     )
     if json:
         show_json({"path": str(output), **probed.to_dict()})
-        raise Exit(0 if probed else 1)
+        return bool(probed)
     target = probed.target
     rows = [
         ("evidence", f"{target.evidence.kind}: {target.evidence.source}"),
@@ -38,9 +38,9 @@ def run(
         ),
     ]
     show_table(None, [*rows, *probed.findings.items(), *target.wrong_lowerings.items()])
-    say(f"\nwrote {output}; use it with --target {output}" if probed else f"\nwrote {output}, marked as failed")
+    say("", f"wrote {output}; use it with --target {output}" if probed else f"wrote {output}, marked as failed")
     for failure in probed.failures:
         say(f"FAIL: {failure}")
-    if not probed:
-        raise Exit(1)
-    say("PASS: loss graphs for this profile are right on the device")
+    if probed:
+        say("PASS: loss graphs for this profile are right on the device")
+    return bool(probed)

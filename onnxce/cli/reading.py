@@ -27,7 +27,7 @@ class LabelledFlags(Flags):
     preprocessor: Annotated[Path | None, text("A preprocessor_config.json (default: the model's).", "FILE")] = None
     upsample: Annotated[bool, Option("--upsample", help="Enlarge segmentation logits to the mask.")] = False
     batch_axis: Annotated[int | None, text("The axis along which the examples lie, if unclear.", "N")] = None
-    shift: Shift = False
+    shift: Shift = None
 
     def keywords(self, reading: ReadingFlags, loss: RowLossFlags) -> dict[str, Any]:
         from onnxce.loss import Loss
@@ -42,9 +42,9 @@ class TextFlags(Flags):
     stride: Annotated[int | None, text("Tokens between windows (default: half the context).", "N")] = None
     documents: Annotated[bool, Option("--documents", help="Score each row alone, in place of joining them.")] = False
     prompt: Annotated[str | None, text("Read this column before each row's text, unscored.", "COLUMN")] = None
-    bos: Annotated[bool, Option("--bos", help="Begin each sequence with the BOS token.")] = False
+    bos: Annotated[bool | None, text("Begin each sequence with the BOS token (default: as the tokenizer does).")] = None
     bos_id: Annotated[int | None, text("Begin each sequence with this token.", "N")] = None
-    bos_each_window: Annotated[bool, Option("--bos-each-window", help="Begin every window with it (Gemma).")] = False
+    bos_each_window: Annotated[bool | None, text("Begin every window with it (default: the same).")] = None
 
     def keywords(self, reading: ReadingFlags) -> dict[str, Any]:
         keywords = self.given() | reading.given()
@@ -52,5 +52,7 @@ class TextFlags(Flags):
             raise InputError(f"a language model reads one column, not {reading.column}; see --prompt")
         if reading.column:
             (keywords["column"],) = reading.column
+        if self.bos is False and self.bos_id is not None:
+            raise InputError(f"--no-bos and --bos-id {self.bos_id} contradict each other")
         keywords["bos"] = keywords.pop("bos_id", self.bos)
         return keywords

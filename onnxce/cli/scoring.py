@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Exit, Option
+from typer import Option
 
 from onnxce.cli.delivery import deliver
 from onnxce.cli.options import Flags, Json, Logits, NoFuse, ProviderFlags, ReportFile, text
@@ -39,7 +39,7 @@ class _ModelFlags(Flags):
     logits: Logits = None
     baseline_logits: Annotated[str | None, text("The same in the baseline, if its name differs.")] = None
     no_fuse: NoFuse = False
-    no_check: Annotated[bool, Option("--no-check", help="Skip the trials of the model and device.")] = False
+    no_check: Annotated[bool, Option("--no-check", help="Waive the checks of the model and device.")] = False
 
 
 @dataclass
@@ -75,7 +75,7 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
         baseline: Path | None,
         data: Sequence[Path],
         options: dict[str, Any],
-    ) -> None:
+    ) -> bool:
         """Call `job` with the opened models and the options that the flags stand for, and show what it returns."""
         from onnxce.errors import blaming
         from onnxce.evaluation.model.model_file import BASELINE, ModelFile
@@ -96,9 +96,7 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
             with _progress_bar() as progress:
                 return job(*opened, progress=progress, **options)
 
-        result = deliver(with_progress, _show, self.json, self.report)
-        if not result or (self.strict and result["warnings"]):
-            raise Exit(1)
+        return bool(deliver(with_progress, _show, self.json, self.report))
 
     def _check_report(
         self, report: Path, models: "list[ModelFile]", data: Sequence[Path], options: dict[str, Any]
@@ -132,7 +130,7 @@ def _show(result: "Result") -> None:
         show_table(*candidate_columns(result))
         say()
         show_table(None, setting_of(result))
-        say("\n".join(["", *verdict_lines(result)]))
+        say("", *verdict_lines(result))
         return
     show_table(None, headline(result))
     for table in (*class_tables(result, _MOST_CLASSES_SHOWN, _WIDEST_MATRIX), *worst_examples(result, _WORST_SHOWN)):

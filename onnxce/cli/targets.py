@@ -17,7 +17,7 @@ def run(
         if json:
             show_json(load_target(name).model_dump())
         else:
-            say(profile_text(name).rstrip())
+            say(*profile_text(name).rstrip().splitlines())
         return
     targets = [load_target(name) for name in built_in_names()]
     if json:

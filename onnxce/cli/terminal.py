@@ -9,34 +9,32 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TextIO
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+from onnxce.findings import as_keys, collected
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 def plain(text: object) -> str:
-    """Spell out control characters, which a terminal would act on."""
+    """Spell out control characters, which a terminal would act on, and line breaks, which could forge a verdict."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
 
 
-def say(text: object = "") -> None:
-    _print(text, sys.stdout)
+def say(*lines: object) -> None:
+    _print("\n".join(map(plain, lines)), sys.stdout)
 
 
 def complain(text: object) -> None:
     with suppress(OSError):  # There is nowhere left to say so, and the status still tells.
-        _print(text, sys.stderr)
+        _print(plain(text), sys.stderr)
 
 
-def _print(text: object, stream: TextIO) -> None:
+def _print(text: str, stream: TextIO) -> None:
     try:
-        print(plain(text), file=stream, flush=True)
+        print(text, file=stream, flush=True)
     except OSError as error:
         # What could not be written would otherwise be tried again, and reported again, at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         raise OSError(error.errno, f"cannot write to standard output: {error.strerror}") from None
-
-
-def show_warning(message: str, is_note: bool) -> None:
-    complain(f"{'note' if is_note else 'warning'}: {message}")
 
 
 def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:
@@ -52,11 +50,16 @@ def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]])
     console = Console(width=None if sys.stdout.isatty() else 400, color_system=None)
     with console.capture() as captured:
         console.print(table)
-    say("\n".join(line.rstrip() for line in captured.get().splitlines()))
+    say(*(line.rstrip() for line in captured.get().splitlines()))
 
 
 def show_json(result: Mapping[str, Any]) -> None:
-    say(json.dumps(_finite(result), indent=2, allow_nan=False))
+    say(*json.dumps(_finite(result), indent=2, allow_nan=False).splitlines())
+
+
+def show_json_with_findings(result: Mapping[str, Any]) -> None:
+    """For a command whose result does not hold them."""
+    show_json({**result, **as_keys(collected())})
 
 
 def _finite(value: Any) -> Any:

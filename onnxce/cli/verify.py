@@ -14,8 +14,8 @@ from onnxce.cli.options import (
     gather_settings,
     text,
 )
-from onnxce.cli.terminal import say, show_json, show_table
-from onnxce.errors import InputError
+from onnxce.cli.terminal import say, show_json_with_findings, show_table
+from onnxce.errors import InputError, flag_of
 from onnxce.reports.figures import CHECK_HEADINGS, TRIAL_HEADINGS, check_rows, describe_placement, trial_rows
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def run(
     seed: Annotated[int, text("Chooses the hard inputs.", "N")] = 0,
     report: ReportFile = None,
     json: Json = False,
-) -> None:
+) -> bool:
     """Compare a loss graph with NumPy on hard inputs. `--lowering all` tries every lowering."""
     from onnxce.configuration import Configuration
     from onnxce.exporters.export import export_configuration
@@ -55,9 +55,7 @@ def run(
     if results is not None:
         others = {"data": data, "config": config, "seed": seed} | where.given()
         for flag in (*filter(others.get, others), *tensor.given(), *loss.given(), *graph.given()):
-            raise InputError(
-                f"--results judges outputs that exist already, so --{flag.replace('_', '-')} means nothing"
-            )
+            raise InputError(f"--results judges outputs that exist already, so {flag_of(flag)} means nothing")
         if subject is None or not subject.is_dir():
             raise InputError(f"--results needs the folder that export --test-data wrote, not {subject or 'nothing'}")
     provider = where.choose()
@@ -85,9 +83,9 @@ def run(
     passed = all_right(trials)
     try:
         if json and every:
-            show_json({"passed": passed, "lowerings": [trial.to_dict() for trial in trials]})
+            show_json_with_findings({"passed": passed, "lowerings": [trial.to_dict() for trial in trials]})
         elif json:
-            show_json(result.to_dict())
+            show_json_with_findings(result.to_dict())
         elif every:
             _show_trials(trials)
         else:
@@ -95,7 +93,7 @@ def run(
     finally:  # The verdict comes first, and neither it nor the report is lost with the other.
         if report is not None:
             write_verification(trials, report, str(subject or "a loss graph"), data)
-    raise typer.Exit(0 if passed else 1)
+    return passed
 
 
 def _stated(model: Path, config: Path | None, flags: dict[str, Any]) -> dict[str, Any] | None:
@@ -133,4 +131,4 @@ def _show_trials(trials: "list[Trial]") -> None:
 
     show_table(TRIAL_HEADINGS, trial_rows(trials))
     if loaded := list(reports_of(trials).values()):
-        say(f"\nheld to the {loaded[0].tolerance_note}")
+        say("", f"held to the {loaded[0].tolerance_note}")

@@ -1,1 +1,1 @@
-"""`diff`: where a model on its device, or a quantised model, departs from its reference."""
+"""Where a model on its device, or a quantised model, departs from its reference."""

@@ -11,13 +11,14 @@ from onnxce.diagnosis.points import Point, describe_nodes
 from onnxce.diagnosis.search import Search
 from onnxce.diagnosis.suspect import Suspect
 from onnxce.diagnosis.walk import Record, Twins, Walk, shared_points
-from onnxce.divergence import SOUND_KL
-from onnxce.errors import InputError, blaming, warn
+from onnxce.dtypes import Array
+from onnxce.errors import InputError, blaming
+from onnxce.findings import note, report, warn
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.runtime.providers import Provider
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     """`first` is None when the model agrees."""
 
     departure: Departure
@@ -29,7 +30,9 @@ class Finding(NamedTuple):
 class Comparison:
     """`sides` has the model, and its baseline if it has one."""
 
-    def __init__(self, sides: Sequence[Dissection], device: Provider, reference: Provider, examples: int) -> None:
+    def __init__(
+        self, sides: Sequence[Dissection], device: Provider, reference: Provider, examples: int, mask: Array | None
+    ) -> None:
         self._ours, self._theirs = sides[0], sides[-1]
         self._providers, self._examples = (device, reference), examples
         self._outputs = _paired_outputs(self._ours, self._theirs)
@@ -43,17 +46,19 @@ class Comparison:
                 )
         values = {value: Point(twin).real(want[twin]) for value, twin in self._outputs.items()}
         scores = self._ours.inner_logits if self._ours.inner_logits in values else self._ours.scores
-        self._expected = Expected(values, scores, self._ours.is_classifier or self._theirs.is_classifier, examples)
+        self._expected = Expected(
+            values, scores, self._ours.is_classifier or self._theirs.is_classifier, examples, mask
+        )
         self._departure = self._expected.departure(got)
 
-    def run(self) -> Finding:
+    def run(self) -> Diagnosis:
         for side in dict.fromkeys([self._ours, self._theirs]):
             if not compiled_parts(side.model):
                 side.survey()
         self._warn_of_nan()
         return self._of_devices() if self._ours is self._theirs else self._of_models()
 
-    def _of_devices(self) -> Finding:
+    def _of_devices(self) -> Diagnosis:
         model, departure, suspect = self._ours, self._departure, None
         if departure.severity > NOTICEABLE:
             suspect = Search(model, self._expected, *self._providers).run(departure.severity)
@@ -61,28 +66,30 @@ class Comparison:
         # Exposed, the inner tensors of the nodes at fault could hide it.
         inner = set(suspect.points) - set(suspect.part.outputs) if suspect and is_wrong else set()
         tensors = self._walk({value: value for value in model.points if value not in inner}, inner)
-        if suspect is not None and (is_wrong or departure.is_too_much(is_rounding=True)):
-            return Finding(departure, suspect.describe(), tensors, suspect)
-        if suspect is None and departure.is_too_much(is_rounding=False):
-            cause = "the output is wrong in the whole graph, but in no part that could be cut out of it"
-            first = Point(departure.output).describe() | {"kind": "unlocated", "cause": cause}
-            return Finding(departure, first | {"error": departure.error, "examples": None, "nodes": []}, tensors)
-        if (departure.kl or 0) > SOUND_KL:
-            warn(f"no node is wrong, but rounding alone gives a kl of {departure.kl:.3g}, so the figures will differ")
-        return Finding(departure, None, tensors)
+        if not departure.is_fault(suspect):
+            report(*departure.rounding_findings())
+            return Diagnosis(departure, None, tensors)
+        if suspect is not None:
+            return Diagnosis(departure, suspect.describe(), tensors, suspect)
+        cause = "the output is wrong in the whole graph, but in no part that could be cut out of it"
+        first = Point(departure.output).describe() | {"kind": "unlocated", "cause": cause}
+        return Diagnosis(departure, first | {"error": departure.error, "examples": None, "nodes": []}, tensors)
 
-    def _of_models(self) -> Finding:
+    def _of_models(self) -> Diagnosis:
         twins = shared_points(self._ours, self._theirs, self._outputs)
         tensors = self._walk(twins, set())
         if set(twins) <= set(self._outputs):
-            warn("the model and the baseline share no inner tensor by name and shape, so only outputs are compared")
+            note(
+                "no_shared_tensors",
+                "the model and the baseline share no inner tensor by name and shape, so only outputs are compared",
+            )
         if not self._departure.is_too_much(is_rounding=False):
-            return Finding(self._departure, None, tensors)
+            return Diagnosis(self._departure, None, tensors)
         value, worst = max(zip(twins, tensors, strict=True), key=lambda pair: pair[1]["own_error"] or 0)
         error, nodes = worst["own_error"] or 0, describe_nodes(self._ours.cutter.part([value], twins))
         cause = f"the model loses most at {worst['tensor']!r}: {error:.1%} beyond what it inherits"
         first = Point(value).describe() | {"kind": "lossiest", "cause": cause}
-        return Finding(self._departure, first | {"error": error, "examples": None, "nodes": nodes}, tensors)
+        return Diagnosis(self._departure, first | {"error": error, "examples": None, "nodes": nodes}, tensors)
 
     def _walk(self, twins: Twins, hidden: Container[object]) -> list[Record]:
         self._expected.values.clear()  # Logits can be large.
@@ -96,7 +103,7 @@ class Comparison:
             where = f"; the first NaN comes from the {first['op_type']} node {first['node']!r}" if first else ""
             if all(np.isnan(array).all() for array in self._expected.values.values()):
                 raise InputError(f"the reference's outputs are all NaN, so there is nothing to compare with{where}")
-            warn(f"the reference itself has NaN in {spoilt[0]!r}, and those values are not compared{where}")
+            warn("nan", f"the reference itself has NaN in {spoilt[0]!r}, and those values are not compared{where}")
 
 
 def _paired_outputs(ours: Dissection, theirs: Dissection) -> Twins:

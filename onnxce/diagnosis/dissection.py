@@ -10,10 +10,9 @@ from onnxce.diagnosis.gaps import peak_of
 from onnxce.diagnosis.points import NUMERIC, is_point
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.evaluation.model.compiling import fix_shapes
 from onnxce.graph.builder import declare, is_standard
 from onnxce.graph.cutting import Cutter, Part, depending_on
-from onnxce.graph.host import drop_unused_inputs, inline_functions_with
+from onnxce.graph.host import drop_unused_inputs, fix_shapes, inline_functions_with
 from onnxce.graph.model_files import all_nodes, serialize_in_place
 from onnxce.graph.own_loss import own_losses
 from onnxce.graph.scores import find_scores

@@ -1,6 +1,7 @@
-"""Judging a model's outputs against those of its reference."""
+"""Judging a model's outputs against those of its reference. `diff` and an evaluation's device check share this."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,10 +10,14 @@ import onnx_ir as ir
 from onnxce.diagnosis.dissection import Arrays
 from onnxce.diagnosis.gaps import are_indices, gap, peak_of
 from onnxce.diagnosis.points import Point
-from onnxce.divergence import SOUND_KL, kl_divergence, kl_of_probabilities, mean_kl
+from onnxce.diagnosis.suspect import Suspect
+from onnxce.divergence import is_distribution, kl_divergence, kl_of_probabilities, mean_kl
 from onnxce.dtypes import TOLERANCES, Array, largest
-from onnxce.evaluation.model.checks import is_distribution
+from onnxce.findings import Finding
+from onnxce.loss import Loss
 
+# From the CPU, small sound models are 2e-4 at most, with 8-bit activations too. Faulty ones gave 0.04 or more.
+SOUND_KL = 0.01
 # An error beyond this is traced to its source.
 NOTICEABLE = 0.02
 # Beyond these it is too much even if rounding is the source. In 8 bits, one step up or down changes all later layers.
@@ -34,7 +39,7 @@ class Departure(NamedTuple):
 
     @property
     def severity(self) -> float:
-        """On the scale of `error`, so that a KL at which an evaluation warns is just noticeable."""
+        """On the scale of `error`, so that the most KL that is sound is just noticeable."""
         return max(self.error, self.flips, NOTICEABLE * math.sqrt((self.kl or 0) / SOUND_KL))
 
     def is_too_much(self, is_rounding: bool) -> bool:
@@ -42,24 +47,61 @@ class Departure(NamedTuple):
             return (self.error > _MOST_ERROR and self.error != self.flips) or (self.kl or 0) > _MOST_KL_OF_ROUNDING
         return self.error > _MOST_ERROR or (self.kl or 0) > SOUND_KL
 
+    def is_fault(self, suspect: Suspect | None) -> bool:
+        """The verdict on a device. `suspect` is what a search found, if the departure is noticeable."""
+        if suspect is None:
+            return self.is_too_much(is_rounding=False)
+        return suspect.is_wrong or self.is_too_much(is_rounding=True)
+
+    def rounding_findings(self) -> Iterator[Finding]:
+        """Of one that is no fault."""
+        if (self.kl or 0) > SOUND_KL:
+            message = f"no node is wrong, but rounding alone gives a kl of {self.kl:.3g}, so the figures will differ"
+            yield Finding("rounding", "warning", message)
+
 
 class Expected:
-    """`values` are the reference's real ones, under the model's own outputs."""
+    """`values` are the reference's real ones, under the model's own outputs.
 
-    def __init__(self, values: Arrays, scores: ir.Value | None, is_classifier: bool, examples: int) -> None:
-        self.values, self.examples = values, examples
-        self._scores, self._are_probabilities = None, False
+    `mask` is false at the padding of rows of tokens, where a model may give anything.
+    A `loss` says how to read the scores.
+    """
+
+    def __init__(
+        self,
+        values: Arrays,
+        scores: ir.Value | None,
+        is_classifier: bool,
+        examples: int,
+        mask: Array | None = None,
+        loss: Loss | None = None,
+    ) -> None:
+        self.values, self.examples, self._mask = values, examples, mask
+        self._scores, self._loss = (scores, loss) if loss else (None, Loss())
         # The classes of a higher rank are on an axis that only the user knows.
-        if scores in values and (want := values[scores]).ndim in (2, 3) and want.size and want.shape[-1] > 1:
-            self._are_probabilities = bool(is_distribution(want, -1).all())
+        if (
+            not loss
+            and scores in values
+            and (want := values[scores]).ndim in (2, 3)
+            and want.size
+            and want.shape[-1] > 1
+        ):
+            self._loss = Loss("probs" if is_distribution(want, -1).all() else "logits")
             self._scores = scores if is_classifier or peak_of(want) <= _LARGEST_PLAIN_LOGIT else None
 
     def departure(self, got: Arrays) -> Departure:
-        got = {value: Point(value).real(got[value]) for value in self.values if value in got}
+        got = {value: self._unpadded(value, Point(value).real(got[value])) for value in self.values if value in got}
         errors = {value: self._error(value, array) for value, array in got.items()}
         flips = {value: errors[value] for value in got if are_indices(got[value])}
         worst = max([value for value in errors if value not in flips] or errors, key=errors.__getitem__)
         return Departure(worst, errors[worst], self._kl(got), max(flips.values(), default=0))
+
+    def _unpadded(self, value: ir.Value, got: Array) -> Array:
+        """With the reference's own values at the padding."""
+        want, mask = self.values[value], self._mask
+        if mask is None or mask.all() or got.shape != want.shape or got.ndim != 3 or got.shape[:2] != mask.shape:
+            return got
+        return np.where(mask[..., None], got, want)
 
     def _error(self, value: ir.Value, got: Array) -> float:
         want = self.values[value]
@@ -72,7 +114,18 @@ class Expected:
     def _kl(self, got: Arrays) -> float | None:
         if self._scores not in got or (ours := got[self._scores]).shape != (want := self.values[self._scores]).shape:
             return None
+        ours, want = self._by_class(ours), self._by_class(want)
         with np.errstate(invalid="ignore"):
-            kl = kl_of_probabilities(want, ours) if self._are_probabilities else kl_divergence(want, ours, True)
-        kl = kl[np.isfinite(want.max(-1))]
-        return mean_kl(kl) if kl.size else None
+            are_probabilities = self._loss.input_kind == "probs"
+            kl = kl_of_probabilities(want, ours) if are_probabilities else kl_divergence(want, ours, True)
+        counts = np.isfinite(want.max(-1))
+        if self._mask is not None and self._mask.shape == counts.shape:
+            counts &= self._mask
+        return mean_kl(kl[counts]) if counts.any() else None
+
+    def _by_class(self, scores: Array) -> Array:
+        """With the classes last."""
+        if not self._loss.binary:
+            return np.moveaxis(scores, self._loss.axis, -1)
+        no = 1 - scores if self._loss.input_kind == "probs" else np.zeros_like(scores)
+        return np.stack([no, scores], -1)

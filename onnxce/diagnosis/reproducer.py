@@ -23,7 +23,7 @@ def check_reproducer(folder: Path, inputs: Sequence[Path]) -> None:
 def write_reproducer(folder: Path, suspect: Suspect, facts: Mapping[str, Any]) -> None:
     """The expected outputs are the reference's. The device's own lie beside them, as `device_output_K.pb`."""
     model = suspect.model.cutter.model_of(suspect.part)
-    for node in model.graph.all_nodes():  # Exporters leave stack traces there, with the user's paths and source.
+    for node in model.graph.all_nodes():  # A vendor needs nothing of what exporters leave there.
         node.metadata_props.clear()
         node.doc_string = None
     kinds = {"input": suspect.inputs, "output": suspect.want, "device_output": suspect.got}

@@ -15,6 +15,7 @@ from onnxce.evaluation.options import Candidates
 from onnxce.evaluation.perplexity import Data as Text
 from onnxce.evaluation.perplexity import perplexity
 from onnxce.evaluation.result import Result, Verdict
+from onnxce.findings import Finding, as_keys
 from onnxce.graph.model_files import ModelLike
 
 MAX_CANDIDATES = 64
@@ -77,12 +78,14 @@ def _named(given: Sequence[_Model | Sequence[_Model]]) -> dict[str, _Model]:
     return named
 
 
-def _verdict(limits: dict[str, float], results: dict[str, Result], warnings: list[str]) -> Result:
+def _verdict(limits: dict[str, float], results: dict[str, Result], findings: list[Finding]) -> Result:
+    """No gate passes on a device that is wrong, and a verdict says if it rests on what is unverified."""
     baseline = results.pop(BASELINE)
     for name, result in results.items():
-        gates = check_gates(result, limits)
-        result.update(model=name, passed=all(gate["passed"] for gate in gates), gates=gates)
+        severities = {finding["severity"] for finding in result["findings"]}
+        gates = check_gates(result, limits, is_wrong="wrong" in severities)
+        passed = "wrong" not in severities and all(gate["passed"] for gate in gates)
+        result.update(model=name, passed=passed, verified=severities.isdisjoint(["wrong", "unverified"]), gates=gates)
     passed = all(result["passed"] for result in results.values())
-    return Verdict(
-        passed=passed, limits=limits, warnings=warnings, baseline=baseline, candidates=list(results.values())
-    )
+    keys = as_keys(findings)
+    return Verdict(passed=passed, limits=limits, **keys, baseline=baseline, candidates=list(results.values()))

@@ -2,25 +2,24 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, collecting_warnings, from_keywords, whole_number
+from onnxce.errors import InputError, from_keywords, whole_number
 from onnxce.evaluation.data.classes import ClassesLike
 from onnxce.evaluation.data.labels import LabelFormat
 from onnxce.evaluation.data.layout import BatchAxes
 from onnxce.evaluation.data.readers import sources_of
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tables import TableFormat
-from onnxce.evaluation.model.feeding import data_inputs
 from onnxce.evaluation.options import Evaluated, Options, Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.run import run
 from onnxce.evaluation.tasks.classification import Classification, StreamedClassification
 from onnxce.evaluation.tasks.naming import classes_of, label_count
 from onnxce.files import PathLike
+from onnxce.findings import collecting
 from onnxce.loss import Loss, flag, require_loss
 
 Data = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Mapping[str, Any] | Sequence[Any]]
@@ -28,13 +27,14 @@ Data = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Mapping[str,
 _MOST_OFFSET = 2**31
 
 
+@collecting()
 def evaluate(
     model: Evaluated,
     data: Data,
     loss: Loss | None = None,
     *,
     label: str | None = None,
-    shift: bool = False,
+    shift: bool | None = None,
     column: str | Sequence[str] | None = None,
     tokenizer: PathLike | None = None,
     preprocessor: PathLike | None = None,
@@ -51,9 +51,9 @@ def evaluate(
         model: An `onnx.ModelProto` or a path.
         data: One or more files or folders; one batch; or an iterable of batches. A batch is a
             mapping of arrays, or a tuple of the model's inputs and then the labels.
-        loss: By default, the mean cross-entropy of logits.
+        loss: By default the model's own, or else the mean cross-entropy.
         label: The labels' column, if it is not `label` or `labels`; or several, parted by commas.
-        shift: Score each position against the next position's label.
+        shift: Score each position against the next position's label. False says that it is not forgotten.
         column: The text to tokenise, or a pair; or the columns of the model's only input, in order.
         tokenizer: A tokenizer.json, its folder or a hub name; by default the one beside the model.
         preprocessor: For images, a preprocessor_config.json or its folder; by default the one beside the model.
@@ -67,16 +67,16 @@ def evaluate(
             `checkpoint` and `progress`; docs/reference.md explains them.
     """
     chosen, loss = from_keywords(Options, options), _checked(Loss() if loss is None else loss)
-    if whole_number("label_offset", label_offset, -_MOST_OFFSET, _MOST_OFFSET) and loss.soft_label:
-        raise InputError(f"label_offset {label_offset} moves class numbers, but the labels are soft")
     axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, 0)
     setup = Setup(chosen, model, loss, shift, flag("upsample", upsample), axis)
-    with collecting_warnings(setup.warnings):
-        named = classes_of(setup, classes)
+    loss = setup.scoring.loss
+    if whole_number("label_offset", label_offset, -_MOST_OFFSET, _MOST_OFFSET) and loss.soft_label:
+        raise InputError(f"label_offset {label_offset} moves class numbers, but the labels are soft")
+    named = classes_of(setup, classes)
     are_of_labels = not loss.binary or (named and len(named.names) == 2 and not label_count(setup))
     side = SideFiles(setup.notes, tokenizer, preprocessor, pad_id)
     format = TableFormat(
-        tuple(data_inputs(each.inputs) for each in setup.models),
+        tuple(each.feeder.data_specs for each in setup.models),
         side,
         label,
         (column,) if isinstance(column, str) else tuple(column or ()),
@@ -88,10 +88,11 @@ def evaluate(
             label_count(setup),
             named,
         ),
-        shift,
+        bool(shift),
         loss.binary,
         BatchAxes(setup.model.batch_axes, setup.model.logits_batch_axis, None if axis is None else axis > 0),
         spellings=setup.model.spellings,
+        is_static=setup.is_static,
     )
 
     is_one_batch = isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data)
@@ -113,4 +114,4 @@ def _checked(loss: Loss) -> Loss:
         raise InputError(f"an evaluation reports the mean, not reduction {loss.reduction!r}; save_rows gives each row")
     for name in loss.weight_inputs:
         raise InputError(f'an evaluation needs the class weights as numbers, not {name}="input"')
-    return replace(loss, keepdims=False)  # Labels are taken with and without the class axis.
+    return loss.changed(reduction="mean", keepdims=False)  # Labels are taken with and without the class axis.

@@ -33,14 +33,14 @@ def checked_limits(given: Mapping[str, float | None]) -> dict[str, float]:
     return limits
 
 
-def check_gates(result: Mapping[str, Any], limits: Mapping[str, float]) -> list[dict[str, Any]]:
+def check_gates(result: Mapping[str, Any], limits: Mapping[str, float], is_wrong: bool = False) -> list[dict[str, Any]]:
     """A gate is `within_noise` if the figure's interval lies on both sides of the limit."""
     checked = []
     for name, limit in limits.items():
         figure, sign, _ = GATES[name]
         value = None if result.get(figure) is None else sign * result[figure] + 0.0
         ends = sorted(sign * end for end in result.get(f"{figure}_interval") or ())
-        passed = value is not None and math.isfinite(value) and value <= limit
+        passed = not is_wrong and value is not None and math.isfinite(value) and value <= limit
         within_noise = bool(ends) and ends[0] <= limit < ends[1]
         checked.append({"gate": name, "limit": limit, "value": value, "passed": passed, "within_noise": within_noise})
     return checked

@@ -11,22 +11,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxce.errors import InputError, ProviderError, collecting_warnings, note, warn
+from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.windows import IGNORED, MOST_PADDING, Window, of_like_length
 from onnxce.evaluation.model.cache import CACHE_SWITCH
 from onnxce.evaluation.model.causality import CAUSALITY
+from onnxce.evaluation.model.cpu_reference import UNCHECKED, CpuReference
 from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.measurements import prediction
+from onnxce.evaluation.model.model_file import MODEL
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.trying import Trying, gap
 from onnxce.evaluation.options import Options, Setup
-from onnxce.evaluation.perplexity import MAX_CONTEXT, window_format
+from onnxce.evaluation.perplexity import MAX_CONTEXT, NEXT_TOKEN_LOSS, window_format
 from onnxce.evaluation.running.lanes import Lanes
+from onnxce.evaluation.running.state import Coverage
 from onnxce.files import PathLike
+from onnxce.findings import WAIVED, Finding, collecting, note, report, warn
 from onnxce.graph.model_files import ModelLike
-from onnxce.loss import Loss
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 
 _CONTEXT_IF_UNSTATED = 2048  # As in lm-evaluation-harness.
@@ -34,6 +37,7 @@ _USUAL_BATCH, _MOST_LANES = 16, 4
 _TOKENS_A_BATCH = {True: 512, False: 2048}  # On the CPU, and on a device.
 _LEAST_TOKENS_SAVED = 24  # Fewer do not repay another run of the model.
 _MOST_CACHED_TOKENS = 2**13  # Each continuation in a batch has a copy of the cache.
+_CHECKED_SPREAD = 4
 _LENGTH_STEP, _TRIED_CONTINUATION = 32, 5
 
 
@@ -71,15 +75,16 @@ class Likelihoods:
         **options: Any,
     ) -> None:
         provider = as_provider(where)
-        self._setup = setup = Setup(Options(provider, **options), source, Loss(ignore_index=IGNORED), shift=True)
-        model, self.warnings = setup.model, setup.warnings
+        with collecting() as self.findings:
+            self._setup = setup = Setup(Options(provider, **options), source, NEXT_TOKEN_LOSS, shift=True)
+            self._batch_size, model = setup.batch_size(_USUAL_BATCH), setup.model
+            if not setup.options.check:
+                report(Finding(UNCHECKED if setup.off_cpu else WAIVED, "unverified", "check=False waived the checks"))
         self.side = side = SideFiles(model.notes, tokenizer)
         limit = min(side.most_positions or side.most_tokens or _CONTEXT_IF_UNSTATED, MAX_CONTEXT)
         format = window_format([model.inputs], side, context, None, setup.is_static, limit)
         self._inputs, self.context = format.inputs, format.context
         find_backend(provider)
-        # An example's figures must not depend on which others were asked for.
-        self._batch_size = setup.batch_size(1 if model.mixes_examples else _USUAL_BATCH)
         self._lanes = partial(Lanes, provider, _MOST_LANES)
         self._trying = Trying(
             lambda batch: self._scorer.score(batch),
@@ -95,11 +100,19 @@ class Likelihoods:
 
         first, later = copy(model), copy(model)
         first.kept, later.has_past = frozenset(model.presents.values() if self._after_cache else ()), True
+        self._reference, self._coverage = (
+            CpuReference(model, setup.scoring, provider, self._batch_size, MODEL, 0),
+            Coverage(),
+        )
+        scoring = replace(setup.scoring, gives_logits=bool(setup.checked))
+        explain = None if provider.is_cpu else self._reference.refuse_what_is_not_finite
         with closing(self._lanes()) as lanes:
-            scorer = partial(Scorer, scoring=setup.scoring, measurements=(prediction,), provider=lanes.provider)
+            scorer = partial(
+                Scorer, scoring=scoring, measurements=(prediction,), provider=lanes.provider, explain=explain
+            )
         self._scorer = scorer(first, batch_size=self._batch_size)
         self._later = scorer(later, batch_size=self._batch_size) if CACHE_SWITCH in model.inputs else self._scorer
-        self.conditions: dict[str, Any] = {"device_kl": None, "uses_cache": False}
+        self.conditions: dict[str, Any] = self._coverage.as_keys() | {"uses_cache": False}
 
     def of(self, requests: Sequence[Request]) -> list[Likelihood]:
         """A context that is too long loses its start."""
@@ -109,15 +122,15 @@ class Likelihoods:
         if windows and self._setup.is_static and fixed_size(self._setup.model.inputs, 1) is None:
             longest = math.ceil(len(windows[0].tokens) / _LENGTH_STEP) * _LENGTH_STEP
             self._inputs = replace(self._inputs, padded_length=min(longest, self.context))
-        with collecting_warnings(self.warnings):
+        with collecting(self.findings):
             if cut := sum(len(context) + len(rest) > self.context + 1 for context, rest in requests):
-                warn(f"{cut:,} of the contexts lose their start, to fit in the model's {self.context:,} tokens")
+                warn("cut", f"{cut:,} of the contexts lose their start, to fit in the model's {self.context:,} tokens")
             if windows:
                 self._try_model(windows)
                 results |= self._all(windows)
-                self.conditions |= self._scorer.conditions() | {
-                    "uses_cache": bool(self._after_cache and self._tried_past)
-                }
+                self._check_more(windows, results)
+                self.conditions |= self._scorer.conditions() | self._coverage.as_keys()
+                self.conditions["uses_cache"] = bool(self._after_cache and self._tried_past)
         return list(results.values())
 
     def prepare(self, text: Sequence[int]) -> None:
@@ -195,14 +208,29 @@ class Likelihoods:
         """Once, or on a static target once for each shape."""
         if not self._setup.options.check or self._inputs.padded_length in self._tried_lengths:
             return
-        scored = self._scorer.score(self._inputs.batch(next(self._batched(windows))), is_trial=True)
-        self.conditions["device_kl"] = scored.device_kl
-        if scored.finding:
-            warn(scored.finding)
-        elif CAUSALITY.suits is None or CAUSALITY.suits(scored.batch):
-            for _, finding in CAUSALITY.run(scored, self._trying):
-                warn(finding)
+        scored = self._checked(windows)
+        if CAUSALITY.suits is None or CAUSALITY.suits(scored.batch):
+            report(*CAUSALITY.run(scored, self._trying))
         self._tried_lengths.add(self._inputs.padded_length)
+
+    def _check_more(self, windows: list[Window], results: dict[int, Likelihood]) -> None:
+        """On a device, batches from the longest window to the shortest, and the one of highest loss."""
+        if self._setup.checked:
+            worst = min(range(len(windows)), key=lambda place: results[windows[place].row].log_likelihood)
+            spread = ((len(windows) - 1) * step // _CHECKED_SPREAD for step in range(_CHECKED_SPREAD + 1))
+            for place in sorted({worst, *spread}):
+                self._checked(windows[place:])
+
+    def _checked(self, windows: list[Window]) -> Scored:
+        """The first batch of these, which a device runs beside the CPU."""
+        batch = self._inputs.batch(next(self._batched(windows)))
+        scored = self._scorer.score(batch, keeps_logits=True)
+        if self._setup.checked:
+            self._reference.check(scored, self._scorer.filled(batch))
+        for check in scored.checks:
+            self._coverage.add(check)
+        report(*scored.findings)
+        return scored
 
     def _cache_works(self, work: _Work) -> bool:
         """Some exports go on from a cache with one example alone, some with one token alone, and some wrongly."""
@@ -231,7 +259,10 @@ class Likelihoods:
         return next((f"a loss of {losses[1]:.4g} becomes {losses[0]:.4g}" for losses in gaps if losses), None)
 
     def _give_up_cache(self, fault: str) -> None:
-        note(f"every continuation runs from the start of its context, since through the model's cache {fault}")
+        note(
+            "no_cache",
+            f"every continuation runs from the start of its context, since through the model's cache {fault}",
+        )
         self._after_cache = 0
 
 

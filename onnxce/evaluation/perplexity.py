@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from onnxce.configuration import LOSS_KEYS
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, from_keywords, whole_number
 from onnxce.evaluation.data.corpus import Corpus, Given, has_columns
@@ -22,17 +23,23 @@ from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.run import run
 from onnxce.evaluation.tasks.language_modelling import LanguageModelling
 from onnxce.files import PathLike
+from onnxce.findings import collecting
 from onnxce.graph.signature import TensorSpec
 from onnxce.loss import Loss, flag
 from onnxce.npy_files import StoredArray
 
 DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 2**21
+# Perplexity has one definition, whatever a model's own loss has. Only the kind of scores is left to the model.
+NEXT_TOKEN_LOSS = Loss(ignore_index=IGNORED).with_defaults(
+    **{key: getattr(Loss, key) for key in LOSS_KEYS if key != "input_kind"}
+)
 
 Data = PathLike | Sequence[PathLike] | Array | Sequence[Sequence[int]] | Mapping[str, Any]
 Specs = Sequence[Mapping[str, TensorSpec]]
 
 
+@collecting()
 def perplexity(
     model: Evaluated,
     data: Data,
@@ -40,11 +47,11 @@ def perplexity(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     stride: int | None = None,
-    bos: bool | int = False,
+    bos: bool | int | None = None,
     column: str | None = None,
     documents: bool = False,
     prompt: str | None = None,
-    bos_each_window: bool = False,
+    bos_each_window: bool | None = None,
     pad_id: int | None = None,
     **options: Any,
 ) -> Result:
@@ -56,30 +63,45 @@ def perplexity(
         tokenizer: A tokenizer.json, its folder or a hub name; by default the one beside the model.
         context: Tokens in a window; by default the model's fixed length, or 512.
         stride: Tokens from one window's start to the next; by default half the context.
-        bos: Put the beginning-of-sequence token, or the token with this id, before each sequence.
+        bos: Put the beginning-of-sequence token, or the token with this id, before each sequence. By default that
+            is done if the tokenizer adds one.
         column: A table's column of text or token ids; by default `text`, or else `input_ids`.
         documents: Score each row of text alone, in place of joining them.
         prompt: A column that is read before each row's text, and not scored. It implies `documents`.
         bos_each_window: Begin every window with the beginning-of-sequence token, or the one that `bos` names.
+            By default that is done if the tokenizer adds one, unless `bos` is false.
         pad_id: The token that rows of ids are padded with; by default the one that the model's files name.
         options: As for `evaluate`.
     """
     chosen, sources = from_keywords(Options, options), _sources(data)
-    setup = Setup(chosen, model, Loss(ignore_index=IGNORED), shift=True)
+    setup = Setup(chosen, model, NEXT_TOKEN_LOSS, shift=True)
     if column is not None and not any(map(has_columns, sources)):
         raise InputError(f"column {column!r} was given, but no file is a table")
     side = SideFiles(setup.notes, tokenizer, pad_id=pad_id)
-    is_bos_sought = isinstance(bos, bool) and (flag("bos_each_window", bos_each_window) or bos)
+    first, is_in_each = _bos(side, bos, bos_each_window)
+    is_bos_sought = bos is True or (bos is None and bos_each_window is True)
     uses_tokenizer = tokenizer is not None or (is_bos_sought and side.tokenizer_if_any is not None)
-    first = side.bos_id if is_bos_sought else None if bos is False else whole_number("bos", bos, 0, MAX_TOKEN_ID)
-    if is_bos_sought and first is None:
-        raise InputError("neither the tokenizer nor the model's files name a beginning-of-sequence token; use --bos-id")
 
     format = window_format([each.inputs for each in setup.models], side, context, stride, setup.is_static)
-    format = replace(format, bos=first, bos_each_window=bos_each_window, has_prompts=prompt is not None)
+    format = replace(format, bos=first, bos_each_window=is_in_each, has_prompts=prompt is not None)
     corpus = Corpus(side, column, prompt, flag("documents", documents) or prompt is not None, first)
     with TemporaryFile() as spool:  # The system removes it, even after a kill.
         return run(LanguageModelling(setup, format, corpus, sources, uses_tokenizer, spool))
+
+
+def _bos(side: SideFiles, bos: bool | int | None, each_window: bool | None) -> tuple[int | None, bool]:
+    """The token that begins each sequence, if any, and whether it begins every window."""
+    if each_window is None:
+        each_window = side.added_bos is not None and bos is not False
+    elif flag("bos_each_window", each_window) and bos is False:
+        raise InputError("--no-bos and --bos-each-window contradict each other")
+    if not isinstance(bos, bool | None):
+        return whole_number("bos", bos, 0, MAX_TOKEN_ID), each_window
+    if not (bos or each_window):
+        return side.added_bos if bos is None else None, False
+    if side.bos_id is None:
+        raise InputError("neither the tokenizer nor the model's files name a beginning-of-sequence token; use --bos-id")
+    return side.bos_id, each_window
 
 
 def window_format(

@@ -7,6 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxce.configuration import METADATA_KEY, Configuration
+from onnxce.exporters.known_faults import report_known_faults
 from onnxce.exporters.lowering import lower, settled
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ports import add_label_inputs, add_outputs
@@ -25,6 +26,8 @@ def export(
     outputs: Sequence[str] = ("loss",),
     name: str | None = None,
     grad_scale: float = 1.0,
+    *,
+    check: bool = True,
 ) -> onnx.ModelProto:
     """Lower `loss` to a graph of standard operators with the inputs `input`, `label` and, if asked, `weight`.
 
@@ -39,14 +42,16 @@ def export(
         outputs: Any of `loss`, `total_weight`, `softmax`, `log_prob` and `grad`, in order.
         name: A prefix for the names of the graph's nodes and inner values.
         grad_scale: Multiplies `grad`, so that its small values survive float16.
+        check: False gives a graph that is known to be wrong on its target too, as for `verify` to show.
 
     >>> model = export(Loss(), shape=("batch", 10), dtype="float16")
     >>> [value.name for value in model.graph.input]
     ['input', 'label']
     """
-    return export_configuration(
-        Configuration.of(loss, shape, dtype, label_dtype, target, lowering, opset, outputs, name, grad_scale)
-    )
+    config = Configuration.of(loss, shape, dtype, label_dtype, target, lowering, opset, outputs, name, grad_scale)
+    model = export_configuration(config)
+    report_known_faults(config, check)
+    return model
 
 
 def export_configuration(config: Configuration) -> onnx.ModelProto:

@@ -1,13 +1,12 @@
 """The one lowering, behind `export`, `attach` and evaluation: values go in, and checked values come out."""
 
-import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
 import onnx_ir as ir
 
 from onnxce.configuration import Configuration
-from onnxce.errors import OnnxceWarning, UnsupportedError
+from onnxce.errors import UnsupportedError
 from onnxce.exporters import quick
 from onnxce.exporters.losses.binary import Elements
 from onnxce.exporters.losses.gradient import gradient
@@ -21,7 +20,6 @@ from onnxce.exporters.softmax import distribution_of, lowering_of
 from onnxce.exporters.softmax.distribution import Distribution
 from onnxce.graph.builder import declare
 from onnxce.graph.head import Head
-from onnxce.rounding import cancellation_warning, underflow_warning
 
 _WITHOUT_LABEL = ("softmax", "log_prob")
 
@@ -34,17 +32,9 @@ class Lowered(NamedTuple):
 
 
 def settled(config: Configuration, head: Head | None = None, sizes_hint: str | None = None) -> Configuration:
-    """The checked configuration with its lowering chosen, and a warning for each fault that is known to follow."""
+    """The checked configuration, with its lowering chosen."""
     check_configuration(config, sizes_hint)
-    target, chosen = config.target, "primitive" if head and config.lowering == "auto" else lowering_of(config)
-    if chosen in target.wrong_lowerings:
-        warnings.warn(
-            f"lowering {chosen!r} is known to be wrong on target {target.name!r}: {target.wrong_lowerings[chosen]}",
-            OnnxceWarning,
-            stacklevel=4,
-        )
-    for message in filter(None, (underflow_warning(config), cancellation_warning(config))):
-        warnings.warn(message, OnnxceWarning, stacklevel=4)
+    chosen = "primitive" if head and config.lowering == "auto" else lowering_of(config)
     return replace(config, lowering=chosen)
 
 

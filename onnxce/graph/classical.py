@@ -3,7 +3,7 @@
 import onnx
 import onnx_ir as ir
 
-from onnxce.errors import note
+from onnxce.findings import note
 from onnxce.graph.builder import operand
 from onnxce.graph.host import origin, upstream
 
@@ -13,6 +13,7 @@ Spellings = dict[str, dict[str, str]]
 ZIPPED = "onnxce.zipped"  # In a model's `meta`: the classes of each output that was a ZipMap's.
 
 _DOMAIN = "ai.onnx.ml"
+_LABEL_OUTPUTS = ("label", "output_label", "predicted_label", "prediction")
 _CLASSIFIERS = ("LinearClassifier", "SVMClassifier", "TreeEnsembleClassifier")
 
 
@@ -31,7 +32,7 @@ def unzip(graph: onnx.GraphProto) -> dict[str, ClassLabels]:
 def note_if_unzipped(model: ir.Model) -> None:
     """Before a changed model is handed to its user."""
     for name in model.meta.get(ZIPPED, ()):
-        note(f"the output {name!r} is now a matrix, not a ZipMap's list of dictionaries")
+        note("zipmap", f"the output {name!r} is now a matrix, not a ZipMap's list of dictionaries")
 
 
 def is_classical(model: ir.Model) -> bool:
@@ -48,6 +49,21 @@ def class_labels(model: ir.Model) -> ClassLabels | None:
         *map(_of_node, classifiers if len(classifiers) == 1 else ()),
     ]
     return next(filter(None, found), None)
+
+
+def own_label(model: ir.Model, scores: ir.Value) -> ir.Value | None:
+    """The output that holds the model's own answer, unless that is just the place of the top score."""
+    has_classes = class_labels(model) is not None
+    found = [each for each in _label_outputs(model) if has_classes or str(each.name).lower() in _LABEL_OUTPUTS]
+    if len(found) != 1 or len(found[0].shape or ()) > 2 or len(scores.shape or ()) > 2:
+        return None
+    maker = origin(model, found[0], ["ArgMax", "ArrayFeatureExtractor"])
+    if maker is not None and maker.op_type != "ArgMax":
+        maker = origin(model, operand(maker, 1), ["ArgMax"])
+    if maker is None:
+        return found[0]
+    softmax = origin(model, operand(maker), ["Softmax"])
+    return None if operand(softmax or maker) in upstream([scores]) else found[0]
 
 
 def spaced_categories(model: ir.Model) -> Spellings:

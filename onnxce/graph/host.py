@@ -7,8 +7,10 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
+from onnxce.dtypes import Array
 from onnxce.errors import InputError, whole_number
 from onnxce.graph.builder import Builder, all_values, declare, dtype_of, fixed, is_standard, shape_of
+from onnxce.graph.signature import TensorSpec, named_sizes
 
 _MANY_EXAMPLES = 2**20  # So that tensors computed from the weights alone hardly count.
 # Operators that pass values on much as they are.
@@ -38,6 +40,14 @@ def origin(model: ir.Model, value: ir.Value | None, operators: Collection[str]) 
         else:
             value = node.inputs[0] if node.op_type in _CARRIERS else None
     return None
+
+
+def readers_of(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes whose first input it is, as it is or rearranged."""
+    for node in (node for node in value.consumers() if node.inputs[0] is value):
+        yield node
+        if is_standard(node, "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):
+            yield from readers_of(node.outputs[0])
 
 
 def within(node: ir.Node) -> Iterator[ir.Node]:
@@ -104,6 +114,14 @@ def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
             value.shape = ir.Shape(
                 [sizes.get(size, size) if isinstance(size, str) else size for size in shape_of(value)]
             )
+
+
+def fix_shapes(model: ir.Model, specs: Mapping[str, TensorSpec], inputs: Mapping[str, Array]) -> None:
+    """Make the model take just the shapes of these inputs."""
+    fix_dimensions(model, named_sizes(specs, inputs))
+    for value in model.graph.inputs:
+        if value.name in inputs:
+            value.shape = ir.Shape(inputs[str(value.name)].shape)
 
 
 def fold_empty_inputs(model: ir.Model) -> None:

@@ -85,6 +85,15 @@ def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
         yield from function.all_nodes()
 
 
+def remove_source_traces(model: ir.Model) -> None:
+    """Exporters leave stack traces on nodes, with the user's paths and source lines."""
+    for node in all_nodes(model):
+        for key in [key for key in node.metadata_props if key.endswith("stack_trace")]:
+            del node.metadata_props[key]
+        if ".py" in (node.doc_string or ""):
+            node.doc_string = None
+
+
 def weight_files(model: ir.Model) -> list[Path]:
     """With the binaries of a precompiled model."""
     return sorted({*(Path(tensor.path) for tensor in external_tensors(model)), *binary_files(model).values()})

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from onnxce.configuration import METADATA_KEY, Configuration
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.graph.builder import is_standard, operand
+from onnxce.findings import Finding, report
+from onnxce.graph.builder import is_standard, operand, shape_of
 from onnxce.graph.host import drop_unused, is_used, upstream, within
 from onnxce.loss import NO_LABEL, WEIGHTS, Loss
 
@@ -21,6 +22,8 @@ LOWERED_KEY = f"{METADATA_KEY}.lowered"
 _FORMAT_VERSION = 1
 LABEL_NAMES = ("label", "labels")
 # PyTorch's exporter drops the smoothing, but leaves the call's text on the node.
+_CALL_TEXT, _SIGNATURE = "pkg.torch.onnx.fx_node", "pkg.torch.export.ExportedProgram.graph_signature"
+_CALL_NAME = re.compile(r"(?<![\w.])cross_entropy_loss(?:_\d+)?\b")
 _SMOOTHED_CALL = re.compile(r"cross_entropy_loss\.default\]\(args = \((?:[^,()]+, ){5}([\d.e-]+)\)")
 
 
@@ -52,29 +55,28 @@ class LoweringRecord:
                 loss = Loss(ignore_index=each["options"].get("ignore_index", NO_LABEL))
                 loss.check_label_range(np.atleast_1d(inputs[each["label"]]), classes)
 
+    @property
+    def weights(self) -> list[str]:
+        """The tensors that losses take their weights from."""
+        return [name for each in self.replaced for name in each.get("weights", {}).values()]
+
     def to_metadata(self) -> dict[str, str]:
         return {LOWERED_KEY: json.dumps({"format_version": _FORMAT_VERSION} | asdict(self), sort_keys=True)}
 
 
 class OwnLoss(NamedTuple):
-    """A tensor is None where it is no part of the main graph."""
+    """`scores` is None where it is no part of the main graph. `shifts` says that the labels are cut, as for a shift.
+
+    `options` are `Loss`'s. Weights that the file does not hold as one list are `"input"`.
+    """
 
     scores: ir.Value | None
-    label: ir.Value | None
     results: list[ir.Value]
-    axis: int = 1
-    input_kind: str = "logits"
-    binary: bool = False
-    options: Mapping[str, Any] = {}
-
-    def flags_missing_from(self, loss: Loss) -> list[str]:
-        """For the `options` that it sets and `loss` lacks."""
-        flags = []
-        for name, value in self.options.items():
-            is_lacking = getattr(loss, name) is None if name in WEIGHTS else getattr(loss, name) != value
-            if is_lacking and value != getattr(Loss, name):
-                flags.append(f"--{name.replace('_', '-')} {'LIST' if name in WEIGHTS else value}")
-        return flags
+    axis: int
+    input_kind: str
+    binary: bool
+    options: Mapping[str, Any]
+    shifts: bool
 
 
 def options_of(loss: Loss) -> dict[str, Any]:
@@ -83,27 +85,46 @@ def options_of(loss: Loss) -> dict[str, Any]:
 
 
 def dropped_smoothing(node: ir.Node) -> float:
-    call = _SMOOTHED_CALL.search(node.metadata_props.get("pkg.torch.onnx.fx_node", ""))
+    call = _SMOOTHED_CALL.search(node.metadata_props.get(_CALL_TEXT, ""))
     return float(call[1]) if call else 0.0
+
+
+def refuse_merged_losses(model: ir.Model) -> None:
+    """Once PyTorch's exporter has dropped their smoothing, it writes two calls that differed in it as one node."""
+    calls = {node: _CALL_NAME.findall(node.metadata_props.get(_CALL_TEXT, "")) for node in model.graph.all_nodes()}
+    written = {names[0] for node, names in calls.items() if names and not is_standard(node, "Identity")}
+    returned = _CALL_NAME.findall(model.graph.metadata_props.get(_SIGNATURE, ""))
+    for node in (node for node, names in calls.items() if names and is_standard(node, *LOSS_OPERATORS)):
+        users = node.outputs[0].consumers()
+        wanted = {name for user in users for name in (returned if is_standard(user, "Identity") else calls[user])}
+        if wanted - written:
+            message = (
+                f"PyTorch's exporter merged two cross-entropies into the node {node.name!r}, and the file does not say "
+                "what label_smoothing the second had; export the module with onnxce.torch.export"
+            )
+            report(Finding("merged_losses", "wrong" if dropped_smoothing(node) else "unverified", message))
 
 
 def own_losses(model: ir.Model) -> Iterator[OwnLoss]:
     graph = model.graph
-    named = {value.name: value for value in (*graph.inputs, *(value for node in graph for value in node.outputs))}
+    computed = (value for node in graph for value in node.outputs)
+    named = {value.name: value for value in (*graph.inputs, *graph.initializers.values(), *computed)}
     config, attached_to = Configuration.from_metadata(model.metadata_props)
     if config is not None:
-        results = [named[name] for name in config.outputs if name in named]
-        loss = config.loss
-        yield OwnLoss(
-            named.get(attached_to), None, results, config.axis, loss.input_kind, loss.binary, options_of(loss)
-        )
+        results, loss = [named[name] for name in config.outputs if name in named], config.loss
+        options = options_of(loss) | {key: getattr(loss, key) for key in ("soft_label", "reduction", "convention")}
+        shifts = "label" in named and shape_of(named["label"]) != config.inputs()["label"][1]
+        yield OwnLoss(named.get(attached_to), results, config.axis, loss.input_kind, loss.binary, options, shifts)
         return
     record = LoweringRecord.of(model.metadata_props)
     for each in record.replaced if record else ():
         if "label" in each and each["result"] in named:
-            scores, label = named.get(each["scores"]), named.get(each["label"])
-            reading = (each[key] for key in ("axis", "input_kind", "binary", "options"))
-            yield OwnLoss(scores, label, [named[each["result"]]], *reading)
+            options = each["options"] | {key: each[key] for key in ("soft_label", "reduction")}
+            options |= {key: _weights(named.get(name)) for key, name in each.get("weights", {}).items()}
+            options["convention"] = "paddle" if each["binary"] else "torch"
+            scores, results = named.get(each["scores"]), [named[each["result"]]]
+            shifts = _is_cut(named.get(each["label"]))
+            yield OwnLoss(scores, results, each["axis"], each["input_kind"], each["binary"], options, shifts)
     for node in graph:
         for inner in within(node):
             if is_standard(inner, *LOSS_OPERATORS):
@@ -111,9 +132,31 @@ def own_losses(model: ir.Model) -> Iterator[OwnLoss]:
                 options = {
                     "ignore_index": inner.attributes.get_int("ignore_index", Loss.ignore_index),
                     "label_smoothing": dropped_smoothing(inner),
-                    "weight": "input" if any(inner.inputs[2:]) else None,
+                    "weight": _weights(operand(inner, 2)) if any(inner.inputs[2:]) else None,
+                    "soft_label": label is not None and label.dtype is not None and label.dtype.is_floating_point(),
+                    "reduction": inner.attributes.get_string("reduction", "mean"),
+                    "convention": "torch",
                 }
-                yield OwnLoss(scores, label, list(node.outputs), 1, LOSS_OPERATORS[inner.op_type], False, options)
+                kind = LOSS_OPERATORS[inner.op_type]
+                yield OwnLoss(scores, list(node.outputs), 1, kind, False, options, _is_cut(label))
+
+
+def _weights(value: ir.Value | None) -> tuple[float, ...] | str:
+    while value is not None and is_standard(node := value.producer(), "Cast", "Identity"):
+        value = operand(node)
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    if tensor is None or tensor.size != [1, *tensor.shape][-1]:
+        return "input"
+    return tuple(tensor.numpy().astype(np.float64).ravel().tolist())
+
+
+def _is_cut(label: ir.Value | None) -> bool:
+    """By a Slice on its way from the input. Those that only compute a shape do not count."""
+    while label is not None and (node := label.producer()) is not None and node.inputs:
+        if is_standard(node, "Slice"):
+            return True
+        label = node.inputs[1 if is_standard(node, "Where") else 0]
+    return False
 
 
 def loss_outputs(model: ir.Model, logits: ir.Value | None = None) -> list[ir.Value]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from onnxce.errors import warn
+from onnxce.findings import warn
 
 BINARY = "ep_cache_context"
 _FOLDER = "onnxce.folder"
@@ -23,8 +23,9 @@ def warn_if_precompiled(model: ir.Model) -> None:
     """Before a changed model is handed to its user."""
     if compiled_parts(model):
         warn(
+            "precompiled",
             "the model is precompiled, so its provider may refuse any other node, and a binary beside it "
-            "is not copied; add or lower the loss before compiling"
+            "is not copied; add or lower the loss before compiling",
         )
 
 

@@ -1,9 +1,13 @@
-"""Outputs that are quantised integers."""
+"""Inputs and outputs that are quantised integers."""
 
+from typing import NamedTuple
+
+import numpy as np
 import onnx_ir as ir
 
+from onnxce.dtypes import Array
 from onnxce.graph.builder import Builder
-from onnxce.graph.host import origin
+from onnxce.graph.host import origin, readers_of
 from onnxce.graph.model_files import opset_of
 
 _TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
@@ -15,6 +19,37 @@ _SCALE_INPUT = {
     **dict.fromkeys(("QLinearAdd", "QLinearConv", "QLinearMatMul", "QLinearMul"), 6),
     "QGemm": 7,
 }
+
+
+class Grid(NamedTuple):
+    """The integer `q` stands for `(q - zero_point) · scale`."""
+
+    scale: Array
+    zero_point: Array
+
+    def steps(self, real: Array) -> Array:
+        """As QuantizeLinear rounds them, before it clips them to its type."""
+        return np.asarray(np.rint(real.astype(np.float32) / self.scale) + self.zero_point)
+
+
+def input_grids(model: ir.Model) -> dict[str, Grid]:
+    """Of the inputs that the model reads as quantised numbers."""
+    inputs = [value for value in model.graph.inputs if value.dtype in _TYPES and not value.is_initializer()]
+    grids = {}
+    for value in inputs:
+        for node in readers_of(value):
+            is_reader = node.op_type in ("DequantizeLinear", "QGemm") or node.op_type.startswith("QLinear")
+            tensors = [ir.convenience.get_const_tensor(each) for each in node.inputs[1:3] if each and is_reader]
+            numbers = [each.numpy().astype(np.float32) for each in tensors if each is not None]
+            if not numbers or len(numbers) < len(tensors):
+                continue
+            if numbers[0].size > 1:  # One for each place along an axis.
+                if node.inputs[0] is not value or numbers[0].ndim > 1 or value.shape is None:
+                    continue
+                later = len(value.shape) - 1 - node.attributes.get_int("axis", 1) % len(value.shape)
+                numbers = [each.reshape(-1, *[1] * later) for each in numbers]
+            grids[str(value.name)] = Grid(*[*numbers, np.zeros((), np.float32)][:2])
+    return grids
 
 
 def dequantised(model: ir.Model, value: ir.Value) -> ir.Value | None:

@@ -1,14 +1,14 @@
 """Finding the tensor of a user's model that a loss should read."""
 
-import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxce.errors import InputError, OnnxceNote, warn
+from onnxce.errors import InputError
+from onnxce.findings import Finding, stop
 from onnxce.graph.activations import GIVES, Activation, activation_behind, rearranged, way_back
-from onnxce.graph.builder import Builder, fixed, is_standard, operand, shape_of
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, is_standard, operand, shape_of
 from onnxce.graph.host import inline_functions_with, origin, upstream
 from onnxce.graph.model_files import opset_of
 from onnxce.graph.own_loss import OwnLoss, loss_outputs, own_losses
@@ -22,11 +22,19 @@ _MADE_BY = {"probs": ("Softmax", "QLinearSoftmax", "Sigmoid", "QLinearSigmoid"),
 
 
 class Scores(NamedTuple):
-    """`given` is the model's tensor. With an `activation`, the loss reads the logits before that instead."""
+    """`given` is the model's tensor. With an `activation`, the loss reads the logits before that instead.
+
+    `is_certain` says that the graph shows their kind. `displaced` is the output that the model's own loss passes over.
+    `factor` makes logits of a classical model's raw scores, unless they `are_margins`, which stand for no probability.
+    """
 
     given: ir.Value
     input_kind: str
     activation: Activation | None = None
+    is_certain: bool = False
+    displaced: str | None = None
+    factor: tuple[float, ...] | None = None
+    are_margins: bool = False
 
     @property
     def name(self) -> str:
@@ -34,12 +42,19 @@ class Scores(NamedTuple):
 
     def to_read(self, model: ir.Model) -> ir.Value:
         """In the arrangement of the given tensor, which may add nodes to the model."""
+        op = Builder(model.graph, opset_of(model), "onnxce/logits/")
+        if self.factor is not None:
+            dtype, rows = dtype_of(self.given), [*(self.given.shape or ()), None][0]
+            declare(self.given, dtype, [None, None])  # The converter may declare two columns where there is one.
+            scaled = op.Mul(self.given, op.constant(self.factor, dtype), name="scaled")
+            scaled.shape = ir.Shape([rows, len(self.factor)])
+            return scaled
         if self.activation is None:
             return self.given
         logits, steps = self.activation.logits, self.activation.steps
         logits.type = logits.type or self.given.type
         if steps:
-            logits = rearranged(Builder(model.graph, opset_of(model), "onnxce/logits/"), logits, steps)
+            logits = rearranged(op, logits, steps)
         logits.shape = logits.shape if self.given.shape is None else self.given.shape
         return logits
 
@@ -52,59 +67,83 @@ def find_scores(
     Unless they are wanted `as_given`, the logits take the place of a last Softmax, LogSoftmax or Sigmoid:
     a device gets those wrong, and their small probabilities are lost in float16.
     """
-    given = _chosen(model, name, loss, flag)
+    given, displaced = chosen_tensor(model, name, loss, flag)
     maker = origin(model, given, [*GIVES, *_MADE_BY["probs"]])
     if maker is not None and maker.graph is not model.graph:
         inline_functions_with(model, [maker.op_type])
-        given = _chosen(model, name, loss, flag)
+        given, displaced = chosen_tensor(model, name, loss, flag)
     if given.dtype is None or given.shape is None or maker is not None:
         infer_shapes(model)
-    found = activation_behind(model, given)
+    found, is_open = activation_behind(model, given), "input_kind" not in loss.stated
     op_type = found.op_type if found else maker.op_type if maker else ""
     holds = f"{given.name!r} comes from a {op_type}, so it holds {'log-' * (op_type == 'LogSoftmax')}probabilities"
+    own_kinds = {own.input_kind for own in own_losses(model) if own.scores and _is_form_of(given, own.scores)}
+    if is_open and "logits" in own_kinds and op_type in _MADE_BY["probs"] and name is None:
+        stop("input_kind", f"{holds}, but the model's own loss takes them as logits; use --input-kind probs")
     if found and _stands_for(found, given, loss):
         if loss.input_kind not in ("logits", GIVES[op_type]):
             raise InputError(f"{holds}, not {loss.input_kind}; leave out --input-kind")
         if not as_given:
-            return Scores(given, "logits", found)
-    # A second softmax gives a plausible, wrong loss. Some models do train on sigmoids, so a name settles that.
+            return Scores(given, "logits", found, True, displaced)
     is_sigmoid = op_type.endswith("Sigmoid") and not loss.binary
+    is_quantised = found is None and op_type in _MADE_BY["probs"] and op_type.endswith("Sigmoid") == loss.binary
+    if is_open and (is_quantised or len(own_kinds) == 1) and not is_sigmoid:
+        return Scores(given, "probs" if is_quantised else own_kinds.pop(), None, True, displaced)
+    # A second softmax gives a plausible, wrong loss. Some models do train on sigmoids, so a name settles that.
     if loss.input_kind != "probs" and op_type in _MADE_BY["probs"] and not (is_sigmoid and name is not None):
         choices = [f"{flag} {found.logits.name}"] if found else []
         choices += ["--binary for independent labels"] * is_sigmoid + ["--input-kind probs with eval and attach"]
         raise InputError(f"{holds}, not {loss.input_kind}; use {', or '.join(choices)}")
-    return Scores(given, loss.input_kind)
+    return Scores(given, loss.input_kind, None, bool(op_type), displaced)
 
 
-def say_what_was_taken(model: ir.Model, scores: Scores, loss: Loss, shift: bool, whose: str = "the model") -> None:
-    for message in _doubts(model, scores, loss, shift):
-        warn(f"{whose}{message}", stacklevel=5)
+def what_was_taken(model: ir.Model, scores: Scores, whose: str = "the model") -> Iterator[Finding]:
     if scores.activation is not None:
-        note = f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.name!r}"
-        warnings.warn(note, OnnxceNote, stacklevel=5)
+        taken = f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.name!r}"
+        yield Finding("scored_tensor", "note", taken)
+    elif (stays := own_activation(model, scores)) is not None:
+        taken = f"{whose}'s own {stays.op_type} makes the scores, from {operand(stays).name!r}"
+        yield Finding("scored_tensor", "note", taken)
+    if scores.displaced is not None:
+        taken = f"{whose}'s own loss reads {scores.name!r}, so that is scored; --logits {scores.displaced} chooses"
+        yield Finding("own_loss", "note", taken)
+    elif (other := _read_in_its_place(model, scores.given)) is not None:
+        taken = f"{whose}'s own loss reads {other.name!r}, but {scores.name!r} is scored; --logits chooses"
+        yield Finding("own_loss", "note" if scores.given in upstream([other]) else "warning", taken)
 
 
-def _doubts(model: ir.Model, scores: Scores, loss: Loss, shift: bool) -> Iterator[str]:
-    """Where the figure may be another than the model's maker would expect. Each follows the words "the model"."""
+def own_activation(model: ir.Model, scores: Scores) -> ir.Node | None:
+    """The model's last Softmax, LogSoftmax or Sigmoid, where the loss reads its result."""
     stays = None if scores.activation else origin(model, scores.given, [*GIVES, "DequantizeLinear"])
-    if stays is not None and stays.op_type in GIVES:
-        yield f"'s own {stays.op_type} makes the scores, which a device may get wrong, from {operand(stays).name!r}"
+    return stays if stays is not None and stays.op_type in GIVES else None
+
+
+def chosen_tensor(model: ir.Model, name: str | None, loss: Loss, flag: str) -> tuple[ir.Value, str | None]:
+    """With the name of the output that is passed over, if the model's own loss reads another, such as a scaled one."""
+    given = _chosen(model, name, loss, flag)
+    if name is None and _read_in_its_place(model, given) is not None:
+        infer_shapes(model)
+        for inner in _read_by_own_losses(model, loss, flag, is_sole_source=False):
+            if inner.shape is not None and inner.shape == given.shape:
+                return inner, given.name
+    return given, None
+
+
+def _read_in_its_place(model: ir.Model, given: ir.Value) -> ir.Value | None:
+    """What the model's one loss reads, if that is neither these scores nor the other side of their activation."""
     owns = list(own_losses(model))
-    if not shift and any(is_standard(each.producer(), "Slice") for each in upstream(o.label for o in owns if o.label)):
-        yield (
-            "'s own loss slices its labels, as a causal language model's does to shift them; "
-            "without --shift, each position is scored against its own label"
-        )
     if len(owns) != 1 or owns[0].scores is None:
-        return
-    if flags := owns[0].flags_missing_from(loss):
-        yield f"'s own loss has options that are not taken over; eval and attach take them as {' '.join(flags)}"
-    read = way_back(owns[0].scores)[0]
-    ours = {
-        way_back(each)[0] for each in (scores.given, scores.activation.logits if scores.activation else scores.given)
-    }
-    if not ours & {read, *(way_back(each.logits)[0] for each in [activation_behind(model, read)] if each)}:
-        yield f"'s own loss reads {read.name!r}, but {scores.name!r} is scored; --logits chooses"
+        return None
+
+    def sources(value: ir.Value) -> set[ir.Value]:
+        activation = activation_behind(model, value)
+        return {way_back(each)[0] for each in (value, activation.logits if activation else value)}
+
+    return None if sources(given) & sources(owns[0].scores) else way_back(owns[0].scores)[0]
+
+
+def _is_form_of(value: ir.Value, other: ir.Value) -> bool:
+    return way_back(value)[0] is way_back(other)[0]
 
 
 def _stands_for(activation: Activation, given: ir.Value, loss: Loss) -> bool:
@@ -177,18 +216,22 @@ def _behind(own: OwnLoss, loss: Loss, flag: str) -> ir.Value | None:
     """The logits of a model's own loss, as they were before it cut and flattened them."""
     if own.scores is None or not own.scores.shape:
         return own.scores
-    if own.binary != loss.binary or loss.input_kind not in (
-        own.input_kind,
-        own.input_kind.replace("log_probs", "logits"),
-    ):
+    kinds = (own.input_kind, own.input_kind.replace("log_probs", "logits"))
+    if own.binary != loss.binary or ("input_kind" in loss.stated and loss.input_kind not in kinds):
         flags = " ".join(["--binary" if own.binary else "--no-binary", f"--input-kind {own.input_kind}"])
         raise InputError(f"the model's own loss reads {own.scores.name!r} as {flags} would; use those, or {flag}")
-    forms = list(_earlier_forms(own.scores, own.axis % len(own.scores.shape)))
+    forms = forms_read_by(own)
     fitting = [value for value, axis in forms if own.binary or loss.axis in (axis, axis - len(shape_of(value)))]
+    if not fitting and "axis" not in loss.stated:
+        fitting = [value for value, _ in forms]
     if not fitting:
         value, axis = forms[-1]
         raise InputError(f"the model's own loss has the classes of {value.name!r} on axis {axis}; use --axis {axis}")
     return next((value for value in fitting if value.is_graph_output()), fitting[-1])
+
+
+def forms_read_by(own: OwnLoss) -> list[tuple[ir.Value, int]]:
+    return list(_earlier_forms(own.scores, own.axis % len(own.scores.shape))) if own.scores and own.scores.shape else []
 
 
 def _earlier_forms(value: ir.Value, axis: int) -> Iterator[tuple[ir.Value, int]]:

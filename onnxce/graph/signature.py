@@ -1,11 +1,12 @@
 """The types and shapes of a graph's inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
+from onnxce.dtypes import Array
 from onnxce.errors import UnsupportedError
 from onnxce.graph.builder import shape_of
 from onnxce.loss import Shape
@@ -40,3 +41,13 @@ def input_specs(graph: ir.Graph) -> dict[str, TensorSpec]:
         shape = None if value.shape is None else shape_of(value)
         specs[str(value.name)] = TensorSpec(value.type.dtype.numpy(), shape)
     return specs
+
+
+def named_sizes(specs: Mapping[str, TensorSpec], inputs: Mapping[str, Array]) -> dict[str, int]:
+    """The size that these inputs give to each of the model's symbolic dimensions."""
+    return {
+        name: size
+        for input_name, spec in specs.items()
+        for name, size in zip(spec.shape or (), inputs[input_name].shape, strict=False)
+        if isinstance(name, str)
+    }

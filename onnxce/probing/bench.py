@@ -1,7 +1,6 @@
 """The device under trial: it runs a few nodes, or a whole loss graph, in a child process."""
 
 import textwrap
-import warnings
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array
-from onnxce.errors import OnnxceWarning, ProviderError, UnsupportedError
+from onnxce.errors import ProviderError, UnsupportedError
 from onnxce.exporters.export import export_configuration
 from onnxce.graph.builder import Builder
 from onnxce.graph.host import drop_unused_inputs
@@ -100,8 +99,7 @@ def _identify(provider: Provider) -> tuple[str, str, bool]:
 
 
 def _failures(provider: Provider, config: Configuration, families: Collection[str] | None) -> list[Check]:
-    with warnings.catch_warnings(action="ignore", category=OnnxceWarning):
-        session = Session(export_configuration(config), provider)
+    session = Session(export_configuration(config), provider, check=False)
     comparator = Comparator(config.dtype, config.target)
     cases = hard_cases(config, comparator.precision, families=families)
     return [check for check in run_cases(session, config, comparator, cases) if not check.passed]

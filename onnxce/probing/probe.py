@@ -1,6 +1,5 @@
 """From trials to a profile, and its verification."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from onnxce.errors import InputError, OnnxceWarning, UnsupportedError
+from onnxce.errors import InputError, UnsupportedError
 from onnxce.exporters.export import export_configuration
 from onnxce.files import PathLike, check_output, write_atomically
 from onnxce.loss import OUTPUTS, Loss
@@ -203,13 +202,12 @@ def _lacking(target: Target) -> tuple[list[str], list[str]]:
     )
     needed: set[str] = set()
     refusals = []
-    with warnings.catch_warnings(action="ignore", category=OnnxceWarning):
-        for trial in _STATIC:
-            try:
-                needed |= {node.op_type for node in export_configuration(trial.on(complete)).graph.node}
-                export_configuration(trial.on(target))
-            except UnsupportedError as error:
-                refusals.append(f"no lowering fits: {error}")
+    for trial in _STATIC:
+        try:
+            needed |= {node.op_type for node in export_configuration(trial.on(complete)).graph.node}
+            export_configuration(trial.on(target))
+        except UnsupportedError as error:
+            refusals.append(f"no lowering fits: {error}")
     missing = sorted(name for name in needed if not target.supports(name))
     if missing:
         return missing, [f"no lowering fits, since the device lacks {', '.join(missing)}"]

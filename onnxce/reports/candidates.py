@@ -1,5 +1,6 @@
 """What `compare` found, as rows of text, the same in the terminal and on a page."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import PurePath
 
@@ -15,6 +16,7 @@ from onnxce.reports.figures import (
     number,
     percent,
     points,
+    speed,
 )
 
 _LEAST_SECONDS = 0.2  # A shorter run is timed mostly while it warms up.
@@ -30,7 +32,7 @@ _LINES: list[tuple[str, str, Callable[[Figures], str]]] = [
     ("rows_per_second", "{positions}/s", lambda result: "~" * _is_brief(result) + _speed(result)),
     ("perplexity", "perplexity", lambda result: number(result["perplexity"], 5)),
     ("loss", "loss", lambda result: number(result["loss"], 5)),
-    ("loss_change", "  change", lambda result: f"{result['loss_change']:+.3g}".replace("+nan", "-")),
+    ("loss_change", "  change", lambda result: _signed(result["loss_change"])),
     ("loss_change", "  95% interval", lambda result: interval(result["loss_change_interval"])),
     ("accuracy", "accuracy", lambda result: percent(result["accuracy"])),
     ("accuracy_change", "  change in points", lambda result: points(result["accuracy_change"])),
@@ -80,12 +82,16 @@ def setting_of(result: Figures) -> list[Row]:
     return rows + [(f"device of {place or 'baseline'}", device) for place, device in enumerate(devices)]
 
 
+def _signed(change: float | None) -> str:
+    return "-" if change is None or math.isnan(change) else f"{change:+.3g}"
+
+
 def _is_brief(result: Figures) -> bool:
     return bool(result["seconds"] < _LEAST_SECONDS)
 
 
 def _speed(result: Figures) -> str:
-    return f"{float(number(result['rows_per_second'], 2 if _is_brief(result) else 3)):,.10g}"
+    return speed(result["rows_per_second"], 2 if _is_brief(result) else 3)
 
 
 def _device(result: Figures) -> str:
@@ -95,14 +101,16 @@ def _device(result: Figures) -> str:
 
 def verdict_lines(result: Figures) -> Iterator[str]:
     for each in result["candidates"]:
-        gates = each["gates"]
+        gates, findings = each["gates"], each.get("findings", ())
         shown = [gate for gate in gates if not gate["passed"]] or gates
-        reasons = "; ".join(map(_gate, shown))
-        yield (
-            f"{'PASS' if each['passed'] else 'FAIL'} {each['model']}: {reasons}"
-            if gates
-            else f"{each['model']}: {changes(each)}"
-        )
+        if any(finding["severity"] == "wrong" for finding in findings):
+            yield f"FAIL {each['model']}: the device is wrong, so no gate can pass"
+        elif gates:
+            doubts = [finding["message"] for finding in findings if finding["severity"] == "unverified"]
+            reasons = [*map(_gate, shown), *(f"unverified: {doubt}" for doubt in doubts[-1:])]
+            yield f"{'PASS' if each['passed'] else 'FAIL'} {each['model']}: {'; '.join(reasons)}"
+        else:
+            yield f"{each['model']}: {changes(each)}"
 
 
 def _gate(gate: Figures) -> str:

@@ -64,8 +64,9 @@ def quality_against_size(result: Mapping[str, Any], figure: str) -> str:
     axes.plot(own["model_bytes"], 0, "s", color=_GREY)
     axes.annotate("baseline", (own["model_bytes"], 0), (0, 6), textcoords="offset points", ha="center")
     for place, each in enumerate(result["candidates"], 1):
-        point, ends = (each["model_bytes"], each[f"{figure}_change"] * scale), each[f"{figure}_change_interval"]
-        if np.isfinite(point[1]):
+        value, ends = each[f"{figure}_change"], each[f"{figure}_change_interval"]
+        if value is not None and np.isfinite(value):
+            point = each["model_bytes"], value * scale
             colour, reach = _BLUE if each["passed"] else _RED, ends and (ends[1] - ends[0]) / 2 * scale
             axes.errorbar(*point, reach, fmt="o" if each["passed"] else "X", color=colour, capsize=3)
             axes.annotate(str(place), point, (7, 0), textcoords="offset points", va="center", color=colour)

@@ -111,20 +111,29 @@ def _accuracy_change(result: Figures) -> str:
     return f"{change}; {result['turned_right']:,} turned right, {result['turned_wrong']:,} wrong"
 
 
+def speed(per_second: float, digits: int = 3) -> str:
+    """So that a slow run does not show as 0."""
+    return f"{float(number(per_second, digits)):,.10g}"
+
+
 def _throughput(result: Figures) -> str:
-    resumed = f", after {result['resumed_rows']:,} from the checkpoint" if result["resumed_rows"] else ""
-    speed = f"{result['rows_per_second']:,.0f} {'tokens' if 'tokens' in result else 'rows'}/s"
-    return f"{speed} over {result['seconds']:.1f} s{resumed}"
+    resumed = f"{result['resumed_rows']:,} from the checkpoint"
+    if result["resumed_rows"] == result["count"]:
+        return f"all {resumed}"
+    positions = "tokens" if "tokens" in result else "rows"
+    taken = f"{speed(result['rows_per_second'])} {positions}/s over {result['seconds']:.1f} s"
+    return f"{taken}, after {resumed}" if result["resumed_rows"] else taken
 
 
 def describe_device(result: Figures, whose: str = "") -> str:
-    device, kl = result[f"{whose}device"], result.get(f"{whose}device_kl")
-    if result[f"{whose}provider"] == "CPUExecutionProvider":
+    device, provider = result[f"{whose}device"], result[f"{whose}provider"]
+    if provider == "CPUExecutionProvider":
         return str(device)
-    check = (
-        "not tried on the CPU" if kl is None else f"{whose}device_kl {number(kl, 3)} from the CPU on the first batch"
-    )
-    return f"{device} of {result[f'{whose}provider']}; {check}"
+    if not (batches := result.get(f"{whose}checked_batches")):
+        return f"{device} of {provider}; not checked against the CPU"
+    share, error, kl = (result[f"{whose}{key}"] for key in ("checked_count", "device_error", "device_kl"))
+    checked = f"{batches:,} batch{'es' * (batches > 1)}, {number(100 * share / result['count'], 3)}% of the count"
+    return f"{device} of {provider}; checked against the CPU on {checked}: error {number(error, 2)}, KL {number(kl, 3)}"
 
 
 # For each key that a result may have: the name of its line, and the line's text.

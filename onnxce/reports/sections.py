@@ -33,14 +33,14 @@ def details(result: Figures) -> Iterator[Section]:
     """An older checkpoint may lack any of their keys."""
     if "loss_by_position" in result:
         yield Section("Loss by position", _OVERLAP, [charts.loss_by_position(result["loss_by_position"])])
-    elif "reliability" in result:
+    elif result.get("reliability"):
         yield Section("Reliability", "Rows in bins of confidence.", [charts.reliability(result["reliability"])])
     yield from classes(result)
     if "hardest_passages" in result:
         yield _passages("Hardest passages", result["hardest_passages"], "loss")
     elif "worst_rows" in result:
         yield _rows("Worst rows", result, result["worst_rows"], with_kl=False)
-    if "kl_histogram" in result:
+    if result.get("kl_histogram"):
         yield Section("Distribution of KL", charts=[charts.kl_distribution(result["kl_histogram"])])
     yield from disagreements("Where the models disagree most", result)
 
@@ -62,7 +62,7 @@ def _shades(label: int, counts: Sequence[int]) -> list[str]:
 def disagreements(title: str, result: Figures, most: int | None = None) -> Iterator[Section]:
     if "disagreeing_passages" in result:
         yield _passages(title, result["disagreeing_passages"][:most], "KL")
-    elif "disagreements" in result:
+    elif result.get("disagreements"):
         yield _rows(title, result, result["disagreements"][:most], with_kl=True)
 
 

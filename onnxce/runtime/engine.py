@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -27,6 +28,9 @@ _LARGE_MODEL_BYTES = 2**23
 _MOST_NODES_NAMED = 8
 
 NodeName = tuple[str, str]  # Its operator and its name.
+
+if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":  # A program may have loaded ONNX Runtime before that was set.
+    ort.disable_telemetry_events()
 
 
 class Engine:

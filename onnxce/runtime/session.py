@@ -10,11 +10,18 @@ from numpy.typing import ArrayLike
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array, as_array
 from onnxce.errors import InputError, InputTypeError
+from onnxce.exporters.known_faults import wrong_lowering
+from onnxce.exporters.ops import read_back
+from onnxce.findings import report, stop
 from onnxce.graph.model_files import ModelLike, read_model, serialize_in_place
 from onnxce.graph.own_loss import LoweringRecord
 from onnxce.graph.signature import TensorSpec, input_specs
+from onnxce.rounding import underflow
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import ProviderLike, as_provider
+from onnxce.runtime.weights import proportional_outputs, refuse_beyond_float16, within_float16
+from onnxce.targets import built_in_names, load_target
+from onnxce.targets.target import HAZARDS
 
 
 class Session:
@@ -24,6 +31,7 @@ class Session:
         model: An `onnx.ModelProto` or a path.
         provider: A provider's short or full name, or a `Provider`.
         provider_options: The provider's own options.
+        check: False runs a graph that is known to be wrong on this provider too.
 
     >>> import onnxce
     >>> session = Session(onnxce.export(onnxce.Loss(), shape=("batch", 4)))
@@ -37,6 +45,8 @@ class Session:
         model: ModelLike,
         provider: ProviderLike = "cpu",
         provider_options: Mapping[str, Any] | None = None,
+        *,
+        check: bool = True,
     ) -> None:
         chosen = as_provider(provider)
         chosen = replace(chosen, options={**chosen.options, **(provider_options or {})})
@@ -48,11 +58,32 @@ class Session:
         self._lowered = LoweringRecord.of(opened.metadata_props)
         del opened
         self.profile = chosen.profile(self.configuration.target) if self.configuration else chosen.target
+        self._check = check
+        if check:
+            self._require_fitting_target()
         # Older runtimes merge the Pad of a pooled sum into its AveragePool on the CPU, and then refuse the result.
         may_pool = self._lowered is not None or (
             self.configuration is not None and "float64" not in self.configuration.target.types
         )
         self.engine = Engine(serialized, chosen, folder, without=["Pad_Fusion"] if may_pool else [])
+
+    def _require_fitting_target(self) -> None:
+        config, record, device = self.configuration, self._lowered, self.profile
+        if config is not None:
+            target = config.target
+            report(*wrong_lowering(config, device))
+        elif record is not None and record.replaced and record.target in built_in_names():
+            target = load_target(record.target)
+        else:
+            return
+        # An empty batch is answered here, for any graph.
+        lacking = [each for each in HAZARDS if device.has(each) and not target.has(each) and each != "empty_tensors"]
+        if lacking:
+            stop(
+                "other_target",
+                f"this graph was made for target {target.name!r}, which has no remedy for this provider's "
+                f"{', '.join(lacking)}; make it again with --target {device.name}",
+            )
 
     @property
     def provider(self) -> str:
@@ -80,7 +111,26 @@ class Session:
             self._check_labels(self.configuration, arrays)
         if self._lowered is not None:
             self._lowered.check_labels(arrays)
-        return self.run_unchecked(arrays)
+        return self.run_scaled(arrays)
+
+    def run_scaled(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Run on inputs that are known to fit. What float16 would lose is scaled to fit it, or else refused."""
+        config = self.configuration
+        if config is not None and self._check and "grad" in config.outputs:
+            _refuse_underflow(config, inputs["label"].shape)
+        if self.profile.precision != "float16":
+            return self.run_unchecked(inputs)
+        refuse_beyond_float16(self._lowered.weights if self._lowered else (), inputs)
+        refuse_beyond_float16(["pos_weight"] if config else (), inputs)
+        if config is None or config.loss.weight != "input":
+            return self.run_unchecked(inputs)
+        weight, unit = within_float16(config.loss, inputs["weight"], inputs["label"])
+        outputs = self.run_unchecked({**inputs, "weight": weight})
+        with np.errstate(over="ignore"):
+            for name in outputs.keys() & proportional_outputs(config.loss) if unit != 1 else ():
+                signed = read_back(self.profile, outputs[name])
+                outputs[name] = np.asarray(signed * unit, outputs[name].dtype)
+        return outputs
 
     def run_unchecked(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Run without checking the inputs, so that a bad label meets the graph's own guards."""
@@ -97,6 +147,15 @@ class Session:
             config.loss.check_arrays(**arrays)
         elif config.classes is not None or config.loss.binary:
             config.loss.check_label_range(arrays["label"], config.classes or 2)
+
+
+def _refuse_underflow(config: Configuration, label: tuple[int, ...]) -> None:
+    """At the size that a symbolic batch has turned out to have."""
+    loss, shape = config.loss, list(label)
+    if not (loss.soft_label or loss.binary):
+        shape[config.axis : config.axis + loss.keepdims] = [config.classes or 1]
+    if not all(isinstance(size, int) for size in config.shape):
+        report(*underflow(replace(config, shape=tuple(shape))))
 
 
 def _check_array(name: str, spec: TensorSpec, array: Array, sizes: dict[str, tuple[int, str]]) -> None:

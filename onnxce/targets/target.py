@@ -72,6 +72,7 @@ class Target(_Table):
     tile_bytes: int | None = Field(default=None, ge=1)
     lowerings: tuple[_Lowering, ...] = Field(default=("primitive",), min_length=1)
     wrong_lowerings: dict[_Lowering, str] = {}
+    right_up_to_classes: int = Field(default=0, ge=0)
     evidence: Evidence
 
     @model_validator(mode="after")

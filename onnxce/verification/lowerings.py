@@ -1,12 +1,11 @@
 """Verifying every lowering of one configuration on one provider."""
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxce.configuration import Configuration
-from onnxce.errors import OnnxceWarning, ProviderError, UnsupportedError
+from onnxce.errors import ProviderError, UnsupportedError
 from onnxce.exporters.export import export_configuration
 from onnxce.exporters.ops.limits import check_configuration
 from onnxce.runtime.providers import Provider, find_backend
@@ -40,8 +39,7 @@ def try_lowerings(config: Configuration, provider: Provider, data: Data | None, 
     trials = []
     for lowering in LOWERINGS:
         try:
-            with warnings.catch_warnings(action="ignore", category=OnnxceWarning):  # The table will tell.
-                model = export_configuration(replace(config, lowering=lowering))
+            model = export_configuration(replace(config, lowering=lowering))
             trials.append(Trial(lowering, verify(model, provider, data=data, seed=seed)))
         except (UnsupportedError, ProviderError) as error:
             trials.append(Trial(lowering, None, str(error)))

@@ -1,6 +1,5 @@
 """The user's own arrays as cases."""
 
-import warnings
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -10,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import convert, first_position, largest
-from onnxce.errors import InputError, OnnxceWarning, blaming, match_name
+from onnxce.errors import InputError, blaming, flag_of, match_name
 from onnxce.files import PathLike
+from onnxce.findings import stop
 from onnxce.graph.signature import TensorSpec
 from onnxce.loss import WEIGHTS
 from onnxce.npy_files import Openers, open_mapping, open_npz
@@ -39,8 +39,9 @@ def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case
         arrays[name] = stored.rows(0, stored.shape[0])
     config.loss.check_arrays(**arrays)
     for name in sorted(openers.keys() & set(WEIGHTS) - needed.keys()):
-        warnings.warn(
-            f"the data's array {name!r} is not used, since the loss has no {name} input", OnnxceWarning, stacklevel=5
+        stop(
+            "no_effect",
+            f"the array {name!r} would have no effect; give the loss that input, with {flag_of(name)} input",
         )
     losses = reference(replace(config.loss, reduction="none"), **arrays, outputs=["loss"], grad_scale=1)["loss"]
     if np.isnan(losses).any():

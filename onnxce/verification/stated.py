@@ -1,14 +1,14 @@
 """Working out which loss a graph claims to be."""
 
 import os
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
 from onnxce.configuration import EXPORT_KEYS, LOSS_KEYS, Configuration, read_settings, split_settings
-from onnxce.errors import InputError, OnnxceWarning
+from onnxce.errors import InputError
 from onnxce.files import PathLike, known_keys
+from onnxce.findings import note
 from onnxce.loss import OUTPUTS, Loss
 from onnxce.runtime.session import Session
 
@@ -53,20 +53,16 @@ def stated_configuration(session: Session, stated: Stated | None) -> Configurati
     for key in filter(differs.get, differs):
         has = session.outputs if key == "outputs" else getattr(actual, key)
         raise InputError(f"the configuration says {key} = {getattr(claimed, key)}, but the graph has {has}")
-    _warn_of_making(session.configuration, claimed, [key for key in MAKING_KEYS if key in settings])
+    _note_making(session.configuration, claimed, [key for key in MAKING_KEYS if key in settings])
     # Where only one of them gives a size, that is the size to test.
     shape = [b if isinstance(b, int) else a for a, b in zip(actual.shape, claimed.shape, strict=True)]
     return Configuration.from_settings(asdict(loss) | settings | declared | {"shape": shape})
 
 
-def _warn_of_making(own: Configuration | None, claimed: Configuration, keys: list[str]) -> None:
+def _note_making(own: Configuration | None, claimed: Configuration, keys: list[str]) -> None:
     unmet = [key for key in keys if own is None or getattr(claimed, key) not in (getattr(own, key), "auto")]
     if unmet:
-        warnings.warn(
-            f"the graph is checked as it was made, without the configuration's {', '.join(unmet)}",
-            OnnxceWarning,
-            stacklevel=4,
-        )
+        note("made_already", f"the graph is checked as it was made, without the configuration's {', '.join(unmet)}")
 
 
 def input_names(session: Session, loss: Loss) -> list[str]:

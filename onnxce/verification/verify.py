@@ -61,7 +61,7 @@ def verify(
         if provider != "cpu" or config is not None or data is not None or seed:
             raise InputError("results are judged as they are, so provider, config, data and seed mean nothing here")
         return verify_results(Path(model), Path(results))
-    session = Session(model, provider)
+    session = Session(model, provider, check=False)
     stated = stated_configuration(session, config)
     ours, comparator = session.configuration, Comparator(stated.dtype, session.profile)
     own = [] if data is None else own_cases(stated, comparator.precision, data)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
 
 import numpy as np
 
@@ -26,11 +25,14 @@ _SHOWN_CHARACTERS = 300
 
 @dataclass(frozen=True)
 class TableBatch(Batch):
-    """`lengths` are those of the inputs before they were padded. `classes` are given if the labels rest on them."""
+    """`lengths` are those of the inputs before they were padded. `classes` are given if the labels rest on them.
+
+    `padding_is_meant` says that the user or the model's files stand for the padding to a length that is fixed.
+    """
 
     lengths: dict[str, Array] = field(default_factory=dict)
     label_lengths: Array | None = None
-    length_is_fixed: bool = False
+    padding_is_meant: bool = False
     classes: Classes | None = None
 
     def check_inputs(self, classes: int) -> None:
@@ -43,15 +45,18 @@ class TableBatch(Batch):
         return np.asarray(losses[np.arange(losses.shape[1]) < self.label_lengths[:, None]])
 
     def padding(self) -> Array:
-        return sum((self.arrays[name].shape[1] - each for name, each in self.lengths.items()), super().padding())
+        """How much was added to each example."""
+        added = (self.arrays[name].shape[1] - each for name, each in self.lengths.items())
+        return sum(added, np.zeros(len(self.rows), np.int64))
 
-    def alone(self, example: int) -> Self:
-        one = super().alone(example)
-        if self.length_is_fixed:
-            return one
-        cut = {name: one.arrays[name][:, : lengths[example]] for name, lengths in self.lengths.items()}
-        label = one.label if self.label_lengths is None else one.label[:, : self.label_lengths[example]]
-        return replace(one, arrays=one.arrays | cut, label=label)
+    def unpadded(self, examples: Array) -> Batch:
+        """Some examples of one length, without the padding that the others called for."""
+        some, first = self.only(examples), examples[0]
+        cut = {name: some.arrays[name][:, : lengths[first]] for name, lengths in self.lengths.items()}
+        label = some.label if self.label_lengths is None else some.label[:, : self.label_lengths[first]]
+        tokens = cut.get(self.with_role("tokens") or "")
+        mask = some.mask if some.mask is None or tokens is None else some.mask[:, : tokens.shape[1]]
+        return replace(some, arrays=some.arrays | cut, label=label, mask=mask)
 
 
 class Assembly:
@@ -76,7 +81,9 @@ class Assembly:
         shapes = [plan.specs[name].shape or () for name in plan.roles]
         model_length = next(filter(None, (fixed(shape[1]) for shape in shapes if len(shape) > 1)), None)
         self._lengths = dict(lengths) | (dict.fromkeys(plan.roles, model_length) if model_length else {})
-        self.most_tokens = None
+        self.has_fixed_length, self.most_tokens = bool(self._lengths), None
+        # Without a mask, a model of one length can only have been trained on its pad token.
+        self._pads_as_trained = bool(model_length) and plan.with_role("mask") is None
         if plan.text:
             self._tokenizer = side.tokenizer  # First, since the files beside it may state the limit.
             self.most_tokens = model_length or side.most_tokens
@@ -92,16 +99,26 @@ class Assembly:
     def inputs(self, start: int, stop: int) -> TableBatch:
         """Without labels as yet."""
         plan = self._plan
-        batch = TableBatch(
-            {}, np.empty(0), np.arange(start, stop), length_is_fixed=bool(self._lengths), roles=plan.roles
-        )
+        batch = TableBatch({}, np.empty(0), np.arange(start, stop), roles=plan.roles)
         values = {name: self._read(name, columns, batch) for name, columns in plan.fed.items()}
         if plan.text:
             tokenised, truncated = self._tokenised(batch)
             values, batch = tokenised | values, replace(batch, truncated=truncated)
         for name, rows in values.items():
             batch.arrays[name] = self._padded(name, rows, batch) if name in self.padded_inputs else np.asarray(rows)
+        if self.has_fixed_length and self._tokens is not None and batch.padding().any():
+            batch = self._with_padding_as_meant(batch)
         return batch if self._tokens is None else self._completed(self._tokens, batch)
+
+    def _with_padding_as_meant(self, batch: TableBatch) -> TableBatch:
+        side = self._side
+        if not (side.pad_id_is_given or (self._pads_as_trained and side.pad_id is not None)):
+            return batch
+        length = batch.arrays[str(self._tokens)].shape[1]
+        batch.findings.add(
+            "fixed_length", "note", f"rows are padded on the right with {side.pad_id}, to {length} tokens"
+        )
+        return replace(batch, padding_is_meant=True)
 
     def _read(self, name: str, columns: list[Column], batch: TableBatch) -> Values:
         spec, column, start, stop = self._plan.specs[name], columns[0], int(batch.rows[0]), int(batch.rows[-1]) + 1
@@ -149,11 +166,6 @@ class Assembly:
         if lengths.min() == length:
             return np.asarray(rows)
         filler = (self._side.pad_id or 0) if self._plan.roles.get(name) == "tokens" else 0
-        if self._lengths and self._plan.with_role("mask") is None:  # No trial can take that padding away.
-            batch.findings["unmasked padding"] = (
-                f"rows are padded on the right with {filler} to the length {length}, and the model has no "
-                "attention_mask; unless it was trained so, pad the data as it was"
-            )
         return padded(rows, length, filler)
 
     def _completed(self, tokens: str, batch: TableBatch) -> TableBatch:
@@ -198,7 +210,7 @@ class Assembly:
             return mask
         if self._labels_tokens:
             return trimmed_mask(ids, mask, side, batch.findings, given is not None, self.keeps_ends)
-        return mask_without_pad(ids, mask, side, batch.findings)
+        return mask_without_pad(ids, mask, side)
 
 
 def require_lengths(column: Column, found: Array, wanted: Array | None, rows: Array) -> None:

@@ -9,14 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.errors import note, warn
 from onnxce.files import Snapshot
-
-NOTE = "note:"  # A finding whose kind starts so only says what was taken.
-
-
-def say(kind: str, finding: str) -> None:
-    (note if kind.startswith(NOTE) else warn)(finding)
+from onnxce.findings import Findings
 
 
 def with_role(roles: Mapping[str, str], role: str) -> str | None:
@@ -35,10 +29,11 @@ class Past(NamedTuple):
 class Batch:
     """Arrays by input name, and their labels. `rows` has each example's row in its file.
 
-    `shown` has each example's `text` or `image`, `truncated` counts the texts that were cut, and `findings` are
-    warnings by their kind. Of rows of tokens, `roles` says what each input holds, `mask` is false at the padding,
-    `past` is what every example goes on from, and `predicts_next` says that each label is the next token.
-    `goes_on` marks the windows that are not the first of their sequence.
+    `shown` has each example's `text` or `image`, and `truncated` counts the texts that were cut.
+    Of rows of tokens, `roles` says what each input holds, `mask` is false at the padding, and `past` is what every
+    example goes on from. `predicts_next` says that each label is the next token, and `repeats_input` the same token.
+    `goes_on` marks the windows that are not the first of their sequence. `start` is the number of its first
+    example or window in its file.
     """
 
     arrays: dict[str, Array]
@@ -48,12 +43,14 @@ class Batch:
     shown: dict[str, list[str]] = field(default_factory=dict)
     truncated: int = 0
     label_offset: int = 0
-    findings: dict[str, str] = field(default_factory=dict)
+    findings: Findings = field(default_factory=Findings)
     roles: Mapping[str, str] = field(default_factory=dict)
     mask: Array | None = None
     past: Past | None = None
     predicts_next: bool = False
+    repeats_input: bool = False
     goes_on: Array | None = None
+    start: int = 0
 
     def with_role(self, role: str) -> str | None:
         return with_role(self.roles, role)
@@ -62,26 +59,26 @@ class Batch:
         """These places of each row of tokens, and of the labels if there is one for each token."""
         arrays = {name: array[:, places] if name in self.roles else array for name, array in self.arrays.items()}
         is_by_token = self.label.shape[:2] == self.arrays[str(self.with_role("tokens"))].shape
-        return Batch(arrays, self.label[:, places] if is_by_token else self.label, self.rows, roles=self.roles)
+        label, mask = self.label[:, places] if is_by_token else self.label, self.mask
+        return Batch(arrays, label, self.rows, roles=self.roles, mask=None if mask is None else mask[:, places])
 
     def padded(self, size: int) -> Self:
         """Fill up with copies of the last example, which leave per-batch quantisation ranges as they are."""
         if size == len(self.label):
             return self
         index = np.minimum(np.arange(size), len(self.label) - 1)
-        return replace(
-            self, arrays={name: array[index] for name, array in self.arrays.items()}, label=self.label[index]
-        )
+        arrays = {name: array[index] for name, array in self.arrays.items()}
+        mask = None if self.mask is None else self.mask[index]
+        return replace(self, arrays=arrays, label=self.label[index], rows=self.rows[index], mask=mask)
 
-    def alone(self, example: int) -> Self:
-        """One example, without any padding that the others called for."""
-        one = slice(example, example + 1)
-        arrays = {name: array[one] for name, array in self.arrays.items()}
-        return replace(self, arrays=arrays, label=self.label[one], rows=self.rows[one])
+    def alone(self, example: int) -> "Batch":
+        return self.only(np.array([example]))
 
-    def padding(self) -> Array:
-        """How much was added to each example."""
-        return np.zeros(len(self.label), np.int64)
+    def only(self, examples: Array) -> "Batch":
+        """These examples, as they are padded."""
+        arrays = {name: array[examples] for name, array in self.arrays.items()}
+        mask = None if self.mask is None else self.mask[examples]
+        return Batch(arrays, self.label[examples], self.rows[examples], roles=self.roles, mask=mask, start=self.start)
 
     def position(self, example: int, index: Sequence[int]) -> list[int]:
         """Where in its row of the file the label at this index of an example lies."""

@@ -10,13 +10,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from onnxce.errors import InputError, brief, note
+from onnxce.errors import InputError, brief
 from onnxce.evaluation.data.columns import BadCellError, number
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.files import MAX_SETTINGS_BYTES, PathLike, reading
+from onnxce.findings import note
 
 ClassesLike = PathLike | Iterable[str | int]
 
+_PLACEHOLDER = re.compile(r"(?i)^(label|class)[ _-]?")
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
 
 
@@ -59,7 +61,7 @@ class Classes:
         try:
             table = notes.find("id2label")
         except InputError as error:  # Labels that are numbers do not need it.
-            note(f"the classes go by number: {error}")
+            note("classes", f"the classes go by number: {error}")
             return None
         if not isinstance(table, Mapping) or not table or set(table) != set(map(str, range(len(table)))):
             return None
@@ -85,6 +87,16 @@ class Classes:
     @cached_property
     def has_numbers_as_names(self) -> bool:
         return any(isinstance(name, str) and name.lstrip("-").isdecimal() for name in self.names)
+
+    @cached_property
+    def are_placeholders(self) -> bool:
+        """Such as LABEL_0 and LABEL_1, which name nothing."""
+        return all(_PLACEHOLDER.sub("", str(name)) == str(place) for place, name in enumerate(self.names))
+
+    def spellings(self, place: int) -> set[str]:
+        """The ways to write the class in this place."""
+        name = str(self.names[place])
+        return set(map(_key, [name, *name.split(",")]))
 
     def __str__(self) -> str:
         return f"the classes of {self.origin}, {brief(list(self.names[:20]))}"

@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from onnxce.errors import InputError, blaming, match_name
 from onnxce.evaluation.data import texts
-from onnxce.evaluation.data.batches import NOTE, name_of
+from onnxce.evaluation.data.batches import name_of
 from onnxce.evaluation.data.columns import Column
 from onnxce.evaluation.data.delimited import DELIMITED_SUFFIXES, read_prose
 from onnxce.evaluation.data.readers import READERS, is_table, read_arrays
@@ -54,7 +54,7 @@ class Corpus:
                 raise InputError(f"{source}: expected plain text, .npy or {', '.join(READERS)}, not a {suffix} file")
             texts.add_text(tokens, texts.plain_text(source), self.side.tokenizer)
             if self.documents:
-                tokens.findings[f"{NOTE}whole"] = "a text file is one document; a table has one in each row"
+                tokens.findings.add("one_document", "note", "a text file is one document; a table has one in each row")
             return tokens
         with blaming(name_of(source)), ExitStack() as resources:
             if isinstance(source, Mapping):
@@ -81,7 +81,7 @@ class Corpus:
             mask = next((column(name, "--column") for name in names if ROLES.get(name) == "mask"), None)
             add_ids(tokens, scored, mask, self.side)
             if "labels" in names:
-                tokens.findings[f"{NOTE}labels"] = "the labels are not read; `eval --shift` scores just those"
+                tokens.findings.add("labels", "note", "the labels are not read; `eval --shift` scores just those")
         elif self.prompt is not None:
             if (prompts := column(self.prompt, "--prompt")).name == scored.name:
                 raise InputError(f"the column {scored.name!r} cannot be both the prompt and the text; see --column")

@@ -11,8 +11,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, brief, note
+from onnxce.errors import InputError, brief
 from onnxce.evaluation.data.rows import RowFile, Rows, check_width, lines_of, suffix_of
+from onnxce.findings import note
 from onnxce.npy_files import Openers
 
 DELIMITED_SUFFIXES = (".csv", ".tsv")
@@ -46,7 +47,7 @@ def read_prose(path: Path, resources: ExitStack, column: str) -> Openers:
         raise InputError(f"{path}: {column!r} holds lists of numbers; save token ids as JSON Lines, Parquet or .npy")
     if any(cell.strip() and cell != cell.strip(" ") for cell in texts):
         fate = "dropped, since the header has some too" if dialect.trims else "part of the text"
-        note(f"{path}: the spaces around the cells of {column!r} are {fate}")
+        note("spaces", f"{path}: the spaces around the cells of {column!r} are {fate}")
     return _read(dialect, resources)
 
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, import_extra, note
+from onnxce.errors import InputError, import_extra
 from onnxce.evaluation.data.hugging_face import import_transformers
 from onnxce.files import MAX_SETTINGS_BYTES, reading
+from onnxce.findings import note
 from onnxce.graph.signature import TensorSpec
 from onnxce.npy_files import Openers, StoredArray
 
@@ -94,7 +95,10 @@ def read_images(folder: Path, listing: Listing) -> Openers:
 def check_images(folder: Path, listing: Listing) -> None:
     """By their headers, so that a bad one does not end a run hours later."""
     if strays := listing.strays:
-        note(f"{folder}: skipped what is not an image in a class's folder: {strays[0]!r}, {len(strays):,} in all")
+        note(
+            "skipped_files",
+            f"{folder}: skipped what is not an image in a class's folder: {strays[0]!r}, {len(strays):,} in all",
+        )
     for image in listing.images:
         with _opened(folder / image):
             pass

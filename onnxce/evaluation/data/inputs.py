@@ -11,6 +11,7 @@ from onnxce.evaluation.data.batches import with_role
 from onnxce.evaluation.data.columns import Column
 from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.sequences import ROLES, roles_of
+from onnxce.findings import Finding
 from onnxce.graph.builder import fixed
 from onnxce.graph.signature import TensorSpec
 
@@ -23,8 +24,8 @@ _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")  # What pandas adds when 
 class Plan:
     """`fed` has the columns of each input that is read, and `text` those that are tokenised.
 
-    The other inputs follow from the tokens by their `roles`. `notes` say what was taken where no name settled it, and
-    `doubts` where that may well be wrong. `in_order` are the columns that feed a matrix by their order alone.
+    The other inputs follow from the tokens by their `roles`. `findings` say what was taken where no name settled it.
+    `in_order` are the columns that feed a matrix by their order alone.
     `spare_mask` is the data's mask where the model takes none; it still says which labels are padding.
     """
 
@@ -32,8 +33,7 @@ class Plan:
     roles: dict[str, str] = field(default_factory=dict)
     fed: dict[str, list[Column]] = field(default_factory=dict)
     text: list[Column] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     in_order: tuple[str, ...] = ()
     spare_mask: Column | None = None
 
@@ -103,12 +103,16 @@ def _add(
         if tokens is not None and (text := _text(others, bool(chosen), specs[name], open)):
             plan.text, found = plan.text or text, {}
             taken_as_text = " and ".join(repr(column.name) for column in text)
-            plan.notes += [f"the text is the column {taken_as_text}; --column chooses"] * (not chosen)
+            if not chosen:
+                plan.findings.append(
+                    Finding("columns", "note", f"the text is the column {taken_as_text}; --column chooses")
+                )
         else:
             found.pop(name, None)
             plan.fed.setdefault(name, _lone(name, specs[name], others, open))
             if not (chosen or isinstance(plan.fed[name][0].stored, ImageFiles)):
-                plan.notes.append(f"the input {name!r} is {brief(others[0] if len(others) == 1 else list(others))}")
+                taken_as_input = brief(others[0] if len(others) == 1 else list(others))
+                plan.findings.append(Finding("columns", "note", f"the input {name!r} is {taken_as_input}"))
                 plan.in_order = tuple(others) if len(others) > 1 else ()
     elif chosen:
         raise InputError(f"column {chosen[0]!r} was given, but the model's inputs {needed} go by name")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from onnxce.errors import InputError
 from onnxce.evaluation.data.columns import Column
 from onnxce.evaluation.data.inputs import Plan
+from onnxce.findings import Finding, stop
 from onnxce.graph.batch_axis import axis_first
 from onnxce.npy_files import with_axis_first
 
@@ -23,7 +24,7 @@ class BatchAxes:
     is_in_data: bool | None = None
 
     def data_has_them(self, plan: Plan, label: Column) -> bool | None:
-        """Adds to the plan what was taken, and any doubt of it."""
+        """Adds to the plan what was taken."""
         axes, shape = self._of(plan), label.stored.shape
         if not axes or not shape:
             return None
@@ -35,12 +36,15 @@ class BatchAxes:
             raise InputError(
                 f"{name!r} has shape {given} and the labels {shape}, so the examples are not on axis {axis}"
             )
-        message = f"the model takes the batch of {name!r} on axis {axis}; "
-        message += f"the data's examples are read along axis {axis * is_turned}"
-        is_open = self.is_in_data is None and as_model and as_rows
-        message += f", though its shape {given} fits axis 0 too; --batch-axis decides" * is_open
-        # Data nearly always has more examples than an example has steps.
-        (plan.doubts if is_open and given[axis] <= given[0] else plan.notes).append(message)
+        taken = f"the model takes the batch of {name!r} on axis {axis}"
+        if self.is_in_data is None and as_model and as_rows:
+            stop(
+                "batch_axis",
+                f"{taken}, and an array of shape {given} fits both ways; "
+                f"say where the data has its examples, with --batch-axis 0 or --batch-axis {axis}",
+            )
+        read = f"{taken}; the data's examples are read along axis {axis * is_turned}"
+        plan.findings.append(Finding("batch_axis", "note", read))
         return is_turned
 
     def rows_first(self, plan: Plan, labels: list[Column], resources: ExitStack | None) -> list[Column]:

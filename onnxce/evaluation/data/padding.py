@@ -1,21 +1,23 @@
 """Telling a row's tokens from the padding that it was saved with, where no mask says which is which."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.evaluation.data.batches import NOTE
 from onnxce.evaluation.data.side_files import SideFiles
+from onnxce.findings import Finding, Findings
 
 TELLING_ROWS = 64
 
-_SUSPECT_ZEROS, _SUSPECT_RUN = 3, 5
-_REMEDY = "if that is padding, add an attention_mask, or a pad_token_id in config.json, or give --pad-id"
+_LEAST_RUN, _LONG_RUN = 2, 5
+_NEARLY_ALL = 0.9
+_REMEDY = "add an attention_mask, or a pad_token_id in config.json, or give --pad-id"
 
 
 def unpadded(
-    row: Array, side: SideFiles, findings: dict[str, str], is_masked: bool = False, keeps_end: bool = False
+    row: Array, side: SideFiles, findings: Findings, is_masked: bool = False, keeps_end: bool = False
 ) -> slice:
     """Of a language model's tokens. Where the pad token is an ordinary one too, a mask that kept it is believed."""
     start, stop, pad = 0, len(row), None if is_masked and side.pad_is_a_token_too else side.pad_id
@@ -24,18 +26,21 @@ def unpadded(
         start = _run_of(pad, row[:stop])
     if start == 1 and side.pad_is_a_token_too:
         start = 0
-        findings[f"{NOTE}opening"] = (
-            f"a single token {pad} that begins a row is taken as text, unless --pad-id names it"
-        )
+        taken = f"a single token {pad} that begins a row is taken as text, unless --pad-id names it"
+        findings.add("opening_token", "note", taken)
     elif start and side.pad_is_a_token_too:
-        findings["opening run"] = (
-            f"rows begin with runs of token {pad}, which are taken as padding, but a single one is taken as the "
-            f"start of a text; add an attention_mask, or give --pad-id {pad} if every one is padding"
+        findings.add("opening_run", "note", f"a run of token {pad} that begins a row is taken as padding")
+    if findings.has("opening_token") and findings.has("opening_run"):  # Either all texts begin with it, or none does.
+        findings.add(
+            "padding",
+            "wrong",
+            f"rows begin with one token {pad} or with several, and it is both padding and the start of a text; "
+            f"add an attention_mask, or give --pad-id {pad} if every one is padding",
         )
     if stop - start < len(row):
-        findings[f"{NOTE}padding"] = f"the pad token, {pad}, does not count at the ends of a row"
+        findings.add("pad_token", "note", f"the pad token, {pad}, does not count at the ends of a row")
     if stop < len(row) and side.pad_is_a_token_too:
-        findings[f"{NOTE}closing"] = f"token {pad} also ends texts; to score it there, add an attention_mask"
+        findings.add("closing_run", "note", f"token {pad} also ends texts; to score it there, add an attention_mask")
     return slice(start, stop)
 
 
@@ -49,12 +54,26 @@ def ends_are_text(rows: Sequence[Array], side: SideFiles, are_ignored: Sequence[
     return side.pad_is_a_token_too and (is_marked or (len(set(map(len, rows))) > 1 and not any(is_padded)))
 
 
-def doubt_runs(read: Array, counted: Array, findings: dict[str, str]) -> None:
-    """Of a row's tokens. Those at its start matter even if they are only read."""
-    for end, run in (("end in", counted[-_SUSPECT_RUN:]), ("begin with", read[:_SUSPECT_RUN])):
-        if len(run) == _SUSPECT_RUN and (run == run[0]).all():
-            doubt = f"rows {end} a long run of token {run[0]}, which is taken as text; {_REMEDY} {run[0]}"
-            findings.setdefault("padding", doubt)
+def unnamed_padding(rows: Sequence[Array], at_ends: bool = True) -> Iterator[Finding]:
+    """Runs of one token at an end of the rows, where it hardly occurs otherwise. Spaces and dots do, in any text.
+
+    It is certain where such runs fill several rows up to one length. Without `at_ends`, only their starts matter.
+    """
+    rows = [row for row in rows if len(row) >= _LEAST_RUN]
+    for end, step in {"end in": -1, "begin with": 1}.items() if at_ends else [("begin with", 1)]:
+        turned = [row[::step] for row in rows]
+        tokens = Counter(int(row[0]) for row in turned if row[0] == row[1])
+        for token, _ in tokens.most_common(1):
+            runs = np.array([_run_of(token, row) for row in turned])
+            if runs.sum() < _NEARLY_ALL * sum(np.count_nonzero(row == token) for row in rows):
+                continue
+            padded = runs[runs >= _LEAST_RUN]
+            fills_rows = len(padded) >= max(2, len(rows) / 4) and len(set(map(len, rows))) == 1
+            found = f"rows {end} a run of token {token}, which hardly occurs elsewhere"
+            if fills_rows and (runs.max() >= _LONG_RUN or len(set(runs)) > 1):
+                yield Finding("padding", "wrong", f"{found}, so padding would count as text; {_REMEDY} {token}")
+            elif runs.max() >= _LONG_RUN:
+                yield Finding("padding", "warning", f"{found}; it counts as text; if it is padding, {_REMEDY} {token}")
 
 
 def _run_of(token: int, row: Array) -> int:
@@ -62,7 +81,7 @@ def _run_of(token: int, row: Array) -> int:
 
 
 def trimmed_mask(
-    tokens: Array, mask: Array, side: SideFiles, findings: dict[str, str], is_masked: bool, keeps_end: bool
+    tokens: Array, mask: Array, side: SideFiles, findings: Findings, is_masked: bool, keeps_end: bool
 ) -> Array:
     """`mask` without the padding at the ends of each row."""
     kept = np.zeros(tokens.shape, bool)
@@ -71,12 +90,9 @@ def trimmed_mask(
     return kept
 
 
-def mask_without_pad(tokens: Array, mask: Array, side: SideFiles, findings: dict[str, str]) -> Array:
+def mask_without_pad(tokens: Array, mask: Array, side: SideFiles) -> Array:
     """`mask` without the pad token."""
     if side.pad_id is None:
-        ends = np.where(mask, tokens, 1)[:, -_SUSPECT_ZEROS:]
-        if ends.shape[1] == _SUSPECT_ZEROS and not ends.any(axis=1).all():
-            findings["padding"] = f"rows end in zeros, which count as tokens; {_REMEDY} 0"
         return mask
     is_token = mask & (tokens != side.pad_id)
     if side.pad_is_a_token_too:  # Only a run at the end can be padding.

@@ -87,9 +87,9 @@ class SideFiles:
     def others_beside(self, notes: ModelNotes) -> Iterator[tuple[str, Path, Path]]:
         """Each kind of file that is used without being named, of which these notes have one that does otherwise."""
         theirs = notes.file(FILE_NAME)
-        if theirs and "tokenizer" in vars(self) and self._given_tokenizer is None:
-            ours = Path(self.tokenizer.snapshot.files[0])
-            if not filecmp.cmp(theirs, ours) and not load_tokenizer(theirs).is_like(self.tokenizer):
+        if theirs and "_found" in vars(self) and self._given_tokenizer is None:  # Token ids came from one too.
+            ours = Path(self._found.snapshot.files[0])
+            if not filecmp.cmp(theirs, ours) and not load_tokenizer(theirs).is_like(self._found):
                 yield "tokenizer", theirs, ours
         theirs = notes.file(PREPROCESSOR)
         if theirs and "preprocessor" in vars(self) and not self._is_preprocessor_named:
@@ -117,10 +117,16 @@ class SideFiles:
         return not self.pad_id_is_given and self.pad_id is not None and self.pad_id in chain(stated, named)
 
     @property
+    def added_bos(self) -> int | None:
+        """The token that the tokenizer puts before every text, if there is a tokenizer."""
+        with suppress(InputError):  # Token ids need none that works.
+            return self.tokenizer_if_any.added_bos if self.tokenizer_if_any else None
+        return None
+
+    @property
     def bos_id(self) -> int | None:
         """The token that the tokenizer puts first, the one that the model's files name, or a usual one."""
-        added = self.tokenizer_if_any.added_bos if self.tokenizer_if_any else None
-        return _first(added, self._stated_id("bos"), self._named_id("bos", _USUAL_BOS))
+        return _first(self.added_bos, self._stated_id("bos"), self._named_id("bos", _USUAL_BOS))
 
     @property
     def opening_id(self) -> int | None:

@@ -1,7 +1,7 @@
 """Labelled data, from a file or from memory, cut into batches."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -18,11 +18,12 @@ from onnxce.evaluation.data.images import ImageFiles
 from onnxce.evaluation.data.inputs import Specs, plan_inputs, split_names
 from onnxce.evaluation.data.labels import LabelFormat, Labels
 from onnxce.evaluation.data.layout import BatchAxes
-from onnxce.evaluation.data.padding import TELLING_ROWS, ends_are_text
+from onnxce.evaluation.data.padding import TELLING_ROWS, ends_are_text, unnamed_padding
 from onnxce.evaluation.data.readers import is_table, read_arrays
 from onnxce.evaluation.data.sequences import has_decoder, lengths_of, padded
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.token_labels import shifted, without_padding
+from onnxce.findings import Finding
 from onnxce.graph.classical import Spellings
 from onnxce.graph.signature import TensorSpec
 from onnxce.npy_files import Openers, open_mapping
@@ -37,7 +38,8 @@ _SCANNED_ROWS = 256
 class TableFormat:
     """What to take from a file for these `models`. With `shift`, each position is scored against the next one's label.
 
-    `lengths` are those that inputs are always padded to. Binary labels have no mask and no class count.
+    `lengths` are those that inputs are always padded to, if the target `is_static`.
+    Binary labels have no mask and no class count.
     `spellings` give an input's categories back the spaces that its model knows them by.
     """
 
@@ -51,13 +53,14 @@ class TableFormat:
     batch_axes: BatchAxes = field(default_factory=BatchAxes)
     lengths: Mapping[str, int] = field(default_factory=dict)
     spellings: Spellings = field(default_factory=dict)
+    is_static: bool = False
 
     def open(self, source: Path | Mapping[str, ArrayLike], resources: ExitStack) -> "Table":
         if isinstance(source, Mapping):
             return Table(self, open_mapping(source), None)
         openers = read_arrays(source, resources)
         with blaming(source):
-            return Table(self, openers, resources, is_table(source))
+            return Table(self, openers, resources, is_table(source), str(source))
 
     def part_of_file(self, path: Path, length: int, start: int, stop: int) -> Part:
         """Whoever runs this part opens the file."""
@@ -77,9 +80,14 @@ class Table:
     """
 
     def __init__(
-        self, format: TableFormat, openers: Openers, resources: ExitStack | None, has_rows: bool = False
+        self,
+        format: TableFormat,
+        openers: Openers,
+        resources: ExitStack | None,
+        has_rows: bool = False,
+        name: str = "the data",
     ) -> None:
-        self.format, names = format, list(openers)
+        self.format, self.name, names = format, name, list(openers)
         column = cache(lambda name: Column(name, openers[name]()))
         if format.label is None:
             labels = [match_name(names, ["label", "labels"], "the labels ('label' or 'labels'; see --label)")]
@@ -123,8 +131,13 @@ class Table:
         if is_aligned and tokens and len(self) and format.side.pad_is_a_token_too:
             self.assembly.keeps_ends = self._ends_are_text(tokens)
         is_padding_sought = is_aligned or {plan.roles[name] for name in plan.made} - {"zeros"}
-        if format.side.pad_id_is_given and (plan.text or not (plan.roles and is_padding_sought)):
+        seeks_padding = bool(plan.roles and is_padding_sought and not plan.text)
+        pads_itself = (format.is_static or self.assembly.has_fixed_length) and self.assembly.padded_inputs
+        if format.side.pad_id_is_given and not (seeks_padding or (plan.roles and pads_itself)):
             raise InputError(f"pad_id {format.side.pad_id} was given, but there is no mask to make from token ids")
+        has_mask = plan.spare_mask is not None or plan.with_role("mask") in plan.fed
+        # Rows of ids, of which nothing says where they are padded.
+        self._may_hide_padding = seeks_padding and tokens is not None and not (has_mask or format.side.pad_id_is_given)
         self.images = next((each.stored for each in plan.columns if isinstance(each.stored, ImageFiles)), None)
         if self.images is not None:
             self.example_bytes = sum(array.nbytes for array in self.assembly.inputs(0, 1).arrays.values())
@@ -144,6 +157,19 @@ class Table:
         return ends_are_text(
             list(tokens.for_input(0, stop, TensorSpec(np.dtype("int64"), None))), self.format.side, are_ignored
         )
+
+    def unnamed_padding(self) -> Iterator[Finding]:
+        """In the first rows and the last, since they may be sorted by length."""
+        starts = {0, max(len(self) - TELLING_ROWS, 0)} if self._may_hide_padding and len(self) else ()
+        for start in sorted(starts):
+            batch = self.assembly.inputs(start, min(start + TELLING_ROWS, len(self)))
+            if batch.mask is None:
+                return
+            tokens, label = batch.arrays[str(batch.with_role("tokens"))], self._labelled(batch).label
+            rows = [row[is_token] for row, is_token in zip(tokens, batch.mask, strict=True)]
+            # Labels that are ignored at the rows' ends mark the padding themselves.
+            is_marked = label.shape == tokens.shape and (label[:, -2:] == self.format.labels.ignored_as).all(1).any()
+            yield from unnamed_padding(rows, at_ends=not is_marked)
 
     def part(self, start: int, stop: int, first_row: int = 0) -> Part:
         """For this process alone. Rows are numbered from `first_row`."""
@@ -176,3 +202,13 @@ class Table:
             classes and (self.labels.has_used_names or classes.origin == "--classes") and not format.is_binary
         )
         return replace(batch, classes=classes) if is_relied_on else batch
+
+
+def longest(tables: Iterable[Table]) -> dict[str, int]:
+    """Of each input that is padded."""
+    lengths: dict[str, int] = {}
+    for table in tables:
+        with blaming(table.name):
+            for name, length in table.lengths():
+                lengths[name] = max(lengths.get(name, 0), length)
+    return lengths

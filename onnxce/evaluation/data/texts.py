@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from onnxce.errors import InputError
-from onnxce.evaluation.data.batches import NOTE
 from onnxce.evaluation.data.columns import BadCellError, Column, text
 from onnxce.evaluation.data.tokenizer import Tokenizer
 from onnxce.evaluation.data.tokens import Tokens
@@ -54,8 +53,9 @@ def add_prompted(tokens: Tokens, prompts: Column, column: Column, tokenizer: Tok
         tokens.text_bytes += _bytes(prompt[len(prompt.rstrip()) :] + row) if row else 0
         tokens.words += len(row.split())
         if _WORD_THEN_WORD.fullmatch(prompt[-1:] + row[:1]):
-            tokens.findings.setdefault(
-                f"{NOTE}no space",
+            tokens.findings.add(
+                "no_space",
+                "note",
                 f"nothing is put between a prompt and its text, so row {number} reads "
                 f"{prompt[-20:] + row[:20]!r}; if a space belongs there, begin the text with one",
             )

@@ -8,9 +8,8 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.evaluation.data.batches import NOTE
 from onnxce.evaluation.data.columns import Column
-from onnxce.evaluation.data.padding import TELLING_ROWS, doubt_runs, ends_are_text, is_additive, unpadded
+from onnxce.evaluation.data.padding import TELLING_ROWS, ends_are_text, is_additive, unnamed_padding, unpadded
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tokens import Tokens
 
@@ -32,6 +31,7 @@ def add_ids(tokens: Tokens, ids: Column, mask: Column | None, side: SideFiles) -
         return
     keeps_end = ends_are_text(list(islice(_rows(ids), TELLING_ROWS)), side)
     keeps_zeros = mask is not None and is_additive(list(islice(_rows(mask), TELLING_ROWS)))
+    recent: list[Array] = []
     for number, (row, marks) in enumerate(zip(_rows(ids), _rows(mask) if mask else repeat(None), strict=False)):
         if row.size and row.dtype.kind not in "iu":
             raise ids.error(number, row.tolist(), "token ids must be integers")
@@ -41,10 +41,19 @@ def add_ids(tokens: Tokens, ids: Column, mask: Column | None, side: SideFiles) -
                 raise mask.error(number, marks.tolist(), f"it needs one value for each of the {len(row)} tokens")
             places = np.flatnonzero((marks == 0) == keeps_zeros)
             if len(places) < len(row):
-                tokens.findings[f"{NOTE}masked"] = f"tokens that {mask.name} leaves out do not count"
+                tokens.findings.add("masked", "note", f"tokens that {mask.name} leaves out do not count")
         places = places[unpadded(row[places], side, tokens.findings, mask is not None, keeps_end)]
-        doubt_runs(row[places], row[places], tokens.findings)
         tokens.add([row[places]], skipped=int(places[0]) if len(places) else 0)
+        recent.append(row[places])
+        if len(recent) == TELLING_ROWS or number + 1 == shape[0] or len(shape) == 1:
+            _seek_padding(tokens, recent, side, is_masked=mask is not None)
+            recent = []
+
+
+def _seek_padding(tokens: Tokens, rows: list[Array], side: SideFiles, is_masked: bool = False) -> None:
+    """A mask of ones may have been made for padded rows, but it is also how a user says that they are text."""
+    for finding in () if side.pad_id_is_given else unnamed_padding(rows):
+        tokens.findings.merge([finding._replace(severity="warning") if is_masked else finding])
 
 
 def _add_stream(tokens: Tokens, ids: Column, side: SideFiles) -> None:
@@ -56,7 +65,7 @@ def _add_stream(tokens: Tokens, ids: Column, side: SideFiles) -> None:
         [np.zeros(0, np.int64), *(read(*span).astype(np.int64) for span in spans if span[0] < span[1])]
     )
     kept = unpadded(ends, side, tokens.findings)
-    doubt_runs(ends[kept], ends[kept], tokens.findings)
+    _seek_padding(tokens, [ends[kept]], side)
     stop = length - len(ends) + kept.stop
     pieces = (read(start, min(start + _IDS_AT_ONCE, stop)) for start in range(kept.start, stop, _IDS_AT_ONCE))
     tokens.add(pieces, skipped=kept.start)

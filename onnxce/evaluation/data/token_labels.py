@@ -1,4 +1,4 @@
-"""Labels that go with rows of tokens: those of padding never count, and a shift too few or too many is warned of."""
+"""Labels that go with rows of tokens: those of padding never count, and a shift too many is refused."""
 
 from dataclasses import replace
 
@@ -6,8 +6,6 @@ import numpy as np
 
 from onnxce.dtypes import Array, convert
 from onnxce.evaluation.data.assembly import TableBatch
-from onnxce.evaluation.data.batches import NOTE
-from onnxce.evaluation.data.padding import doubt_runs
 
 _LEAST_TELLING_LABELS = 4
 
@@ -24,19 +22,13 @@ def without_padding(batch: TableBatch, is_token: Array, ignored: int, shift: boo
     """`pad` is the token that is padding where it closes a row."""
     label, name, start = batch.label, str(batch.with_role("tokens")), int(batch.rows[0])
     tokens, has_label = batch.arrays[name], is_token & (label != ignored)
-    for row, read, counted in zip(tokens, is_token, has_label, strict=True):
-        doubt_runs(row[read], row[counted], batch.findings)
     has_next = np.pad(is_token[:, 1:], [(0, 0), (0, 1)])
     is_same, is_next = (label == tokens)[has_label], (label == np.roll(tokens, -1, axis=1))[has_label & has_next]
     is_ahead = bool(len(is_next) and is_next.all() and not is_same.all())
     is_telling = len(is_next) >= _LEAST_TELLING_LABELS
-    if is_telling and is_same.all() and not (shift or is_next.all()):
-        batch.findings["shift"] = (
-            "the labels equal the input, so each token is scored against itself; "
-            "a causal language model predicts the next, and needs --shift"
-        )
+    repeats = bool(is_telling and is_same.all() and not (shift or is_next.all()))
     if is_telling and is_ahead and shift:
-        batch.findings["shift"] = "the labels are the next tokens already, so leave out --shift"
+        batch.findings.add("shift", "wrong", "the labels are the next tokens already, so leave out --shift")
 
     counts = is_token
     if shift:
@@ -47,6 +39,7 @@ def without_padding(batch: TableBatch, is_token: Array, ignored: int, shift: boo
     if (label[~counts] != ignored).any():
         mask = batch.with_role("mask")
         is_zero = mask is not None and not batch.arrays[mask][~is_token].any()
-        batch.findings[f"{NOTE}padding"] = f"labels do not count {f'where {mask} is 0' if is_zero else 'at padding'}"
+        where = f"where {mask} is 0" if is_zero else "at padding"
+        batch.findings.add("masked", "note", f"labels do not count {where}")
         label = np.where(counts, _signed(label, start), np.int64(ignored))
-    return replace(batch, label=label, predicts_next=shift or (is_ahead and is_telling))
+    return replace(batch, label=label, predicts_next=shift or (is_ahead and is_telling), repeats_input=repeats)

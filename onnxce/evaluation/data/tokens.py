@@ -8,6 +8,7 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.files import writing
+from onnxce.findings import Findings
 
 _ID_BYTES = 8
 
@@ -25,7 +26,7 @@ class Tokens:
         self._offsets, self.lengths, self.skipped, self.prompts, self.firsts = (array("q") for _ in range(5))
         self.text_bytes: int | None = None
         self.words = self.joined_rows = 0
-        self.findings: dict[str, str] = {}
+        self.findings = Findings()
 
     def add(self, pieces: Iterable[Array | Sequence[int]], skipped: int = 0, prompt: int = 0) -> None:
         offset, first = self._spool.seek(0, 2), None

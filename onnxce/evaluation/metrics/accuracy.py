@@ -87,7 +87,8 @@ class PerClass(Metric):
 
     def compute(self) -> Figures:
         counts, right, *_, predictions = self.per_class
-        return _overlaps(counts, right, predictions) | {
+        occurs = counts + predictions > 0
+        return _overlaps(counts[occurs], right[occurs], predictions[occurs]) | {
             "class_count": len(counts),
             "classes": list(self.names) if len(self.names) == len(counts) else None,
             self.name: [
@@ -135,11 +136,10 @@ class PerLabel(Metric):
 
 
 def _overlaps(counts: Array, right: Array, predictions: Array) -> Figures:
-    """Means over the classes that occur, as labels or as predictions."""
-    occurs = counts + predictions > 0
-    both, right = (counts + predictions)[occurs], right[occurs]
-    each = {"macro_f1": 2 * right / both, "mean_iou": right / (both - right)}
-    return {key: float(values.mean()) if occurs.any() else None for key, values in each.items()}
+    """As scikit-learn's: one of many labels that is never yes, nor predicted so, counts as 0."""
+    both = counts + predictions
+    each = {"macro_f1": 2 * right / np.maximum(both, 1), "mean_iou": right / np.maximum(both - right, 1)}
+    return {key: float(values.mean()) for key, values in each.items()}
 
 
 def _counts(bins: Array, size: int, correct: Array) -> Array:

@@ -10,6 +10,7 @@ from onnxce.evaluation.metrics.metric import Figures, Metric, total
 from onnxce.evaluation.metrics.tally import merged, tallied
 from onnxce.evaluation.model.measurements import margin
 from onnxce.evaluation.model.scored import Scored
+from onnxce.findings import Finding
 
 MAX_LEVELS = 2**16
 PROMISED_ERROR = 0.001
@@ -52,9 +53,10 @@ class Auroc(Metric):
     def compute(self) -> Figures:
         return {self.name: self._area_and_doubt()[0]}
 
-    def warnings(self, result: Mapping[str, Any]) -> Iterator[str]:
+    def findings(self, result: Mapping[str, Any]) -> Iterator[Finding]:
         if (doubt := self._area_and_doubt()[1]) > PROMISED_ERROR:
-            yield f"many scores are nearly equal, so auroc is certain only to ±{doubt:.2g}; --save-predictions has them"
+            found = f"many scores are nearly equal, so auroc is certain only to ±{doubt:.2g}"
+            yield Finding("auroc", "warning", f"{found}; --save-predictions has them")
 
 
 def _without(levels: Any, bits: float) -> Any:

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.divergence import why_unsound
 from onnxce.dtypes import Array
 from onnxce.evaluation.metrics.baseline import kl_of
 from onnxce.evaluation.metrics.metric import KEPT_RECORDS, Figures, Metric, Record, ranking
 from onnxce.evaluation.model.measurements import confidence, kl, prediction
 from onnxce.evaluation.model.scored import Scored
+from onnxce.findings import Finding
 
 PASSAGE_TOKENS = 48
 
@@ -33,29 +33,24 @@ class WorstPositions(_Ranking):
     def update(self, scored: Scored) -> None:
         self.worst_rows += _highest(scored, scored.loss)
 
-    def warnings(self, result: Mapping[str, Any]) -> Iterator[str]:
+    def findings(self, result: Mapping[str, Any]) -> Iterator[Finding]:
         if math.isinf(result["loss"]):
-            yield f"the model's loss is not finite at {_place(self.worst_rows[0])}: its label has probability 0"
+            found = f"the model's loss is not finite at {_place(self.worst_rows[0])}: its label has probability 0"
+            yield Finding("infinite_loss", "warning", found)
 
 
 @dataclass
 class Disagreements(_Ranking):
-    """`of_devices` says that the baseline is the model itself, or its original, on another provider."""
-
     name, needs, needs_of_baseline = "disagreements", (prediction, confidence, kl), (prediction,)
-    of_devices: bool = False
     disagreements: list[Record] = ranking()
 
     def update(self, scored: Scored) -> None:
         self.disagreements += _highest(scored, kl_of(scored))
 
-    def warnings(self, result: Mapping[str, Any]) -> Iterator[str]:
-        mean, worst = result.get("kl", 0), _place(self.disagreements[0])
-        why = why_unsound("kl", mean, result["loss"], result.get("baseline_loss", math.nan))
-        if math.isinf(mean):
-            yield f"KL is not finite at {worst}: the model gives probability 0 to a class that the baseline does not"
-        elif self.of_devices and why:
-            yield f"the providers disagree on this model: {why}; KL is highest at {worst}; `onnxce diff` shows where"
+    def findings(self, result: Mapping[str, Any]) -> Iterator[Finding]:
+        if math.isinf(result.get("kl", 0)):
+            cause = "the model gives probability 0 to a class that the baseline does not"
+            yield Finding("infinite_kl", "warning", f"KL is not finite at {_place(self.disagreements[0])}: {cause}")
 
 
 @dataclass

@@ -1,8 +1,9 @@
 """How sure the figures are. Tokens of a text and pixels of an image go together, so only whole units count."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from onnxce.evaluation.model.scored import Scored
 CONFIDENCE = 0.95
 
 _COUNT, _SHARE, _LOSS, _LOSS_CHANGE, _CORRECT_CHANGE = range(5)
+_NO_SPREAD = 1e-12
+_ERROR_KEYS = ("loss_standard_error", "loss_standard_error_by_unit")
 _MOST_DEGREES = 10**7  # Beyond this, t is the same to seven digits, and `lgamma` too coarse.
 
 
@@ -35,7 +38,7 @@ class Intervals(Metric):
     @property
     def null_if_lacking(self) -> tuple[str, ...]:
         paired = ("loss_change_interval", "accuracy_change_interval") * self.is_paired
-        return "unit", "units", "loss_standard_error_by_unit", *paired
+        return "unit", "units", *_ERROR_KEYS, *paired
 
     def update(self, scored: Scored) -> None:
         sums, goes_on = _by_example(scored, self.is_paired), scored.batch.goes_on
@@ -64,14 +67,34 @@ class Intervals(Metric):
     def compute(self) -> Figures:
         moments = self._all_moments
         units, loss = int(moments[-1, -1]), _ratio(moments, _LOSS, _SHARE)
-        figures: Figures = {"unit": self.unit, "units": units, "loss_standard_error_by_unit": loss and loss[1]}
+        figures: Figures = {"unit": self.unit, "units": units} | dict.fromkeys(_ERROR_KEYS, loss and loss[1])
         changes = {"loss": (_LOSS_CHANGE, _SHARE), "accuracy": (_CORRECT_CHANGE, _COUNT)} if self.is_paired else {}
         for name, rows in changes.items():
             figures[f"{name}_change_interval"] = None
             if (change := _ratio(moments, *rows)) is not None:
                 mean, reach = change[0], change[1] * critical_t(units - 1)
+                if name == "accuracy":
+                    reach = max(reach, _unseen_share(units if change[1] < _NO_SPREAD else moments[-1, _COUNT]))
                 figures[f"{name}_change_interval"] = [mean - reach, mean + reach]
         return figures
+
+
+def moments_of_positions(sums: Mapping[str, float], is_paired: bool) -> dict[str, Any]:
+    """The state of `Intervals`, from sums over positions that are each an example. Changes then have no interval."""
+    count, share, loss, size = sums["count"], sums["share"], sums["loss"], 6 if is_paired else 4
+    moments, rows = np.full((size, size), math.nan), [_COUNT, _SHARE, _LOSS, -1]
+    moments[np.ix_(rows, rows)] = [
+        [count, share, loss, count],
+        [share, sums["share_share"], sums["loss_share"], share],
+        [loss, sums["loss_share"], sums["loss_loss"], loss],
+        [count, share, loss, count],
+    ]
+    return {"unit_lead": 0.0, "unit_tail": [0.0] * (size - 1), "unit_moments": moments.tolist()}
+
+
+def _unseen_share(trials: float) -> float:
+    """The most that an event may occur, at this confidence, if it never did in so many trials. About `3 / trials`."""
+    return float(1 - (1 - CONFIDENCE) ** (1 / trials))
 
 
 def _by_example(scored: Scored, is_paired: bool) -> Array:

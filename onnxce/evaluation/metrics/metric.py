@@ -11,6 +11,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.evaluation.model.scored import Scored
 from onnxce.exporters.losses.positions import Measurement
+from onnxce.findings import Finding
 
 KEPT_RECORDS = 20
 
@@ -49,11 +50,8 @@ class Metric(ABC):
     def compute(self) -> Figures:
         """The result's keys. At least one position has counted."""
 
-    def warnings(self, result: Mapping[str, Any]) -> Iterable[str]:
-        """Of a result that is right as defined, but is unlikely to be what was meant.
-
-        It has the key `findings` too, with the kinds of warning that the run's trials gave.
-        """
+    def findings(self, result: Mapping[str, Any]) -> Iterable[Finding]:
+        """Of the result. One that names no model is about this metric's."""
         return ()
 
     @property

@@ -8,9 +8,12 @@ import numpy as np
 
 from onnxce.dtypes import Array, is_float
 from onnxce.errors import InputError, ProviderError
-from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.measurements import prediction
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import EXACT, Finding, Trial, Trying, gap, of
+from onnxce.evaluation.model.trying import Trial, Trying, gap, of
+from onnxce.findings import Finding
+from onnxce.graph.builder import fixed
 
 _TRIED_ALONE = 2
 _LEAST_PIXELS, _BRIGHT = 16, 32
@@ -18,102 +21,118 @@ _IN_TRAINING = "export it in inference mode, as after model.eval()"
 
 
 def _examples_alone(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    """Those whose loss is highest, since a loss near 0 hardly moves."""
     for whose, model in trying.models.items():
         if model.has_training_norm:  # In batches of one, no trial can show it.
-            yield f"{whose} alone", f"{whose} has batch normalisation in training mode; {_IN_TRAINING}"
-    for example in _telling_examples(scored):
-        yield from _alone(scored, example, trying)
-
-
-def _telling_examples(scored: Scored) -> list[int]:
-    """The one with the most padding, and those whose loss is highest, since a loss near 0 hardly moves."""
-    examples = len(scored.counts)
-    counted = scored.counts.reshape(examples, -1)
-    losses = np.where(counted, scored.figures["loss"].reshape(examples, -1), -np.inf).max(axis=1)
-    padding = scored.batch.padding() * counted.any(axis=1)
-    order = [int(padding.argmax())] * bool(padding.any()) + np.argsort(-losses, kind="stable")[:_TRIED_ALONE].tolist()
-    return [example for example in dict.fromkeys(order) if counted[example].any()][:_TRIED_ALONE]
+            found = f"{whose} has batch normalisation in training mode; {_IN_TRAINING}"
+            yield Finding("training_mode", "wrong", found, model.index)
+    counted = scored.counts.reshape(len(scored.counts), -1)
+    losses = np.where(counted, scored.figures["loss"].reshape(counted.shape), -np.inf).max(axis=1)
+    for example in np.argsort(-losses, kind="stable")[:_TRIED_ALONE]:
+        if counted[example].any():
+            yield from _alone(scored, int(example), trying)
 
 
 def _alone(scored: Scored, example: int, trying: Trying) -> Iterator[Finding]:
     """Beside a copy of itself, since a batch of one has faults of its own."""
-    batch, row, score = scored.batch, scored.batch.rows[example], trying.score
-    copies, was_padded = min(len(batch.label), 2), bool(batch.padding()[example])
+    one, size = scored.batch.alone(example), len(scored.counts)
+    models = {whose: model for whose, model in trying.models.items() if not model.mixes_examples}
     try:
-        alone = score(batch.alone(example).padded(copies))
-    except (InputError, ProviderError) as error:
-        if not was_padded:  # Else it may just be too short.
-            yield (
-                "the model alone",
-                f"row {row} runs in its batch, but not alone, so another axis may be the batch (--batch-axis): {error}",
-            )
-        return
-    for whose, model in trying.models.items():
-        tolerance = EXACT if model.mixes_examples else trying.tolerance(model)
-        if (losses := gap(of(whose, scored), example, of(whose, alone), tolerance)) is None:
-            continue
-        if model.mixes_examples:
-            cause = "it is quantised anew for each batch, so its figures vary with the batch size; use --batch-size 1"
-        elif was_padded and not gap(
-            of(whose, scored), example, of(whose, score(Batch.alone(batch, example).padded(copies))), tolerance
+        pair = trying.score(one.padded(min(size, 2)))
+        if not any(
+            gap(of(whose, scored), example, of(whose, pair), trying.tolerance(m)) for whose, m in models.items()
         ):
-            cause = "padding changes its answers; use --batch-size 1, which pads nothing"
-        else:
-            cause = (
-                f"it has a layer in training mode; {_IN_TRAINING}. Or its batch is another axis than 0; "
-                "--batch-axis says which"
+            return
+    except (InputError, ProviderError):
+        pass
+    # Another size of batch takes other kernels. In one of the same size, only the other examples can be the cause.
+    copies = trying.score(one.padded(size))
+    for whose, model in models.items():
+        if losses := gap(of(whose, scored), example, of(whose, copies), trying.tolerance(model), example):
+            yield Finding(
+                "mixes_examples",
+                "wrong",
+                f"{whose} gives row {one.rows[0]} a loss of {losses[0]:.4g} in its batch, and {losses[1]:.4g} alone. "
+                f"If it has a layer in training mode, {_IN_TRAINING}. If its batch is another axis than 0, say which "
+                "with --batch-axis. If it is made for one example at a time, use --batch-size 1",
+                model.index,
             )
-        found = f"{whose} gives row {row} a loss of {losses[0]:.4g} in its batch, and {losses[1]:.4g} alone"
-        yield f"{whose} alone", f"{found}: {cause}"
 
 
-def _is_padded_on_the_left(batch: Batch) -> bool:
-    is_all_tokens = batch.arrays.keys() <= batch.roles.keys()
-    return is_all_tokens and batch.mask is not None and bool(batch.mask.argmax(axis=1).any())
-
-
-def _left_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
-    """A model that counts positions from the start of the row, or that has no mask, is moved by it."""
-    batch, examples = scored.batch, len(scored.counts)
-    assert batch.mask is not None
-    leading = batch.mask.argmax(axis=1) * scored.counts.reshape(examples, -1).any(axis=1)
-    example, is_by_token = int(leading.argmax()), batch.label.shape[:2] == batch.mask.shape
-    count, places = int(leading[example]), np.arange(batch.mask.shape[1])
-    if not count or (scored.counts[example, :count].any() if is_by_token else not trying.takes_any_length):
+def _batch_axis(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    """In batches of one, a model that takes time first gives each step alone. Behind another row, it shows."""
+    batch = scored.batch
+    models = {whose: model for whose, model in trying.models.items() if _may_take_time_first(model, scored)}
+    if len(scored.counts) > 1 or not models or not trying.takes_two:
         return
-    padded = Batch.alone(batch, example).padded(min(examples, 2))
+    pair = batch.padded(2)
+    arrays = {name: np.stack([np.roll(array[0], 1, axis=0), array[1]]) for name, array in pair.arrays.items()}
     try:
-        moved = padded.cut(places[count:] if trying.takes_any_length else np.roll(places, -count))
-        before, after = trying.score(padded), trying.score(moved)
+        behind = trying.score(replace(pair, arrays=arrays))
     except (InputError, ProviderError):
         return
-    for whose, model in trying.models.items():
-        if losses := gap(of(whose, before), 0, of(whose, after), trying.tolerance(model)):
-            yield (
-                f"{whose} left padding",
-                f"left padding changes {whose}'s answers: row {batch.rows[example]} has a loss of {losses[0]:.4g} "
-                f"with it, and {losses[1]:.4g} without; pad on the right, or not at all",
+    for whose, model in models.items():
+        if losses := gap(of(whose, scored), 0, of(whose, behind), trying.tolerance(model), 1):
+            yield Finding(
+                "batch_axis",
+                "wrong",
+                f"{whose} gives row {batch.rows[0]} a loss of {losses[0]:.4g} alone, and {losses[1]:.4g} behind "
+                "another, so its first axis may be time; say which axis is the batch with --batch-axis",
+                model.index,
             )
+
+
+def _may_take_time_first(model: Model, scored: Scored) -> bool:
+    shape = next(iter(model.feeder.data_specs.values())).shape or ()
+    is_open = len(shape) > 1 and not fixed(shape[1]) and "batch" not in str(shape[0]).lower()
+    return is_open and scored.counts.ndim > 1 and not (model.batch_axes or model.mixes_examples)
+
+
+def _class_axis(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    """Hard labels whose every axis is as long as the classes fit any class axis."""
+    model = trying.primary
+    declared = model.declared_logits or ()
+    is_only_last_fixed = len(declared) > 2 and fixed(declared[-1]) and not fixed(declared[1])
+    is_known = model.activation or model.tail.classes_are_last or scored.batch.roles or is_only_last_fixed
+    if scored.soft_label is None and not is_known and set(scored.counts.shape[1:]) == {scored.classes}:
+        shape = (*scored.counts.shape, scored.classes)
+        yield Finding(
+            "class_axis",
+            "wrong",
+            f"the labels fit two class axes of the logits {shape}; use --axis 1, or --axis -1",
+            model.index,
+        )
 
 
 def _pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
-    """Some models scale their input themselves, so it takes a better result from scaled pixels to warn."""
-    batch, score, model = scored.batch, trying.score, next(iter(trying.models.values()))
-    floats = (name for name, spec in model.inputs.items() if is_float(spec.dtype) and name in batch.arrays)
-    name = next((name for name in floats if _are_bytes(batch.arrays[name])), None)
+    """Some models scale their input themselves, and some are just bad. So scaled pixels must give a good result."""
+    batch, model = scored.batch, trying.primary
+    floats = (name for name, spec in model.inputs.items() if is_float(spec.dtype) or name in model.feeder.quantised)
+    name = next((name for name in floats if name in batch.arrays and _are_bytes(batch.arrays[name])), None)
     if name is None:
         return
     try:
-        scaled = score(replace(batch, arrays=batch.arrays | {name: batch.arrays[name] / np.float32(255)}))
+        scaled = trying.score(replace(batch, arrays=batch.arrays | {name: batch.arrays[name] / np.float32(255)}))
     except (InputError, ProviderError):
         return
+    scored, scaled = (of(model.whose, each) for each in (scored, scaled))
     raw, better = (float(each.loss.sum() / (each.share.sum() or 1)) for each in (scored, scaled))
-    if better < raw and (scaled.correct.sum() > scored.correct.sum() or raw > 3 * math.log(scored.classes)):
-        yield (
+    gained, lost = (
+        np.count_nonzero(scaled.correct & ~scored.correct),
+        np.count_nonzero(scored.correct & ~scaled.correct),
+    )
+    guess, tells_apart = math.log(scored.classes), len(np.unique(scaled.of(prediction))) > 1
+    is_far_worse = raw > max(2 * better, guess if tells_apart else 3 * guess)
+    is_mended = gained >= lost and better < 0.8 * guess and is_far_worse
+    is_certain = is_mended or (tells_apart and better < raw and gained - lost > 3 * math.sqrt(gained + lost))
+    if is_certain or (better < raw and raw > 3 * guess):
+        yield Finding(
             "pixels",
+            "wrong" if is_certain else "warning",
             f"{name!r} holds integer pixels, up to {int(batch.arrays[name].max())}, but the model takes floating "
             f"point: divided by 255, the first batch has a loss of {better:.4g}, not {raw:.4g}; scale and normalise "
             "them as in training, or give a folder of images and --preprocessor",
+            model.index,
         )
 
 
@@ -123,4 +142,4 @@ def _are_bytes(array: Array) -> bool:
     return array.dtype.kind in "iu" or bool((array == np.round(array)).all())
 
 
-BEHAVIOUR = Trial(_examples_alone), Trial(_left_padding, _is_padded_on_the_left), Trial(_pixels)
+ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS = map(Trial, (_examples_alone, _batch_axis, _class_axis, _pixels))

@@ -9,7 +9,8 @@ import numpy as np
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import EXACT, Finding, Trial, Trying, gap, of
+from onnxce.evaluation.model.trying import EXACT, Trial, Trying, gap, of
+from onnxce.findings import Finding
 
 _TOKENS_TRIED = 30
 
@@ -30,7 +31,7 @@ def _causality(scored: Scored, trying: Trying) -> Iterator[Finding]:
     arrays = {each: array[[example, example]] for each, array in batch.arrays.items()}
     arrays[name] = tokens = arrays[name].astype(np.int64)
     tokens[1, cut:] = np.abs(tokens[1, cut:] - 1)
-    both = Batch(arrays, label, batch.rows[[example, example]], roles=batch.roles)
+    both = Batch(arrays, label, batch.rows[[example, example]], roles=batch.roles, mask=batch.mask[[example, example]])
     if trying.takes_any_length and arrays.keys() <= batch.roles.keys():
         with suppress(ProviderError):  # A length may be baked into the model.
             yield from _compared(both.cut(slice(places[-1] + 1)), trying)
@@ -54,17 +55,32 @@ def _compared(both: Batch, trying: Trying) -> list[Finding]:
             continue
         found = f"changing later tokens moves a loss from {losses[0]:.4g} to {losses[1]:.4g}"
         if (model.mixes_examples and not together) or not compared(tolerance):
-            findings.append(
-                (f"{whose} causal", f"in {whose}, {found}; unless its rounding is the cause, it is not causal")
-            )
+            doubt = f"in {whose}, {found}; unless its rounding is the cause, it is not causal"
+            findings.append(Finding("not_causal", "unverified", doubt, model.index))
         elif gap(of(whose, trying.score(both.alone(0))), 0, of(whose, trying.score(both.alone(0))), tolerance):
-            raise InputError(f"{whose} gives other losses each time that it runs; export it in inference mode")
+            cause = f"{whose} gives other losses each time that it runs; export it in inference mode"
+            findings.append(Finding("training_mode", "wrong", cause, model.index))
         else:
-            raise InputError(
+            cause = (
                 f"{whose} is not causal: {found}, so it sees what it is to predict; "
                 "a masked language model, such as BERT, has no perplexity of this kind"
             )
+            findings.append(Finding("not_causal", "wrong", cause, model.index))
     return findings
 
 
-CAUSALITY = Trial(_causality, _can_show_it)
+def _forgotten_shift(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    """A model that sees all its input may be meant to give it back, as an autoencoder is."""
+    batch, found = scored.batch, "the labels equal the input, so each token is scored against itself"
+    remedy = "use --shift, or --no-shift to score each position against its own label"
+    if batch.predicts_next:
+        return
+    if any(model.own_loss_shifts for model in trying.models.values()):
+        yield Finding("shift", "wrong", f"the model's own loss cuts its labels, as a language model's does; {remedy}")
+    elif batch.repeats_input and any(each.severity == "wrong" for each in _causality(scored, trying)):
+        yield Finding("shift", "warning", f"{found}, which the model can see")
+    elif batch.repeats_input:
+        yield Finding("shift", "wrong", f"{found}, but a causal language model predicts the next; {remedy}")
+
+
+CAUSALITY, FORGOTTEN_SHIFT = Trial(_causality, _can_show_it), Trial(_forgotten_shift)

@@ -2,22 +2,12 @@
 
 import numpy as np
 
+from onnxce.divergence import is_distribution
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError, InputTypeError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.upsampling import keeps_aspect
 from onnxce.loss import Loss
-
-_SUM_SLACK = 0.03  # Allows for 16-bit rounding.
-
-
-def is_one(sums: Array) -> Array:
-    return np.asarray(np.abs(sums - 1) < _SUM_SLACK)
-
-
-def is_distribution(values: Array, axis: int) -> Array:
-    """Which soft labels have no negative value and sum to 1."""
-    return np.asarray(is_one(values.sum(axis, np.float64)) & (values.min(axis) >= 0))
 
 
 def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:

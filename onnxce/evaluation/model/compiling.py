@@ -3,22 +3,22 @@
 import gc
 from collections import Counter
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
-from onnxce.evaluation.model.alone import ModelAlone
-from onnxce.evaluation.model.logits_shape import Sizes, named_sizes
+from onnxce.evaluation.model.logits_shape import Sizes
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
 from onnxce.evaluation.model.upsampling import upsample
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.exporters.schedule.plan import FUSED
 from onnxce.graph.builder import Builder, declare, dtype_of
-from onnxce.graph.host import drop_unused_inputs, fix_dimensions, fold_empty_inputs, forget_shapes
+from onnxce.graph.host import drop_unused_inputs, fix_shapes, fold_empty_inputs, forget_shapes
 from onnxce.graph.model_files import opset_of, serialize_in_place
-from onnxce.graph.signature import TensorSpec
+from onnxce.models.alone import ModelAlone
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider
 
@@ -42,7 +42,7 @@ class Compiled:
         baseline_dtype: str | None,
     ) -> None:
         """The two shapes differ where the logits are upsampled."""
-        edited, logits = _for_inputs(model, scoring, inputs)
+        edited, logits = for_inputs(model, scoring, inputs)
         self._why_apart, dtype = model.why_apart, dtype_of(logits)
         self._model_alone = ModelAlone(edited, logits, provider) if model.why_apart else None
         if self._model_alone is not None:
@@ -54,9 +54,11 @@ class Compiled:
             logits = upsample(edited, logits, given_shape, logits_shape, scoring.is_static)
         self.graph = graph = ScoringGraph(edited, logits, logits_shape, scoring, measurements, baseline_dtype)
         if scoring.check and not provider.is_cpu:
-            from onnxce.evaluation.model.device_check import check_device  # It brings the verifier with it.
+            from onnxce.evaluation.model.loss_check import check_loss  # It brings the verifier with it.
 
-            check_device(scoring, logits_shape, graph.config.dtype, graph.config.opset, provider)
+            check_loss(
+                replace(scoring, gives_logits=False), logits_shape, graph.config.dtype, graph.config.opset, provider
+            )
         self._taken = drop_unused_inputs(edited)
         serialized, folder = serialize_in_place(edited)
         if not scoring.is_static:  # No other shape will need a graph of its own.
@@ -70,10 +72,13 @@ class Compiled:
         self, inputs: Mapping[str, Array], unwanted: Collection[str] = (), kept: Collection[str] = ()
     ) -> dict[str, Array]:
         """`unwanted` figures stay on the device. `kept` are outputs of the model's own."""
-        if self._model_alone is not None:
-            inputs = {**inputs, SCORES: self._model_alone.run(inputs)}
-        wanted = [output for name, output in self.graph.outputs.items() if name not in unwanted]
-        return self._engine.run([*wanted, *kept], {name: inputs[name] for name in self._taken})
+        wanted, own = [output for name, output in self.graph.outputs.items() if name not in unwanted], {}
+        if self._model_alone is None:
+            wanted += kept
+        else:
+            own = self._model_alone.outputs(inputs, kept)
+            inputs = {**inputs, SCORES: own[self._model_alone.logits]}
+        return own | self._engine.run(wanted, {name: inputs[name] for name in self._taken})
 
     def conditions(self) -> dict[str, Any]:
         """Where and how it runs."""
@@ -98,10 +103,10 @@ def conditions_of(graph: ScoringGraph, head: str, *engines: Engine) -> dict[str,
 
 def trial_run(model: Model, scoring: Scoring, provider: Provider, inputs: Mapping[str, Array]) -> Array:
     """The logits of the model alone."""
-    return ModelAlone(*_for_inputs(model, scoring, inputs), provider).run(inputs)
+    return ModelAlone(*for_inputs(model, scoring, inputs), provider).run(inputs)
 
 
-def _for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> tuple[ir.Model, ir.Value]:
+def for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> tuple[ir.Model, ir.Value]:
     edited, logits = model.editable()
     if not (scoring.trusts_shapes or model.is_precompiled):
         forget_shapes(edited)
@@ -109,11 +114,3 @@ def _for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> 
         fix_shapes(edited, model.inputs, inputs)
         fold_empty_inputs(edited)
     return edited, logits
-
-
-def fix_shapes(model: ir.Model, specs: Mapping[str, TensorSpec], inputs: Mapping[str, Array]) -> None:
-    """Make the model take just the shapes of these inputs."""
-    fix_dimensions(model, named_sizes(specs, inputs))
-    for value in model.graph.inputs:
-        if value.name in inputs:
-            value.shape = ir.Shape(inputs[str(value.name)].shape)

@@ -1,6 +1,6 @@
 """Turning a batch into the inputs that one model takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -9,11 +9,14 @@ from onnxce.errors import InputError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.cache import CACHE_SWITCH, empty_cache, is_past
 from onnxce.evaluation.model.notes import ModelNotes
+from onnxce.findings import Finding
 from onnxce.graph.builder import fixed
+from onnxce.graph.quantised import Grid
 from onnxce.graph.signature import TensorSpec
 
 # Each is the number of tokens in a row, or a vector of their places. Only the last counts those in the cache too.
 _OF_LENGTH = ("num_logits_to_keep", "logits_to_keep", "cache_position")
+_MOST_CLIPPED = 0.05  # A calibration may clip a few outliers.
 
 
 def data_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
@@ -28,14 +31,41 @@ def fixed_size(specs: Mapping[str, TensorSpec], axis: int) -> int | None:
 
 
 class Feeder:
-    def __init__(self, specs: Mapping[str, TensorSpec], notes: ModelNotes) -> None:
-        self._specs, self._data = specs, data_inputs(specs)
+    """`grids` are those of the quantised inputs. `quantised` names the ones whose data is real numbers."""
+
+    def __init__(self, specs: Mapping[str, TensorSpec], notes: ModelNotes, grids: Mapping[str, Grid]) -> None:
+        self._specs, self._data, self.grids = specs, data_inputs(specs), grids
         self._past = {name: empty_cache(name, spec, notes) for name, spec in specs.items() if is_past(name)}
+        self.quantised: list[str] = []
+
+    @property
+    def data_specs(self) -> dict[str, TensorSpec]:
+        """What the data is read as. That of a quantised input may be real numbers."""
+        real = np.dtype(np.float32)
+        return {name: spec._replace(dtype=real) if name in self.grids else spec for name, spec in self._data.items()}
+
+    def settle(self, first: Batch, are_real: bool) -> Iterator[Finding]:
+        """Tell the input's own integers from real numbers, by the first batch. `are_real`: a float model reads them."""
+        for name in (name for name in self.grids if name in self._data):
+            values, dtype = first.arrays[name], self._data[name].dtype
+            limits, steps = np.iinfo(dtype), self.grids[name].steps(values)
+            fit_the_type = ((values == np.round(values)) & (limits.min <= values) & (values <= limits.max)).all()
+            are_clipped = ((steps < limits.min) | (steps > limits.max)).mean() > _MOST_CLIPPED
+            if fit_the_type and (are_clipped or (values.dtype == dtype and not are_real)):
+                taken = f"the data of {name!r} is taken as that input's own {dtype} values"
+            else:
+                self.quantised.append(name)
+                taken = f"the data of {name!r} is quantised to {dtype}, by that input's own scale and zero point"
+            yield Finding("quantised_input", "note", taken)
 
     def inputs(self, batch: Batch) -> dict[str, Array]:
         inputs, examples = {}, len(batch.label)
         for name, spec in self._data.items():
-            inputs[name] = convert(name, batch.arrays[name], spec.dtype, int(batch.rows[0]))
+            values = batch.arrays[name]
+            if name in self.quantised:
+                limits = np.iinfo(spec.dtype)
+                values = self.grids[name].steps(values).clip(limits.min, limits.max)
+            inputs[name] = convert(name, values, spec.dtype, int(batch.rows[0]))
             if not spec.fits(inputs[name].shape):
                 raise InputError(
                     f"a batch of {name!r} has shape {inputs[name].shape}, but the model takes {spec.shape}"

@@ -2,22 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from onnxce.dtypes import Array
 from onnxce.evaluation.data.batches import Batch
-from onnxce.graph.signature import TensorSpec
 from onnxce.loss import Shape
 
 Sizes = tuple[int, ...]
-
-
-def named_sizes(specs: Mapping[str, TensorSpec], inputs: Mapping[str, Array]) -> dict[str, int]:
-    """The size that these inputs give to each of the model's symbolic dimensions."""
-    return {
-        name: size
-        for input_name, spec in specs.items()
-        for name, size in zip(spec.shape or (), inputs[input_name].shape, strict=False)
-        if isinstance(name, str)
-    }
 
 
 class LogitsShape:

@@ -1,34 +1,42 @@
 """A user's model, read once, and what is known of it without running it."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
-from onnxce.errors import InputError, blaming, brief, warn
-from onnxce.evaluation.model.alone import gives_probabilities
+from onnxce.errors import InputError, blaming, brief
+from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.data.sequences import roles_of
 from onnxce.evaluation.model.cache import CACHE_SWITCH, let_cache_grow, presents_of
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
-from onnxce.exporters.attach import check_host
 from onnxce.files import Snapshot
+from onnxce.findings import report
 from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis, put_batch_first
 from onnxce.graph.branches import take_branch
-from onnxce.graph.builder import all_values, shape_of
-from onnxce.graph.classical import class_labels, is_classical, spaced_categories
+from onnxce.graph.builder import all_values, is_standard, shape_of
+from onnxce.graph.classical import class_labels, is_classical, own_label, spaced_categories
 from onnxce.graph.head import PER_BATCH_QUANTISERS
-from onnxce.graph.host import widest_tensor
+from onnxce.graph.host import readers_of, widest_tensor
 from onnxce.graph.model_files import ModelLike, opset_of, read_model, weight_files
 from onnxce.graph.own_loss import label_inputs, remove_own_loss
+from onnxce.graph.own_options import losses_of
 from onnxce.graph.precompiled import compiled_parts
-from onnxce.graph.scores import find_scores, say_what_was_taken
+from onnxce.graph.quantised import input_grids
+from onnxce.graph.scores import Scores, find_scores, what_was_taken
 from onnxce.graph.signature import TensorSpec, input_specs
+from onnxce.graph.tail import tail_of
 from onnxce.loss import Loss, Shape
+from onnxce.models.attach import check_host
+from onnxce.models.score_kind import needs_a_run, settled_by_a_run, what_the_run_showed
+from onnxce.runtime.providers import Provider
 from onnxce.targets.target import FIRST_OPSET
 
 # What messages call the two. Candidates go by their files' names.
@@ -36,11 +44,16 @@ MODEL, BASELINE = "the model", "the baseline"
 
 # Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
+_COMPARISONS = ("Equal", "Greater", "Sign")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
 def blaming_model(whose: str) -> AbstractContextManager[None]:
     return nullcontext() if whose == MODEL else blaming(whose)
+
+
+def logits_flag(whose: str) -> str:
+    return "--baseline-logits" if whose == BASELINE else "--logits"
 
 
 class ModelFile:
@@ -85,6 +98,7 @@ class Model:
 
     `inputs`, `declared_logits` and `editable` have the batch first. `batch_axes` says where the file has it otherwise.
     A copy that works with its cache has the names of the outputs that are `kept`, or says that it `has_past` tokens.
+    `index` is its number in findings, and `own_label` the output that holds its own answers, if it has one.
     """
 
     kept: frozenset[str] = frozenset()
@@ -92,20 +106,25 @@ class Model:
 
     def __init__(
         self,
-        source: ModelLike | ModelFile,
+        file: ModelFile,
         logits: str | None,
         loss: Loss,
-        shift: bool,
         batch_axis: int | None = None,
         whose: str = MODEL,
+        index: int = 0,
     ) -> None:
-        self.file = source if isinstance(source, ModelFile) else ModelFile(source)
+        self.file, self.whose, self.index = file, whose, index
         self.notes = ModelNotes.beside(self.file.path)
-        parsed, self._asked = self.file.parsed, (logits, loss, "--baseline-logits" if whose == BASELINE else "--logits")
+        parsed, self._asked = self.file.parsed, (logits, loss, logits_flag(whose))
         graph, scores = parsed.graph, find_scores(parsed, *self._asked)
-        say_what_was_taken(parsed, scores, loss, shift, whose)
-        self.logits_name, self.input_kind = scores.name, scores.input_kind
-        self.kind_is_certain = scores.activation is not None
+        report(*(finding._replace(model=index) for finding in what_was_taken(parsed, scores, whose)))
+        self.logits_name, self.input_kind, self.displaced = scores.name, scores.input_kind, scores.displaced
+        self.activation = scores.activation and scores.activation.op_type
+        self.factor: tuple[float, ...] | None = None
+        self.gives_margins = False
+        self.own_loss_shifts = any(own.shifts for own in losses_of(parsed, scores.given))
+        answers = None if loss.binary else own_label(parsed, scores.given)
+        self.own_label = None if answers is None else str(answers.name)
         declared = None if scores.given.shape is None else shape_of(scores.given)
         self.declared_inputs = input_specs(graph)
         labels = {value.name for value in label_inputs(parsed, scores.given)}
@@ -116,7 +135,7 @@ class Model:
             self.inputs[name] = self.inputs[name]._replace(shape=axis_first(shape, axis))
             self.logits_batch_axis = logits_batch_axis(declared, shape[axis], axis)
         self.declared_logits = declared and axis_first(declared, self.logits_batch_axis)
-        self.feeder = Feeder(self.inputs, self.notes)
+        self.feeder = Feeder(self.inputs, self.notes, input_grids(parsed))
         self.presents = presents_of(self.inputs, (str(value.name) for value in graph.outputs))
         self.fixed_batch_size = fixed_size(self.inputs, 0)
         # Whether an example's figures depend on the others in its batch.
@@ -124,30 +143,42 @@ class Model:
         self.has_float16 = any(value.dtype == ir.DataType.FLOAT16 for value in all_values(graph))
         is_quantised = any("Quantize" in node.op_type or "NBits" in node.op_type for node in graph.all_nodes())
         self.is_coarse = is_quantised or any(value.dtype in _HALVES for value in all_values(graph))
-        self.has_training_norm = any(node.attributes.get_int("training_mode") for node in graph.all_nodes())
+        self.has_training_norm = any(map(_is_training_norm, graph.all_nodes()))
+        tokens = [
+            value for value in graph.inputs if roles_of(data_inputs(self.inputs)).get(str(value.name)) == "tokens"
+        ]
+        self.finds_padding = any(node.op_type in _COMPARISONS for value in tokens for node in _past_casts(value))
         self.is_precompiled, self.why_apart = bool(compiled_parts(parsed)), _why_apart(parsed)
         self.class_labels, self.spellings = class_labels(parsed), spaced_categories(parsed)
         weights = map(ir.convenience.get_const_tensor, all_values(graph))
         self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
         self.is_classical = is_classical(parsed)
-        if (
-            self.is_classical
-            and scores.given.is_graph_output()
-            and self.input_kind == "logits"
-            and not self.kind_is_certain
-        ):
-            self._settle_kind(whose)
+        copy, in_copy = self._copy() if CACHE_SWITCH in self.inputs else (parsed, scores)
+        self.tail, self._needs_a_run = tail_of(copy, in_copy.given), needs_a_run(copy, in_copy, loss)
+        # The user or the graph stands for the kind of scores, whatever their sums turn out to be.
+        self.kind_is_stated = scores.is_certain or "input_kind" in loss.stated or not self._needs_a_run
 
-    def _settle_kind(self, whose: str) -> None:
-        """A converter gives probabilities where the estimator has them, and else its margins, under the same name."""
-        if gives_probabilities(*self.editable(), self.inputs):
-            self.input_kind = "probs"
-        elif self.class_labels is not None:
-            warn(
-                f"{whose}'s scores are not probabilities, so they are taken as logits; if they are margins, as an "
-                "SVM's are, its loss and calibration mean little, and its own label may differ from the top score; "
-                "export an estimator that has probabilities, as with probability=True or CalibratedClassifierCV"
-            )
+    @property
+    def needs_a_batch(self) -> bool:
+        """Whether it has a question left for `settle`."""
+        return self._needs_a_run or bool(self.feeder.grids)
+
+    def settle(self, first: Batch, provider: Provider, is_beside_float: bool, most: int) -> None:
+        """Answer from the data's first batch what the graph leaves open: what it takes, and what it gives.
+
+        It runs on the `most` examples that a batch will have.
+        """
+        findings = list(self.feeder.settle(first, are_real=is_beside_float))
+        if self._needs_a_run:
+            inputs = self.feeder.inputs(first.padded(self.fixed_batch_size or min(len(first.label), most)))
+            inputs |= {name: np.moveaxis(inputs[name], 0, axis) for name, axis in self.batch_axes.items()}
+            where = provider if self.is_precompiled else Provider()
+            scores = settled_by_a_run(*self._copy(), self._asked[1], [inputs], where)
+            self.input_kind, self.factor, self.gives_margins = scores.input_kind, scores.factor, scores.are_margins
+            if self.factor is not None:
+                self.declared_logits = (None, len(self.factor))
+            findings += what_the_run_showed(scores, self.whose)
+        report(*(finding._replace(model=self.index) for finding in findings))
 
     @cached_property
     def width(self) -> int | None:
@@ -156,18 +187,38 @@ class Model:
         copy.graph.outputs.append(logits)
         return widest_tensor(copy)
 
-    def editable(self) -> tuple[ir.Model, ir.Value]:
-        """A copy without outputs but those that are `kept`, and its logits."""
+    def _copy(self) -> tuple[ir.Model, Scores]:
         copy = self.file.parsed.clone()
         take_branch(copy, CACHE_SWITCH, self.has_past)
         let_cache_grow(copy)
-        kept = [value for value in copy.graph.outputs if value.name in self.kept]
-        logits = find_scores(copy, *self._asked).to_read(copy)
+        return copy, find_scores(copy, *self._asked)._replace(factor=self.factor)
+
+    @property
+    def other_outputs(self) -> frozenset[str]:
+        """Those that are read beside the scores."""
+        return self.kept.union(filter(None, [self.own_label]))
+
+    def editable(self) -> tuple[ir.Model, ir.Value]:
+        """A copy without outputs but its `other_outputs`, and its logits."""
+        copy, scores = self._copy()
+        kept = [value for value in copy.graph.outputs if value.name in self.other_outputs]
+        logits = scores.to_read(copy)
         remove_own_loss(copy, logits, and_other_outputs=True)
         copy.graph.outputs.extend(kept)
         if self.batch_axes:
             logits = put_batch_first(copy, self.batch_axes, logits, self.logits_batch_axis)
         return copy, logits
+
+
+def _past_casts(value: ir.Value) -> Iterator[ir.Node]:
+    for node in readers_of(value):
+        yield from _past_casts(node.outputs[0]) if is_standard(node, "Cast") else [node]
+
+
+def _is_training_norm(node: ir.Node) -> bool:
+    """Before opset 14, only its further outputs say so."""
+    has_statistics = is_standard(node, "BatchNormalization") and any(each.name for each in node.outputs[1:])
+    return has_statistics or bool(node.attributes.get_int("training_mode"))
 
 
 def _why_apart(model: ir.Model) -> str | None:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +10,16 @@ from onnxce.dtypes import Array
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.measurements import confidence, log_prob, prediction
 from onnxce.exporters.losses.positions import Measurement
+from onnxce.findings import Finding
+
+
+class DeviceCheck(NamedTuple):
+    """How far a device was from the CPU on so many `positions`: their mean KL, and the logits' worst relative error."""
+
+    positions: int
+    kl: float
+    error: float
+    seconds: float
 
 
 @dataclass
@@ -18,7 +28,8 @@ class Scored:
 
     `soft_label` has its classes last. `baseline` is the same batch as the baseline scored it, and `beside` as
     every other model did. `seconds` were spent in the model's sessions.
-    A batch that also ran on the CPU has `device_kl`, and a `finding` if that calls for a warning.
+    `logits` are the model's scores, of its `input_kind`, where they were asked for.
+    `checks` are its comparisons with the CPU.
     """
 
     batch: Batch
@@ -29,8 +40,10 @@ class Scored:
     baseline: "Scored | None" = None
     seconds: float = 0.0
     beside: "dict[str, Scored]" = field(default_factory=dict)
-    device_kl: float | None = None
-    finding: str | None = None
+    logits: Array | None = None
+    input_kind: str = "logits"
+    checks: list[DeviceCheck] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
 
     @cached_property
     def count(self) -> int:

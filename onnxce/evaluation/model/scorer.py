@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -10,26 +10,27 @@ from typing import Any, NoReturn
 import numpy as np
 
 from onnxce.dtypes import Array, first_position
-from onnxce.errors import InputError, ProviderError
+from onnxce.errors import DeviceError, InputError, ProviderError
 from onnxce.evaluation.data.batches import Batch, Past
 from onnxce.evaluation.model.checks import checked_label, refuse_other_shape
 from onnxce.evaluation.model.compiling import Compiled, trial_run
-from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes, named_sizes
-from onnxce.evaluation.model.measurements import log_prob, mass, peak
+from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes
+from onnxce.evaluation.model.measurements import peak
 from onnxce.evaluation.model.model_file import MODEL, Model
 from onnxce.evaluation.model.non_finite import broken_positions, cause_in_model, refuse_nan_in_data
-from onnxce.evaluation.model.on_device import Witness
+from onnxce.evaluation.model.own_answers import OWN_LABEL, take_own_answers
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.scoring_graph import GRID, Scoring
+from onnxce.evaluation.model.scoring_graph import GRID, LOGITS, Scoring
 from onnxce.evaluation.model.upsampling import SIZES, upsampled_shape
 from onnxce.exporters.losses.positions import Measurement
+from onnxce.graph.signature import named_sizes
 from onnxce.runtime.providers import Provider
 
 
 class Scorer:
     """The graph is compiled at the first batch, whose shapes settle what the model leaves open.
 
-    `whose` is what messages call the model.
+    `whose` is what messages call the model. Off the CPU, `explain` is told of figures that are not finite.
     """
 
     def __init__(
@@ -40,16 +41,15 @@ class Scorer:
         provider: Provider,
         batch_size: int,
         whose: str = MODEL,
+        explain: Callable[[Batch, Array, Array], None] | None = None,
     ) -> None:
-        scoring = replace(scoring, loss=replace(scoring.loss, input_kind=model.input_kind))
-        self._model, self._scoring, self._provider, self._whose = model, scoring, provider, whose
-        self._batch_size, self.gives_logits = batch_size, model.input_kind == "logits"
-        self._witness = None if provider.is_cpu else Witness(self._on_cpu, whose, provider.short_name, scoring.device)
-        # The graph that is checked is the very one that gives the figures, so it computes `log_prob` for every batch.
-        for_trial = [log_prob] if scoring.check and not provider.is_cpu else []
-        self._for_trial_alone = [each.__name__ for each in for_trial if each not in measurements]
-        measurements = tuple(dict.fromkeys([*measurements, peak, *for_trial]))
-        self._measurements = measurements
+        loss = replace(scoring.loss, input_kind=model.input_kind)
+        self._scoring = scoring = replace(
+            scoring, loss=loss, gives_logits=scoring.gives_logits or bool(model.own_label)
+        )
+        self._model, self._provider, self._whose, self._explain = model, provider, whose, explain
+        self._batch_size, self._least_size = batch_size, 1
+        self._measurements = tuple(dict.fromkeys([*measurements, peak]))
         self._feeder = model.feeder
         self._padded_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
         # Resize would stretch whatever it gets, and hide a wrong shape.
@@ -62,23 +62,25 @@ class Scorer:
         self._conditions: dict[str, Any] | None = None
         self._loading = threading.Lock()
 
-    def score(self, batch: Batch, baseline: Array | None = None, is_trial: bool = False) -> Scored:
-        """`baseline` is a baseline's `log p`, for the graph to compare with. A trial runs on the CPU too."""
-        if is_trial and self._scoring.check and self._witness is not None:
-            return self._witness.trial(batch, partial(self._score, batch, baseline), self.gives_logits)
-        return self._score(batch, baseline, self._for_trial_alone)
-
     def past_after(self, batch: Batch) -> Past:
         """The cache after one row of tokens, of a model that keeps it."""
-        outputs = self._run(batch, self._feeder.inputs(batch), None, self._for_trial_alone, self._model.kept)[2]
+        outputs = self._run(batch, self._feeder.inputs(batch), None, [LOGITS], self._model.kept)[2]
         return Past({name: outputs[output] for name, output in self._model.presents.items()}, batch.label.shape[1])
 
-    def _score(self, batch: Batch, baseline: Array | None, unwanted: Collection[str] = ()) -> Scored:
-        loss, examples = self._scoring.loss, len(batch.label)
-        padded = batch.padded(self._padded_size or examples)
+    def filled(self, batch: Batch) -> Batch:
+        """As the model gets it."""
+        return batch.padded(self._padded_size or max(len(batch.label), self._least_size))
+
+    def score(self, batch: Batch, baseline: Array | None = None, keeps_logits: bool = False) -> Scored:
+        """`baseline` is a baseline's `log p`, for the graph to compare with."""
+        loss, examples, own_label = self._scoring.loss, len(batch.label), self._model.own_label
+        padded = self.filled(batch)
         inputs = self._feeder.inputs(padded)
+        unwanted, kept = [] if keeps_logits or own_label else [LOGITS], [own_label] if own_label else []
         try:
-            shape, label, figures, seconds = self._run(padded, inputs, baseline, unwanted)
+            shape, label, figures, seconds = self._run(padded, inputs, baseline, unwanted, kept)
+        except DeviceError:
+            raise
         except (InputError, ProviderError) as error:  # A stale declaration may be the cause.
             if batch.past is not None:  # The model has run already, so it is not.
                 raise
@@ -86,26 +88,30 @@ class Scorer:
                 self._scoring, self._compiled = replace(self._scoring, trusts_shapes=False), None
                 self._logits_shape.forget()
             if len(padded.label) == 1 and self._padded_size is None:  # A squeeze would drop the batch's axis.
-                padded = batch.padded(min(self._batch_size, 2))
+                self._least_size = min(self._batch_size, 2)
+                padded = self.filled(batch)
                 inputs = self._feeder.inputs(padded)
             try:
-                shape, label, figures, seconds = self._run(padded, inputs, baseline, unwanted)
+                shape, label, figures, seconds = self._run(padded, inputs, baseline, unwanted, kept)
             except ProviderError:
                 raise error from None
-        axis = loss.class_axis(shape)
+        axis, logits, answers = loss.class_axis(shape), figures.pop(LOGITS, None), figures.pop(OWN_LABEL, None)
         figures, label = {name: values[:examples] for name, values in figures.items()}, label[:examples]
         classes = label if not loss.soft_label else label > 0.5 if loss.binary else label.argmax(axis)
         counts = np.full(classes.shape, True) if loss.soft_label else classes != loss.ignore_index
         refuse_nan_in_data(batch, counts)
         broken = counts & broken_positions(figures, loss.input_kind, self._scoring.device)
-        if self._witness is not None:
-            self._witness.refuse_what_is_not_finite(batch, broken, counts & np.isinf(figures["loss"]))
+        if self._explain is not None:
+            self._explain(batch, broken, counts & np.isinf(figures["loss"]))
         elif broken.any():
             self._refuse(batch, first_position(broken), inputs, axis)
         soft_label = np.moveaxis(label, axis, -1) if loss.soft_label and not loss.binary else None
-        return Scored(
-            batch, counts, figures | {"label": classes}, self._scoring.classes(shape), soft_label, seconds=seconds
-        )
+        figures["label"] = classes
+        scored = Scored(batch, counts, figures, self._scoring.classes(shape), soft_label, seconds=seconds)
+        scored.logits, scored.input_kind = logits, loss.input_kind
+        if answers is not None and logits is not None:
+            take_own_answers(scored, answers[:examples], logits[:examples], self._model)
+        return scored
 
     def _run(
         self,
@@ -132,15 +138,8 @@ class Scorer:
             refuse_other_shape(loss, batch, shape, actual)
         self._conditions, self._classes = compiled.conditions(), compiled.graph.classes
         figures = compiled.graph.figures(results, loss.position_shape(shape))
-        return shape, label, figures | {name: results[name] for name in kept}, seconds
-
-    def _on_cpu(self, batch: Batch) -> Scored:
-        """With the head apart, as on a device: fusing would round a float16 model's hidden states."""
-        if self._model.is_precompiled:
-            raise ProviderError("it is precompiled; give its original as --baseline, with --baseline-provider cpu")
-        cpu = Provider(threads=self._provider.threads, spin=self._provider.spin)
-        scoring = replace(self._scoring.on(cpu), fuse=False)
-        return Scorer(self._model, scoring, (mass, log_prob), cpu, self._batch_size, self._whose).score(batch)
+        figures |= {OWN_LABEL if name == self._model.own_label else name: results[name] for name in kept}
+        return shape, label, figures, seconds
 
     def _refuse(self, batch: Batch, place: tuple[int, ...], inputs: dict[str, Array], axis: int) -> NoReturn:
         """The model alone is run again, to see what is wrong with its scores."""

@@ -26,12 +26,15 @@ from onnxce.targets import Target
 
 # One class of the logits. Positions are flattened, so without it labels of another shape could pass unnoticed.
 GRID = "grid"
-SCORES = "scores"
+SCORES, LOGITS = "scores", "model_scores"
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """How positions are scored. The loss is lowered for `target`, and `device` is the profile of where it runs."""
+    """How positions are scored. The loss is lowered for `target`, and `device` is the profile of where it runs.
+
+    With `gives_logits`, the graph has the model's scores as an output too.
+    """
 
     loss: Loss
     target: Target
@@ -40,6 +43,7 @@ class Scoring:
     check: bool
     upsample: bool = False
     trusts_shapes: bool = True
+    gives_logits: bool = False
 
     def on(self, provider: Provider) -> "Scoring":
         """The same on another provider, with that one's own target."""
@@ -83,6 +87,8 @@ class ScoringGraph:
         config = Configuration.of(scoring.loss, shape, dtype_of(logits), None, target, "primitive", opset_of(model))
         declare(logits, config.dtype, shape)
         head, self.head = choose_head(config, logits, scoring.fuse)
+        if head is not None and scoring.gives_logits:
+            head, self.head = None, "plain: its scores are checked or read whole"
         self.config, self._is_matrix = config, binary or head is not None or is_matrix(config, has_extras=True)
         self.classes, self._device = scoring.classes(actual), scoring.device
 
@@ -97,6 +103,8 @@ class ScoringGraph:
         if (binary or len(actual) > 2) and not static:
             grid = op.Identity(scores) if binary else op.Slice(scores, [0], [1], [axis], name="one_class")
             outputs[GRID] = op.output(grid, op.unique(GRID))
+        if scoring.gives_logits:
+            outputs[LOGITS] = op.output(op.Identity(scores), op.unique(LOGITS))
         by_name = {measure.__name__: measure for measure in measurements}
         extras = Extras(by_name, [op.cast(value, config.working_dtype) for value in baseline])
         values, self._units = lower(op, config, scores, label, head=head, extras=extras)
@@ -119,14 +127,16 @@ class ScoringGraph:
         return dict(zip(self._inputs, arrays, strict=True))
 
     def figures(self, results: Mapping[str, Array], positions: tuple[int, ...]) -> dict[str, Array]:
-        """Each output in the shape of the positions. `log_prob` gets the classes as a last axis."""
+        """Each output in the shape of the positions. `log_prob` gets a last axis, and `LOGITS` stay as they are."""
         figures = {}
         for name in (name for name, output in self.outputs.items() if name != GRID and output in results):
             values = results[self.outputs[name]]
             if name in self._units:
                 values, unit = read_back(self._device, values), self._units[name]
                 values = values if unit == 1 else values * unit
-            if name == log_prob.__name__:
+            if name == LOGITS:
+                figures[name] = values
+            elif name == log_prob.__name__:
                 values = np.moveaxis(values, 1 if self._is_matrix else self.config.axis, -1)
                 figures[name] = values.reshape(*positions, self.classes)
             else:

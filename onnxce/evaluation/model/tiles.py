@@ -13,7 +13,6 @@ import onnx_ir as ir
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.alone import ModelAlone
 from onnxce.evaluation.model.checks import checked_label
 from onnxce.evaluation.model.compiling import conditions_of
 from onnxce.evaluation.model.measurements import kl, log_prob, peak
@@ -27,6 +26,7 @@ from onnxce.graph.builder import Builder, declare, dtype_of, fixed
 from onnxce.graph.head import Head, NoHeadError, find_head
 from onnxce.graph.host import drop_unused_inputs
 from onnxce.graph.model_files import opset_of, serialize_in_place
+from onnxce.models.alone import ModelAlone
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider
 
@@ -119,10 +119,10 @@ class Halves:
 
 
 def suits_tiles(model: Model, scoring: Scoring, provider: Provider) -> bool:
-    """On a device, the trial against the CPU takes whole log-probabilities anyway."""
+    """On a device, the check against the CPU takes the logits whole anyway."""
     loss = scoring.loss
     is_plain = loss.axis in (-1, 2) and not (loss.soft_label or loss.binary or scoring.upsample or scoring.is_static)
-    return is_plain and provider.is_cpu and model.input_kind == "logits" and not model.why_apart
+    return is_plain and provider.is_cpu and model.input_kind == "logits" and not (model.why_apart or model.own_label)
 
 
 def score_in_tiles(batch: Batch, models: Mapping[str, Halves]) -> dict[str, Scored]:

@@ -11,21 +11,29 @@ from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.measurements import peak
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
-
-Finding = tuple[str, str]  # Its kind, and the warning.
+from onnxce.findings import Finding
 
 # How far another kernel may move a loss, as a part of 1 + loss: in float32, and in 16 or 8 bits.
 EXACT, COARSE = 1e-3, 5e-2
 
 
 class Trying(NamedTuple):
-    """`models` go by what messages call them. `score` gives the first's. A static target has one `static_size`."""
+    """`models` go by what messages call them. `score` gives the first's. A static target has one `static_size`.
+
+    `on_cpu` scores one of them there, at any shape.
+    """
 
     score: Callable[[Batch], Scored]
     models: Mapping[str, Model]
     is_on_cpu: bool
     static_size: int | None
     ignore_index: int | None
+    on_cpu: Mapping[str, Callable[[Batch], Scored]] = {}
+
+    @property
+    def primary(self) -> Model:
+        """The one that the data is meant for: the baseline, if there is one."""
+        return min(self.models.values(), key=lambda model: model.index)
 
     @property
     def takes_any_length(self) -> bool:
@@ -62,3 +70,9 @@ def gap(first: Scored, example: int, second: Scored, tolerance: float, other: in
         excess = np.abs(after - before) - tolerance * (np.abs(scale) + np.minimum(np.abs(before), np.abs(after)))
     worst = int(np.argmax(np.nan_to_num(excess, nan=0)))
     return (before[worst], after[worst]) if excess[worst] > 0 else None
+
+
+def has_moved(first: Scored, example: int, second: Scored, tolerance: float) -> bool:
+    """Whether `second`'s one example scores otherwise. The top score shows it also where the loss is near 0."""
+    before, after = (each.figures[peak.__name__][n][each.counts[n]] for each, n in ((first, example), (second, 0)))
+    return gap(first, example, second, tolerance) is not None or not np.allclose(before, after, tolerance, tolerance)

@@ -10,20 +10,20 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnxce.errors import InputError, warn, whole_number
+from onnxce.errors import InputError, whole_number
 from onnxce.evaluation.metrics.loss import MeanLoss
-from onnxce.evaluation.running.fingerprint import differences, fingerprint
+from onnxce.evaluation.running.earlier import faults, is_earlier, migrated
+from onnxce.evaluation.running.fingerprint import differences, fingerprint, flags_to_resume
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Task
 from onnxce.files import reading, write_atomically, writing
+from onnxce.findings import report, stop, warn
 
 FORMAT = "onnxce checkpoint"
 FORMAT_VERSION = 1
 MAX_BYTES = 2**30
 
 _CHECKSUM = "rows_crc32"
-# Class weights whose heaviest lies in this range are safe in float16 as they are.
-_PLAIN_WEIGHTS = (2**-6, 2**8)
 
 
 class Companions(NamedTuple):
@@ -66,19 +66,22 @@ class Checkpoint:
             self._require_ours(stored)
             sizes = (whole_number(key, stored["fingerprint"][key], 1) for key in ("batch_size", "shard size"))
             state.batch_size, state.shard_size = sizes
-            lacking, state.row_checksum = state.restore(stored["state"]), stored.get(_CHECKSUM)
+            content = migrated(stored["state"], self._setup) if is_earlier(stored) else stored["state"]
+            lacking, state.row_checksum = state.restore(content), stored.get(_CHECKSUM)
         if MeanLoss.name in lacking:
             raise InputError(f"the checkpoint {self.path} is damaged: it lacks the totals of the loss")
         count = self._task.recount(islice(self._task.shards(state.shard_size, 0), state.shards))
         if count not in (None, state.totals.count):
-            raise InputError(
-                f"the checkpoint {self.path} took other tokens for padding: it counts {int(state.totals.count):,} "
-                f"labels where there are {count:,}; delete it and run again"
-            )
+            counted = f"it counts {int(state.totals.count):,} labels where there are {count:,}"
+            stop("checkpoint", self.was_wrong(f"it took other tokens for padding, so {counted}"))
+        for finding in state.findings if not self._setup.checks_everything else ():
+            if finding.severity == "wrong":
+                report(finding._replace(message=self.was_wrong(finding.message)))
         if lacking:
             warn(
+                "left_out",
                 f"left out, since the checkpoint {self.path} has no totals for them: {', '.join(lacking)}; "
-                "a run from the start gives them"
+                "a run from the start gives them",
             )
 
     def _require_ours(self, stored: Any) -> None:
@@ -88,26 +91,25 @@ class Checkpoint:
             raise InputError(
                 f"{self.path} has format version {stored['format_version']}, and this onnxce reads {FORMAT_VERSION}"
             )
-        asked = self._setup.options.batch_size
-        ours = self._fingerprint | ({"batch_size": asked} if asked else {})
-        if changed := differences(ours, stored["fingerprint"]):
-            raise InputError(
-                f"the checkpoint {self.path} is from another job, with another {', '.join(changed)}; "
-                "delete it or choose another file"
-            )
         if _digest(stored["state"]) != stored["sha256"]:
             raise InputError(f"the checkpoint {self.path} is damaged: its totals do not match their checksum")
-        if _CHECKSUM not in stored and self._had_unscaled_weights():
-            raise InputError(
-                f"the checkpoint {self.path} is from an onnxce that got class weights this far from 1 wrong "
-                "in float16; delete it and run again"
-            )
+        size = self._setup.required_batch_size
+        changed = differences(self._fingerprint | ({"batch_size": size} if size else {}), stored["fingerprint"])
+        flags = flags_to_resume(changed, stored["fingerprint"])
+        other_job = f"the checkpoint {self.path} is from another job, with another {', '.join(changed)}"
+        if flags is None:
+            stop("checkpoint", f"{other_job}; delete it or choose another file")
+        for fault in faults(self._setup, _CHECKSUM not in stored) if is_earlier(stored) else ():
+            stop("checkpoint", self.was_wrong(fault))
+        if flags:
+            stop("checkpoint", f"{other_job}; it resumes with {' '.join(flags)}, or else choose another file")
+        if changed and is_earlier(stored):
+            stop("checkpoint", self.was_wrong(f"it read the data with another {', '.join(changed)}"))
+        if changed:
+            stop("checkpoint", f"{other_job}; give the flags that it began with, or choose another file")
 
-    def _had_unscaled_weights(self) -> bool:
-        weights = self._setup.scoring.loss.weight
-        if not isinstance(weights, tuple) or self._setup.options.providers[0].target.precision != "float16":
-            return False
-        return not _PLAIN_WEIGHTS[0] <= max(map(abs, weights)) <= _PLAIN_WEIGHTS[1]
+    def was_wrong(self, why: object) -> str:
+        return f"the figures in the checkpoint {self.path} were wrong, so delete it and run again: {why}"
 
     @property
     def is_due(self) -> bool:

@@ -2,13 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Executor, Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from onnxce.errors import InputError, OnnxceError, import_extra
-from onnxce.evaluation.running.job import Job, ShardResult
+from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult
 from onnxce.evaluation.running.worker import SHARDS_AHEAD, Worker, blaming_this_process
 from onnxce.evaluation.tasks.task import Shard
 
@@ -17,8 +17,9 @@ _CONNECT_SECONDS, _NO_WORKER_SECONDS = 5, 30
 _IDLE_SECONDS = 300
 
 
-def on_cluster(address: str, job: Job, shards: Iterable[Shard]) -> Generator[ShardResult, None, None]:
-    """The results in the order of the shards. Closing the generator frees the workers' sessions."""
+@contextmanager
+def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
+    """The workers' sessions are freed with the context."""
     distributed = import_extra("distributed", "dask")
     try:
         client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -31,8 +32,7 @@ def on_cluster(address: str, job: Job, shards: Iterable[Shard]) -> Generator[Sha
         except TimeoutError:
             raise InputError(f"the Dask cluster at {address!r} has had no workers for {_NO_WORKER_SECONDS} s") from None
 
-    with client:
-        require_workers()
+    def results(shards: Iterable[Shard]) -> Iterator[ShardResult]:
         ahead = SHARDS_AHEAD * sum(client.nthreads().values())
         try:
             # Tasks, not actors: the scheduler runs a lost worker's tasks again.
@@ -43,6 +43,11 @@ def on_cluster(address: str, job: Job, shards: Iterable[Shard]) -> Generator[Sha
             raise OnnxceError(f"a worker or the scheduler went away, perhaps for lack of memory: {error}") from None
         except Exception as error:  # Such as a worker without onnxce, or one that a shard keeps killing.
             raise OnnxceError(f"a worker could not run its shard: {type(error).__name__}: {error}") from None
+
+    with client:
+        require_workers()
+        try:
+            yield results
         finally:
             with suppress(Exception):  # A worker that cannot be told frees its session when idle.
                 client.run(_end_job, job.key, on_error="ignore", callback_timeout=_CONNECT_SECONDS)

@@ -2,17 +2,29 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from onnxce.configuration import LOSS_KEYS
+from onnxce.errors import flag_of
 from onnxce.evaluation.data.batches import Source
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.tasks.task import Task
+from onnxce.loss import WEIGHTS, Loss
 from onnxce.runtime.providers import Provider
 from onnxce.targets import is_built_in
 
+SCORING = "way of scoring"
 _BUILT_IN = "target is built in"
+# Entries that no flag sets: they follow from how the files are read and the models scored.
+_OF_THE_RELEASE = (SCORING, "first token", "kind of file", "tokens", "first_position", "padded_length")
+_WITH_A_VALUE = (
+    *("axis", "batch_axis", "batch_size", "context", "convention", "ignore_index", "input_kind", "label"),
+    *("label_offset", "label_smoothing", "pad_id", "prompt", "stride", "temperature", "top_k"),
+)
+_SWITCHES = ("binary", "bos_each_window", "shift", "soft_label")
 
 
 def fingerprint(task: Task) -> dict[str, Any]:
@@ -35,6 +47,7 @@ def fingerprint(task: Task) -> dict[str, Any]:
         "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
         _BUILT_IN: is_built_in(target),
         "logits": setup.logits,
+        SCORING: [_scoring_of(model) for model in setup.models],
         "fuse": options.fuse,
         "top_k": options.top_k,
         "save_rows": options.save_rows is not None,
@@ -43,6 +56,12 @@ def fingerprint(task: Task) -> dict[str, Any]:
         **task.settings,
     }
     return dict(json.loads(json.dumps(entries)))
+
+
+def _scoring_of(model: Model) -> dict[str, Any]:
+    """What onnxce took, where no flag said."""
+    taken = ("logits_name", "input_kind", "factor", "gives_margins", "own_label", "batch_axes")
+    return {key: getattr(model, key) for key in taken} | {"quantised": model.feeder.quantised}
 
 
 def _names_in(folder: Source) -> list[str] | str:
@@ -63,8 +82,30 @@ def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]
     settled: tuple[str, ...] = (_BUILT_IN, "target") if by_name else (_BUILT_IN,)
     if ours["tokenizer"] == _digest([]):  # Earlier releases had it wherever they took a pad token from it.
         settled += ("tokenizer",)
+    if SCORING not in stored:
+        settled += (SCORING,)
+    if stored.get("soft_label"):  # It never had an effect there.
+        settled += ("ignore_index",)
     keys = dict.fromkeys([*ours, *LOSS_KEYS, "classes", "tokens"])
     return [key for key in keys if key not in settled and stored.get(key) != ours.get(key)]
+
+
+def flags_to_resume(changed: Sequence[str], stored: Mapping[str, Any]) -> list[str] | None:
+    """Those that give the stored job back, or None if its files differ. If there are none, this release differs."""
+    flags = []
+    for key in changed:
+        value = stored.get(key, getattr(Loss, key, None))
+        if key == "bos":
+            flags.append("--no-bos" if value is None else f"--bos-id {value}")
+        elif key in _SWITCHES:
+            flags.append(flag_of(key if value else f"no_{key}"))
+        elif key in WEIGHTS and value is None:
+            flags.append(f"{flag_of(key)} none")
+        elif key in _WITH_A_VALUE and value is not None:
+            flags.append(f"{flag_of(key)} {shlex.quote(str(value))}")
+        elif key not in _OF_THE_RELEASE and key != "pad_id":
+            return None
+    return [flag for flag in flags if flag != "--no-bos-each-window" or "--no-bos" not in flags]
 
 
 def _digest(files: Iterable[str]) -> str:

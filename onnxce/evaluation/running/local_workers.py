@@ -10,7 +10,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from multiprocessing import resource_tracker
@@ -20,7 +20,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from onnxce.errors import OnnxceError
-from onnxce.evaluation.running.job import Job, ShardResult
+from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult
 from onnxce.evaluation.running.worker import SHARDS_AHEAD, Worker, blaming_this_process
 from onnxce.evaluation.tasks.task import Shard
 
@@ -44,8 +44,9 @@ class _Child:
             ) from None
 
 
-def on_local_workers(count: int, job: Job, shards: Iterable[Shard]) -> Generator[ShardResult, None, None]:
-    """The results in the order of the shards. Closing the generator ends the processes."""
+@contextmanager
+def local_workers(count: int, job: Job) -> Iterator[ScoreShards]:
+    """The processes end with the context."""
     children: list[_Child] = []
     try:
         for number in range(count):
@@ -54,7 +55,7 @@ def on_local_workers(count: int, job: Job, shards: Iterable[Shard]) -> Generator
         for child in children:
             with child.alive() as pipe:
                 pipe.send(job)
-        yield from _exchange(children, enumerate(shards))
+        yield lambda shards: _exchange(children, enumerate(shards))
     finally:
         for child in children:
             child.process.kill()

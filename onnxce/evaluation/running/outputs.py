@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from onnxce.errors import InputError, warn
+from onnxce.errors import InputError
 from onnxce.evaluation.data.parquet import PARQUET_SUFFIXES
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result, UnsavedError
@@ -15,6 +15,7 @@ from onnxce.evaluation.running.saved_predictions import SavedPredictions
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Task
 from onnxce.files import check_outputs
+from onnxce.findings import warn
 
 _Saved = SavedLosses | SavedPredictions
 
@@ -35,14 +36,14 @@ class Outputs:
 
     def __init__(self, task: Task, state: State, resources: ExitStack) -> None:
         options, self._state = task.setup.options, state
-        self._checkpoint: Checkpoint | None = None
+        self.checkpoint: Checkpoint | None = None
         self._saved: list[_Saved] = []
         self._failures: list[str] = []
         self._warned = 0
         path = None if options.checkpoint is None else Path(options.checkpoint)
         if path is not None:
-            self._checkpoint = Checkpoint(path, task, resources)
-            self._checkpoint.load_into(state)
+            self.checkpoint = Checkpoint(path, task, resources)
+            self.checkpoint.load_into(state)
         if options.save_rows is not None:
             self._add(SavedLosses(Path(options.save_rows), path, state), resources)
         if options.save_predictions is not None:
@@ -54,29 +55,28 @@ class Outputs:
 
     def record(self, shard: ShardResult) -> None:
         for failure in self._failures[self._warned :]:
-            warn(f"{failure}; the run goes on without that file")
+            warn("unsaved", f"{failure}; the run goes on without that file")
         self._warned = len(self._failures)
         for saved in list(self._saved):
             with self._given_up_on_failure(saved):
                 saved.append(shard)
-        if self._checkpoint is not None and self._checkpoint.is_due:
-            self._save_checkpoint()
+        if self.checkpoint is not None and self.checkpoint.is_due:
+            self.save_checkpoint()
 
     def finish(self, result: Result) -> None:
-        self._save_checkpoint()
         for saved in list(self._saved):
             with self._given_up_on_failure(saved):
                 saved.finish(result)
         if self._failures:
             raise UnsavedError("; ".join(self._failures), result)
 
-    def _save_checkpoint(self) -> None:
-        for saved in list(self._saved) if self._checkpoint is not None else ():
+    def save_checkpoint(self) -> None:
+        for saved in list(self._saved) if self.checkpoint is not None else ():
             with self._given_up_on_failure(saved):
                 saved.spool.sync()
-        if self._checkpoint is not None and self._state.totals.count:
+        if self.checkpoint is not None and self._state.totals.count:
             with self._given_up_on_failure(None):
-                self._checkpoint.save(self._state)
+                self.checkpoint.save(self._state)
 
     @contextmanager
     def _given_up_on_failure(self, saved: _Saved | None) -> Iterator[None]:
@@ -85,4 +85,4 @@ class Outputs:
             yield
         except InputError as error:
             self._failures.append(str(error))
-            self._saved, self._checkpoint = [each for each in self._saved if each is not saved], None
+            self._saved, self.checkpoint = [each for each in self._saved if each is not saved], None

@@ -3,20 +3,23 @@
 import gc
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 
-from onnxce.errors import InputError, collecting_warnings
-from onnxce.evaluation.data.batches import say
+from onnxce.errors import DeviceError, InputError, OnnxceError
 from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.result import Result, StrictError
-from onnxce.evaluation.running.cluster import on_cluster
+from onnxce.evaluation.running.checkpoint import Checkpoint
+from onnxce.evaluation.running.cluster import cluster
 from onnxce.evaluation.running.conclusion import conclude
-from onnxce.evaluation.running.job import Account, Job, ShardResult
-from onnxce.evaluation.running.local_workers import on_local_workers
+from onnxce.evaluation.running.earlier import EARLIER, MENDED
+from onnxce.evaluation.running.job import Account, Job, ScoreShards, ShardResult
+from onnxce.evaluation.running.local_workers import local_workers
 from onnxce.evaluation.running.outputs import Outputs, check_output_files
+from onnxce.evaluation.running.sampling import Sampling
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.running.worker import Worker
 from onnxce.evaluation.tasks.task import Task
+from onnxce.findings import WAIVED, Findings, collected, error_for, exit_status, record, report, stop
 from onnxce.runtime.providers import find_backend
 
 
@@ -33,34 +36,83 @@ def run(task: Task) -> Result:
         for provider in task.setup.providers:
             find_backend(provider)
 
+    task.setup.settle(task.first_batch, task.batch_size)
+    if options.save_rows is not None and task.setup.model.gives_margins:
+        stop("no_effect", "--save-rows writes each row's loss, but a model that gives margins has none")
+
     with ExitStack() as resources:
-        warned = resources.enter_context(collecting_warnings(task.setup.warnings))
         accounts = [Account(Metrics(task.metrics(whose))) for whose in task.setup.reported]
         state = State(accounts, task.batch_size, task.shard_size(task.batch_size))
         outputs = Outputs(task, state, resources)
         for snapshot in inputs:
             snapshot.require_unchanged()
         started, resumed = time.perf_counter(), int(state.totals.count)
-        progress = options.progress or (lambda done, total: None)
-        said: set[str] = set()
-        with ExitStack() as workers:
-            results = _results(task, state, workers)
-            progress(int(state.totals.examples), task.length)
-            for shard in results:
-                for snapshot in models:
-                    snapshot.require_unchanged()
-                data[shard.file].require_unchanged(_files_read(task, state, shard))
-                state.add(shard)
-                _say_once(state, said)  # At once, since the rest may take hours.
-                outputs.record(shard)
-                progress(int(state.totals.examples), task.length)
+        with _workers(task, state) as score:
+            sampling = Sampling(task, state)
+            if outputs.checkpoint is not None:
+                _check_what_is_finished(task, state, score, sampling, outputs.checkpoint)
+            _score_the_rest(task, state, score, sampling, outputs)
             seconds = time.perf_counter() - started
-        _say_once(state, said)
-        result = conclude(task, state, seconds, resumed, warned)
+        result = conclude(task, state, seconds, resumed)
         outputs.finish(result)
-    if options.strict and warned:
-        raise StrictError(result)
+    findings = collected()
+    if exit_status(findings, options.strict):
+        wrong = next((finding for finding in findings if finding.severity == "wrong"), None)
+        error = StrictError(result) if wrong is None else error_for(wrong)
+        error.result = result
+        raise error
     return result
+
+
+def _check_what_is_finished(
+    task: Task, state: State, score: ScoreShards, sampling: Sampling, checkpoint: Checkpoint
+) -> None:
+    """Make the checks that a checkpoint waived, or that its release lacked. It is left as it is if they fail."""
+    is_earlier, wants_checks = state.findings.has(EARLIER), task.setup.options.check
+    if not (is_earlier or (wants_checks and state.findings.has(WAIVED))):
+        return
+    state.findings = Findings(each for each in state.findings if each.code not in (EARLIER, WAIVED))
+    state.coverage.clear()
+    # Any row may show that a model's own label is not its top score. Models that have one are quick.
+    are_all_needed = is_earlier and any(model.own_label for model in task.setup.models)
+    try:
+        for shard in score(sampling.finished(are_all_needed)):
+            report(*(each._replace(severity="wrong") for each in shard.findings if is_earlier and each.code in MENDED))
+            state.add_checks(shard)
+    except OnnxceError as error:
+        if error.findings:
+            error.args = (checkpoint.was_wrong(error),)
+        raise
+
+
+def _score_the_rest(task: Task, state: State, score: ScoreShards, sampling: Sampling, outputs: Outputs) -> None:
+    setup, progress = task.setup, task.setup.options.progress or (lambda done, total: None)
+    if not setup.options.check:
+        state.findings.add(WAIVED, "unverified", "--no-check waived the checks")
+    try:
+        progress(int(state.totals.examples), task.length)
+        for shard in score(sampling.marked(task.shards(state.shard_size, state.shards))):
+            for model in setup.models:
+                model.file.snapshot.require_unchanged()
+            task.sources[shard.file].snapshot.require_unchanged(_files_read(task, state, shard))
+            state.add(shard)
+            _report_so_far(state)  # At once, since the rest may take hours.
+            outputs.record(shard)
+            progress(int(state.totals.examples), task.length)
+        for shard in score(list(sampling.extremes())):
+            state.add_checks(shard)
+    except DeviceError as error:  # It may have spoilt the shards before, too.
+        state.findings.merge(error.findings)
+        outputs.save_checkpoint()
+        raise
+    _report_so_far(state)
+    outputs.save_checkpoint()
+
+
+def _report_so_far(state: State) -> None:
+    """One that is wrong is here only if the run is to go on to its result."""
+    for finding in state.findings:
+        (record if finding.severity == "wrong" else report)(finding)
 
 
 def _files_read(task: Task, state: State, shard: ShardResult) -> slice:
@@ -71,14 +123,7 @@ def _files_read(task: Task, state: State, shard: ShardResult) -> slice:
     return slice(start, start + state.shard_size)
 
 
-def _say_once(state: State, said: set[str]) -> None:
-    for kind, message in (finding for account in state.accounts for finding in account.findings.items()):
-        if message not in said:
-            said.add(message)
-            say(kind, message)
-
-
-def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardResult]:
+def _workers(task: Task, state: State) -> AbstractContextManager[ScoreShards]:
     setup, options = task.setup, task.setup.options
     job = Job(
         setup.named,
@@ -90,17 +135,21 @@ def _results(task: Task, state: State, resources: ExitStack) -> Iterator[ShardRe
         task.side_by_side(state.batch_size),
         keep_losses=options.save_rows is not None,
         keep_predictions=options.save_predictions is not None,
-        trials=task.trials if options.check else (),
-    )
-    shards = (
-        shard._replace(may_try=setup.wants_trial and not state.has_trial)
-        for shard in task.shards(state.shard_size, state.shards)
+        trials=tuple(task.trials) if options.check else (),
+        indices=setup.indices,
+        checked=setup.checked,
+        of_baseline=setup.of_baseline,
+        checks_everything=setup.checks_everything,
     )
     if not options.is_spread:
-        return resources.enter_context(closing(Worker(job, job.providers[0]))).results(shards)
+        return _this_process(job)
     for model in setup.models:
         model.file.release()
     gc.collect()  # A graph refers to itself, and may hold the weights.
-    if options.scheduler is not None:
-        return resources.enter_context(closing(on_cluster(options.scheduler, job, shards)))
-    return resources.enter_context(closing(on_local_workers(options.processes, job, shards)))
+    return local_workers(options.processes, job) if options.scheduler is None else cluster(options.scheduler, job)
+
+
+@contextmanager
+def _this_process(job: Job) -> Iterator[ScoreShards]:
+    with closing(Worker(job, job.providers[0])) as worker:
+        yield worker.results

@@ -91,6 +91,8 @@ class SavedPredictions:
         columns["file"] = self._names(records["file"])
         for name in ("label", "prediction") if classes else ():
             columns[name] = arrow.array(classes).take(records[name])
+        for name in ("confidence", "loss") if result["loss"] is None else ():  # A model's margins give neither.
+            columns[name] = arrow.nulls(len(records), arrow.float64())
         if labels := result.get("per_label"):
             columns["position_name"] = arrow.array(each["name"] for each in labels).take(records["position"])
         if all(source.images for source in sources):

@@ -1,16 +1,41 @@
 """How far a run has come."""
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from onnxce.evaluation.metrics.loss import MeanLoss
 from onnxce.evaluation.metrics.metric import Metrics
-from onnxce.evaluation.running.job import Account, ShardResult
+from onnxce.evaluation.model.scored import DeviceCheck
+from onnxce.evaluation.running.job import Account, Extreme, ShardResult, keep_larger
+from onnxce.findings import Finding, Findings
 
-_TRIAL_KEYS = ("device_kl", "baseline_device_kl")
+CHECKS = "checks"
+
+
+@dataclass
+class Coverage:
+    """A model's device checks so far. `kl` is summed over the positions, and `error` is the worst."""
+
+    batches: int = 0
+    positions: int = 0
+    kl: float = 0.0
+    error: float = 0.0
+
+    def add(self, check: DeviceCheck) -> None:
+        self.batches += 1
+        self.positions += check.positions
+        self.kl += check.kl * check.positions if check.positions else 0
+        self.error = max(self.error, check.error)
+
+    def as_keys(self) -> dict[str, Any]:
+        """As a result has them."""
+        keys = {"device_kl": self.kl / (self.positions or 1), "device_error": self.error}
+        keys |= {"checked_batches": self.batches, "checked_count": self.positions}
+        return keys if self.batches else dict.fromkeys(keys)
 
 
 @dataclass
@@ -19,6 +44,7 @@ class State:
 
     The `row` fields describe the saved losses. Their checksum is None in a checkpoint that has none.
     `predictions` are the bytes of the saved predictions so far, and their checksum.
+    `coverage` goes by a model's number.
     """
 
     accounts: list[Account]
@@ -29,30 +55,45 @@ class State:
     row_shape: list[int] | None = None
     row_checksum: int | None = 0
     predictions: tuple[int, int] = (0, 0)
+    findings: Findings = field(default_factory=Findings)
+    coverage: dict[int, Coverage] = field(default_factory=lambda: defaultdict(Coverage))
+    extremes: dict[str, Extreme] = field(default_factory=dict)
+    seconds_checking: float = 0.0
 
     @property
     def totals(self) -> MeanLoss:
         return next(metric for metric in self.accounts[0].metrics if isinstance(metric, MeanLoss))
 
-    @property
-    def has_trial(self) -> bool:
-        return any(key in account.conditions for account in self.accounts for key in _TRIAL_KEYS)
-
     def add(self, shard: ShardResult) -> None:
-        """Several workers may each have made a trial. The earliest shard's counts, as it does with one worker."""
-        late, self.shards = _TRIAL_KEYS if self.has_trial else (), self.shards + 1
+        self.shards += 1
         for ours, later in zip(self.accounts, shard.accounts, strict=True):
             ours.metrics.merge(later.metrics)
-            conditions = {key: value for key, value in later.conditions.items() if key not in late}
+            conditions = dict(later.conditions)
             for key in ours.conditions.keys() & {"device", "baseline_device"}:
                 conditions[key] = " + ".join(sorted({*ours.conditions[key].split(" + "), conditions[key]}))
             ours.conditions = ours.conditions | conditions
-            ours.findings = {key: text for key, text in later.findings.items() if key not in late} | ours.findings
+        self.add_checks(shard)
+
+    def add_checks(self, shard: ShardResult) -> None:
+        """All that counts of a shard that ran again."""
+        self.findings.merge(shard.findings)
+        for index, check in shard.checks:
+            self.coverage[index].add(check)
+            self.seconds_checking += check.seconds
+        checked = {(each.shard, each.example) for each in shard.extremes.values() if each.is_checked}
+        keep_larger(self.extremes, shard.extremes)
+        for kind, each in self.extremes.items():
+            self.extremes[kind] = each._replace(is_checked=each.is_checked or (each.shard, each.example) in checked)
 
     def stored(self) -> dict[str, Any]:
         first, *others = map(_stored, self.accounts)
         rows = {"row_count": self.row_count, "row_shape": self.row_shape, "predictions": self.predictions}
-        return {"shards": self.shards, **first, **rows} | ({"other models": others} if others else {})
+        checks = {
+            "findings": [finding._asdict() for finding in self.findings],
+            "coverage": {str(index): asdict(each) for index, each in self.coverage.items()},
+            "extremes": self.extremes,
+        }
+        return {"shards": self.shards, **first, **rows, CHECKS: checks} | ({"other models": others} if others else {})
 
     def restore(self, stored: Mapping[str, Any]) -> list[str]:
         """Drops the metrics that `stored` lacks, since they would count from zero, and names those that matter."""
@@ -60,6 +101,10 @@ class State:
         lacking = [name for account, its in pairs for name in _restore(account, its)]
         self.shards, self.row_count, self.row_shape = stored["shards"], stored["row_count"], stored["row_shape"]
         self.predictions = tuple(stored.get("predictions", self.predictions))
+        checks = stored[CHECKS]
+        self.findings = Findings(Finding(**finding) for finding in checks["findings"])
+        self.coverage |= {int(index): Coverage(**each) for index, each in checks["coverage"].items()}
+        self.extremes = {kind: Extreme(*each) for kind, each in checks["extremes"].items()}
         return list(dict.fromkeys(lacking))
 
 
@@ -68,7 +113,7 @@ def _stored(account: Account) -> dict[str, Any]:
     extremes = {name: value for name, value in fields.items() if isinstance(value, list)}
     sums = {name: np.asarray(value, np.float64).tolist() for name, value in fields.items() if name not in extremes}
     totals = {"sums": sums, "extremes": extremes}
-    return {"totals": totals, "conditions": account.conditions, "findings": account.findings}
+    return {"totals": totals, "conditions": account.conditions}
 
 
 def _restore(account: Account, stored: Mapping[str, Any]) -> list[str]:
@@ -79,5 +124,5 @@ def _restore(account: Account, stored: Mapping[str, Any]) -> list[str]:
     account.metrics = Metrics(metric for metric in account.metrics if metric.name not in lacking)
     for metric in account.metrics:
         vars(metric).update({name: fields[name] for name in metric.state()})
-    account.conditions, account.findings = stored["conditions"], stored.get("findings", {})
+    account.conditions = stored["conditions"]
     return [name for name, metric in lacking.items() if not metric.is_optional]

@@ -2,24 +2,32 @@
 
 import os
 import socket
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
-from onnxce.dtypes import HALF_TYPES
+import numpy as np
+
+from onnxce.dtypes import HALF_TYPES, first_position
 from onnxce.errors import OnnxceError, blaming
 from onnxce.evaluation.data.batches import Batch, LastOpened
+from onnxce.evaluation.model.cpu_reference import CpuReference
 from onnxce.evaluation.model.lineup import Lineup, for_kl_on_host
 from onnxce.evaluation.model.measurements import log_prob
 from onnxce.evaluation.model.model_file import BASELINE
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.tiles import Halves, suits_tiles
-from onnxce.evaluation.model.trying import Finding, Trial, Trying, of
-from onnxce.evaluation.running.job import Account, Job, ShardResult
+from onnxce.evaluation.model.trying import Trial, Trying, of
+from onnxce.evaluation.model.unpadding import without_padding
+from onnxce.evaluation.running.job import Account, Extreme, Job, ShardResult, keep_larger
 from onnxce.evaluation.running.lanes import Lanes
+from onnxce.evaluation.running.sampling import extremes_of
 from onnxce.evaluation.running.saved_predictions import predictions_of
 from onnxce.evaluation.tasks.task import Shard
+from onnxce.findings import DEVICE, Finding, error_for
 from onnxce.runtime.providers import Provider, find_backend
 
 SHARDS_AHEAD = 4  # For each worker: enough to ride out a slow shard, and few enough to bound memory.
@@ -29,12 +37,12 @@ class Worker:
     """Holds one session for each model, and the file that it last read."""
 
     def __init__(self, job: Job, provider: Provider) -> None:
-        self.job, self._tried = job, set[Trial]()
+        self.job, self._tried, self._is_wrong = job, set[Trial](), False
         other = job.baseline_provider and replace(job.baseline_provider, threads=provider.threads, spin=provider.spin)
         self._lanes, self._files = Lanes(provider, 1 if other else job.side_by_side.most), LastOpened()
         # A device that computes in 16 bits has more noise than the KL of a well quantised model.
         kl_on_host = other is not None or job.scoring.device.precision in HALF_TYPES
-        scorers, halves = {}, {}
+        scorers, halves, references = {}, {}, {}
         for whose, model in job.models.items():
             needs = tuple(need for metric in job.metrics.get(whose, ()) for need in metric.needs)
             scoring, where = job.scoring, self._lanes.provider
@@ -42,11 +50,29 @@ class Worker:
                 metrics = (metric for each in job.metrics.values() for metric in each)
                 needs = (*needs, *(need for metric in metrics for need in metric.needs_of_baseline), log_prob)
                 scoring, where = (job.scoring.on(other), other) if other else (scoring, where)
-            own = for_kl_on_host(needs) if kl_on_host else needs
-            scorers[whose] = Scorer(model, scoring, own, where, job.batch_size, whose)
+            references[whose] = reference = CpuReference(
+                model, scoring, where, job.batch_size, whose, job.indices[whose]
+            )
+            # The graph that is checked is the very one that gives the figures, so it always gives the logits.
+            gives_logits = whose in job.checked or (whose == BASELINE and bool(job.of_baseline))
+            scoring, own = replace(scoring, gives_logits=gives_logits), for_kl_on_host(needs) if kl_on_host else needs
+            explain = None if where.is_cpu else reference.refuse_what_is_not_finite
+            scorers[whose] = Scorer(model, scoring, own, where, job.batch_size, whose, explain)
             if BASELINE in job.models and not kl_on_host and suits_tiles(model, scoring, provider):
                 halves[whose] = Halves(model, scoring, needs, where)
-        self._lineup = Lineup(scorers, kl_on_host, halves if len(halves) == len(scorers) else {})
+        checked = {whose: references[whose] for whose in job.checked}
+        self._lineup = Lineup(
+            scorers, kl_on_host, halves if len(halves) == len(scorers) else {}, checked, job.of_baseline
+        )
+        self._trying = self._for_trials({whose: each.score for whose, each in references.items()})
+
+    def _for_trials(self, on_cpu: Mapping[str, Callable[[Batch], Scored]]) -> Trying:
+        job, first = self.job, next(iter(self.job.models.values()))
+        models = {whose: model for whose, model in job.models.items() if whose != BASELINE or model is not first}
+        is_on_cpu = all(each.is_cpu for each in (*job.providers, job.baseline_provider) if each)
+        is_static = job.scoring.is_static or (job.baseline_provider and job.scoring.on(job.baseline_provider).is_static)
+        static_size = job.batch_size if is_static else None
+        return Trying(self._lineup.score_aside, models, is_on_cpu, static_size, job.scoring.loss.ignore_index, on_cpu)
 
     @classmethod
     def among_others(cls, job: Job, number: int) -> "Worker":
@@ -65,75 +91,103 @@ class Worker:
         for shard, of_batch in self._lanes.map(self._score, self._batches(shards)):
             if of_batch is None:
                 for whose, account in zip(self.job.metrics, done.accounts, strict=True):
-                    account.conditions, findings = self._lineup.outcome(whose)
-                    if BASELINE in self.job.metrics:  # Its own metrics say so.
-                        findings.pop("baseline_loss", None)
-                    account.findings = findings | account.findings
-                yield done._replace(file=shard.file)
+                    account.conditions = {} if shard.is_rerun else self._lineup.conditions(whose)
+                done.file = shard.file
+                yield done
                 done = self._nothing()
                 continue
             for account, later in zip(done.accounts, of_batch.accounts, strict=True):
                 account.metrics.merge(later.metrics)
-                account.findings = later.findings | account.findings
-            done.losses.extend(of_batch.losses)
-            done.predictions.extend(of_batch.predictions)
+            done.losses += of_batch.losses
+            done.predictions += of_batch.predictions
+            done.checks += of_batch.checks
+            done.findings.merge(of_batch.findings)
+            keep_larger(done.extremes, of_batch.extremes)
 
     def _nothing(self) -> ShardResult:
-        return ShardResult(0, [Account(metrics.fresh()) for metrics in self.job.metrics.values()], [], [])
+        return ShardResult([Account(metrics.fresh()) for metrics in self.job.metrics.values()])
 
     def _batches(self, shards: Iterable[Shard]) -> Iterator[tuple[Shard, Batch | None]]:
         """None marks the end of a shard."""
         for shard in shards:
+            start = shard.examples.start
             with blaming(shard.name):
                 for batch in shard.part(self.job.side_by_side.examples, self._files):
-                    yield shard, batch
-                    shard = shard._replace(is_first=False)
+                    batch, start = replace(batch, start=start), start + len(batch.label)
+                    if _is_checked(shard, batch) or not shard.is_rerun:
+                        yield shard, batch
             yield shard, None
 
     def _score(self, step: tuple[Shard, Batch | None]) -> tuple[Shard, ShardResult | None]:
         (shard, batch), job = step, self.job
         if batch is None:
             return shard, None
+        is_checked, result = bool(job.checked) and _is_checked(shard, batch), ShardResult([], shard.file)
         with blaming(shard.name):
-            scored, findings = self._lineup.score(batch, shard.name, shard.may_try), dict(batch.findings)
-            # A device that is already found wrong would make any trial blame the model.
-            for kind, message in (
-                self._behaviour(scored, shard.is_first) if scored.count and self._lineup.is_trusted else ()
-            ):
-                findings.setdefault(kind, message)
-        accounts = []
+            self._add_findings(result, batch.findings)
+            score = partial(self._lineup.score, is_checked=is_checked)
+            scored = score(batch)
+            self._add_findings(result, _findings_of(scored))
+            # A device that is found wrong would make any trial blame the model.
+            if scored.count and not self._is_wrong:
+                self._add_findings(
+                    result, self._trials(scored, is_first=not shard.number and batch.start == shard.examples.start)
+                )
+            scored = without_padding(scored, self._trying, score)
+            self._add_findings(result, _findings_of(scored))
         for whose, metrics in job.metrics.items():
-            own, others = of(whose, scored), tuple(f"{name} " for name in job.metrics if name != whose)
+            own = of(whose, scored)
             own.seconds /= self._lanes.count
-            about_it = {kind: message for kind, message in findings.items() if not kind.startswith(others)}
-            accounts.append(Account(metrics.of_batch(own, shard.file), findings=about_it))
-        losses = [batch.losses_to_save(scored.figures["loss"], scored.counts)] if job.keep_losses else []
-        predictions = [predictions_of(scored, shard.file)] if job.keep_predictions else []
-        return shard, ShardResult(shard.file, accounts, losses, predictions)
+            result.accounts.append(Account(metrics.of_batch(own, shard.file)))
+        if BASELINE in job.models and BASELINE not in job.metrics:  # Else its own metrics say so.
+            result.findings.merge(_infinite_loss(of(BASELINE, scored), shard.name))
+        result.checks = [(job.indices[whose], each) for whose in job.checked for each in of(whose, scored).checks]
+        for kind, value in extremes_of(scored).items() if job.checked else ():
+            result.extremes[kind] = Extreme(value, shard.number, batch.start, is_checked)
+        if job.keep_losses:
+            result.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))
+        if job.keep_predictions:
+            result.predictions.append(predictions_of(scored, shard.file))
+        return shard, result
 
-    def _behaviour(self, scored: Scored, is_first: bool) -> Iterator[Finding]:
-        job = self.job
-        due = [
-            each
-            for each in job.trials
-            if each not in self._tried and (each.suits(scored.batch) if each.suits else is_first)
-        ]
-        if not due:
-            return
-        self._tried.update(due)
-        first = next(iter(job.models.values()))
-        models = {whose: model for whose, model in job.models.items() if whose != BASELINE or model is not first}
-        is_on_cpu = all(each.is_cpu for each in (*job.providers, job.baseline_provider) if each)
-        is_static = job.scoring.is_static or (job.baseline_provider and job.scoring.on(job.baseline_provider).is_static)
-        static_size = job.batch_size if is_static else None
-        trying = Trying(self._lineup.score_aside, models, is_on_cpu, static_size, job.scoring.loss.ignore_index)
-        for trial in due:
-            yield from trial.run(scored, trying)
+    def _add_findings(self, result: ShardResult, findings: Iterable[Finding]) -> None:
+        """One that is wrong stops the run, unless it is a device's and all of the data is to be compared."""
+        for finding in findings:
+            if finding.severity == "wrong" and not (finding.code == DEVICE and self.job.checks_everything):
+                raise error_for(finding)
+            self._is_wrong |= finding.severity == "wrong"
+            result.findings.merge([finding])
+
+    def _trials(self, scored: Scored, is_first: bool) -> Iterator[Finding]:
+        for trial in self.job.trials:
+            is_due = is_first if trial.suits is None else trial not in self._tried and trial.suits(scored.batch)
+            if is_due:
+                self._tried.add(trial)
+                yield from trial.run(scored, self._trying)
 
     def close(self) -> None:
         self._lanes.close()
         self._files.close()
         self._lineup.renew_arena()
+
+
+def _is_checked(shard: Shard, batch: Batch) -> bool:
+    place = bisect_left(shard.checked, batch.start)
+    return place < len(shard.checked) and shard.checked[place] < batch.start + len(batch.label)
+
+
+def _findings_of(scored: Scored) -> Iterator[Finding]:
+    """Of all the models, the baseline first."""
+    return (finding for each in (*scored.beside.values(), scored) for finding in each.findings)
+
+
+def _infinite_loss(baseline: Scored, file: str) -> Iterator[Finding]:
+    if (infinite := np.isinf(baseline.figures["loss"]) & baseline.counts).any():
+        example, *index = first_position(infinite)
+        place = f"{file}, {baseline.batch.describe(example, index)}"
+        yield Finding(
+            "infinite_loss", "warning", f"the baseline's loss is not finite at {place}: its label has probability 0", 0
+        )
 
 
 @contextmanager

@@ -3,31 +3,37 @@
 from collections.abc import Iterator
 from itertools import combinations
 
-from onnxce.errors import InputError, warn
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.model.model_file import MODEL
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.tasks.naming import stated_classes
+from onnxce.findings import Finding, report
 
 
-def require_alike(setup: Setup, side: SideFiles) -> None:
-    """A verdict must not rest on such figures, so `compare` refuses what an evaluation warns of."""
-    for message in (*_classes_in_another_order(setup), *_other_side_files(setup, side)):
-        if setup.candidates is not None:
-            raise InputError(message)
-        warn(message)
+def require_alike(setup: Setup, side: SideFiles, has_given_classes: bool = False) -> None:
+    """Classes that the user gave stand for all models, so those may then have names of their own."""
+    report(*_other_classes(setup, has_given_classes), *_other_side_files(setup, side))
 
 
-def _classes_in_another_order(setup: Setup) -> Iterator[str]:
-    """Other names altogether may be the same classes, as LABEL_0 may be."""
-    stated = {whose: classes for whose, model in reversed(setup.named.items()) if (classes := stated_classes(model))}
-    for (first, ours), (whose, theirs) in combinations(stated.items(), 2):
-        one, other = ([str(name).casefold() for name in each.names] for each in (ours, theirs))
-        if one != other and sorted(one) == sorted(other):
-            yield f"{whose} has its classes in another order than {first}, and cannot be compared: {theirs}; {ours}"
+def _other_classes(setup: Setup, has_given_classes: bool) -> Iterator[Finding]:
+    stated = {whose: stated_classes(model) for whose, model in reversed(setup.named.items())}
+    named = {whose: classes for whose, classes in stated.items() if classes and not classes.are_placeholders}
+    for (first, ours), (whose, theirs) in combinations(named.items(), 2):
+        one, other = ([each.spellings(place) for place in range(len(each.names))] for each in (ours, theirs))
+        odd = [pair for pair in zip(one, other, strict=False) if pair[0].isdisjoint(pair[1])]
+        is_reordered = any(not spelt.isdisjoint(set().union(*other)) for spelt, _ in odd)
+        are_of_one_type = type(ours.names[0]) is type(theirs.names[0])  # Numbers say nothing against names.
+        if is_reordered:
+            message = f"{whose} has its classes in another order than {first}, and cannot be compared: {theirs}; {ours}"
+        elif odd and are_of_one_type and not has_given_classes:
+            message = f"{whose} has other classes than {first}: {theirs}; {ours}; if they are the same, give --classes"
+        else:
+            continue
+        yield Finding("other_classes", "wrong", message, setup.indices[whose])
 
 
-def _other_side_files(setup: Setup, side: SideFiles) -> Iterator[str]:
+def _other_side_files(setup: Setup, side: SideFiles) -> Iterator[Finding]:
     for whose, model in setup.named.items():
         for kind, theirs, ours in side.others_beside(model.notes) if whose != MODEL else ():
-            yield f"{whose} has another {kind}, {theirs}, than {ours}; name the one for all models with --{kind}"
+            message = f"{whose} has another {kind}, {theirs}, than {ours}; name the one for all models with --{kind}"
+            yield Finding(f"other_{kind}", "wrong", message, model.index)

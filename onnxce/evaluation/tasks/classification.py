@@ -1,6 +1,6 @@
 """A model on labelled data."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
@@ -10,24 +10,27 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.errors import InputError, blaming, brief, collecting_warnings, note, warn
+from onnxce.errors import InputError, blaming, brief
 from onnxce.evaluation.data.batches import LastOpened, Source, name_of
 from onnxce.evaluation.data.images import check_images
 from onnxce.evaluation.data.readers import files_of
-from onnxce.evaluation.data.tables import Table, TableFormat
+from onnxce.evaluation.data.tables import Table, TableFormat, longest
 from onnxce.evaluation.metrics.accuracy import PerClass, PerLabel
 from onnxce.evaluation.metrics.auroc import Auroc
-from onnxce.evaluation.metrics.confusion import Chance, Confusion
-from onnxce.evaluation.metrics.metric import Metric
+from onnxce.evaluation.metrics.chance import against_chance
+from onnxce.evaluation.metrics.confusion import Confusion
+from onnxce.evaluation.metrics.metric import Metric, Metrics
 from onnxce.evaluation.metrics.plausibility import Truncation
-from onnxce.evaluation.model.behaviour import BEHAVIOUR
-from onnxce.evaluation.model.causality import CAUSALITY
+from onnxce.evaluation.model.behaviour import ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS
+from onnxce.evaluation.model.causality import CAUSALITY, FORGOTTEN_SHIFT
+from onnxce.evaluation.model.unpadding import FIXED_PADDING
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.alike import require_alike
 from onnxce.evaluation.tasks.naming import by_value_or_by_place, label_count, name_classes
 from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
 from onnxce.files import Snapshot
+from onnxce.findings import Finding, note, report
 from onnxce.graph.builder import fixed
 
 _USUAL_BATCH, _BATCH_BYTES, _BATCH_LABELS = 256, 2**23, 2**12
@@ -39,15 +42,12 @@ Given = Path | Mapping[str, Any]
 
 
 class Classification(Task):
-    trials = (*BEHAVIOUR, CAUSALITY)
-
     def __init__(self, setup: Setup, format: TableFormat, data: Sequence[Given]) -> None:
         super().__init__(setup)
         snapshots, tables = [Snapshot(files_of(source)) for source in data], partial(_tables, data)
-        with collecting_warnings(setup.warnings):
-            format = by_value_or_by_place(format, tables)
+        format = by_value_or_by_place(format, tables)
         if setup.is_static and not isinstance(self, StreamedClassification):
-            format = replace(format, lengths=_longest(data, format))
+            format = replace(format, lengths=longest(tables(format)))
         self._format, self.sources, sizes = format, [], []
         self._labels_tokens = False
         self._most_tokens: int | None = None
@@ -63,18 +63,21 @@ class Classification(Task):
             "batch_axis": setup.batch_axis,
             "pad_id": format.side.pad_id if format.side.pad_id_is_given else None,
         }
-        messages: dict[str, Callable[[str], None]] = {}
         for source, snapshot, table in zip(data, snapshots, tables(format), strict=True):
             self._add(source, snapshot, table)
             sizes.append(_suitable_batch_size(setup, table))
-            messages |= dict.fromkeys(table.plan.notes, note) | dict.fromkeys(table.plan.doubts, warn)
+            report(*table.plan.findings)
+            with blaming(table.name):
+                report(*table.unnamed_padding() if setup.options.check else ())
             self._format = table.precedent
         format.side.refuse_unused()
-        with collecting_warnings(setup.warnings):
-            require_alike(setup, format.side)
-            for message, say in messages.items():
-                say(message)
+        require_alike(setup, format.side, format.labels.named is not None and format.labels.named.origin == "--classes")
+        self.trials = [ALONE, FIXED_PADDING, PIXELS, CAUSALITY]
+        is_open = {FORGOTTEN_SHIFT: setup.shift is None, BATCH_AXIS: setup.batch_axis is None}
+        is_open[CLASS_AXIS] = "axis" not in setup.scoring.loss.stated and not format.is_binary
+        self.trials += filter(is_open.get, is_open)
         self.side_files, self._suitable_size = format.side.used, min(sizes)
+        self.telling_size = min(self._suitable_size, _USUAL_BATCH)
         setup.ignore(format.labels.ignored_as)
         # No more than the data has, since a static target would otherwise run mostly padding.
         self.batch_size = setup.batch_size(min(*sizes, max(source.length for source in self.sources) or 1))
@@ -112,7 +115,16 @@ class Classification(Task):
             metrics.append(Auroc())
         if self._most_tokens is not None:
             metrics.append(Truncation(self._most_tokens))
-        return metrics + [Chance(labels.offset)] * setup.options.check
+        return metrics
+
+    def findings(self, metrics: Metrics, result: Result) -> Iterable[Finding]:
+        per_class, confusion = (
+            next((each for each in metrics if type(each) is kind), None) for kind in (PerClass, Confusion)
+        )
+        if not self.setup.options.check or not isinstance(per_class, PerClass):
+            return ()
+        cells = confusion.confusion_cells if isinstance(confusion, Confusion) else None
+        return against_chance(per_class.per_class, cells, self._format.labels.offset, result.get("auroc"))
 
     def finish(self, result: Result) -> Result:
         for key in ("confusion", "auroc", "truncated"):
@@ -120,7 +132,10 @@ class Classification(Task):
         if label_count(self.setup) and PerLabel.name not in result:  # A checkpoint lacked it.
             result.update(macro_f1=None, mean_iou=None)
         if result["truncated"]:
-            note(f"{result['truncated']:,} of the texts were cut to the model's {self._most_tokens:,} tokens")
+            note(
+                "truncated",
+                f"{result['truncated']:,} of the texts were cut to the model's {self._most_tokens:,} tokens",
+            )
         result["columns"] = list(self._columns) or None
         name_classes(result)
         return result
@@ -158,12 +173,14 @@ class StreamedClassification(Classification):
         return None
 
     def shards(self, size: int, skipped: int) -> Iterator[Shard]:
-        done = 0
+        done = shards = 0
         for number, item in enumerate(self._items):
             with blaming(f"batch {number}"):
                 table = self._format.open(_as_mapping(self.setup, self._format, item), ExitStack())
             if len(table):
-                yield Shard(0, f"batch {number}", table.part(0, len(table), done), is_first=not done)
+                examples = range(done, done + len(table))
+                yield Shard(shards, 0, f"batch {number}", examples, table.part(0, len(table), done))
+                shards += 1
             done += len(table)
 
 
@@ -173,15 +190,6 @@ def _tables(data: Sequence[Given], format: TableFormat) -> Iterator[Table]:
         with ExitStack() as resources:
             yield (table := format.open(source, resources))
         format = table.precedent
-
-
-def _longest(data: Sequence[Given], format: TableFormat) -> dict[str, int]:
-    longest: dict[str, int] = {}
-    for source, table in zip(data, _tables(data, format), strict=True):
-        with blaming(name_of(source)):
-            for name, length in table.lengths():
-                longest[name] = max(longest.get(name, 0), length)
-    return longest
 
 
 def usual_batch_size(table: Table) -> int:

@@ -7,8 +7,8 @@ from typing import IO
 
 import numpy as np
 
-from onnxce.errors import InputError, collecting_warnings
-from onnxce.evaluation.data.batches import NOTE, Source, name_of, say
+from onnxce.errors import InputError
+from onnxce.evaluation.data.batches import Source, name_of
 from onnxce.evaluation.data.corpus import Corpus, Given, is_delimited
 from onnxce.evaluation.data.readers import files_of
 from onnxce.evaluation.data.tokens import Tokens
@@ -22,6 +22,7 @@ from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.alike import require_alike
 from onnxce.evaluation.tasks.task import SideBySide, Task
 from onnxce.files import Snapshot
+from onnxce.findings import Finding, Findings, report
 
 _TOKENS_A_BATCH, _MOST_WINDOWS_A_BATCH = 2048, 64
 _WINDOWS_A_SHARD = 8
@@ -30,8 +31,6 @@ _LEAST_TOKENS_A_THREAD = 512
 
 class LanguageModelling(Task):
     """Text is tokenised here, once, into `spool`. `uses_tokenizer` says that an option relies on the tokenizer."""
-
-    trials = (CAUSALITY,)
 
     def __init__(
         self,
@@ -64,12 +63,12 @@ class LanguageModelling(Task):
             raise InputError(
                 f"nothing was scored: a sequence needs two tokens or more, and the data has {self._tokens} in all"
             )
-        findings = {kind: text for each in reversed(files) for kind, text in each.findings.items()}
-        findings |= dict(self._about_rows(windows)) | dict(self._about_bos(windows))
-        with collecting_warnings(setup.warnings):
-            require_alike(setup, corpus.side)
-            for kind, message in findings.items():
-                say(kind, message)
+        findings, self.trials = Findings(), [CAUSALITY]
+        for each in files:
+            findings.merge(found for found in each.findings if setup.options.check or found.code != "padding")
+        findings.merge([*self._about_rows(windows), *self._about_bos(windows)])
+        require_alike(setup, corpus.side)
+        report(*findings)
         self._length = format.usual_length or format.context
         self.batch_size = setup.batch_size(max(min(_TOKENS_A_BATCH // self._length, _MOST_WINDOWS_A_BATCH), 1))
         self.settings = {
@@ -84,43 +83,42 @@ class LanguageModelling(Task):
             "bos_each_window": format.bos_each_window or None,
             "documents": corpus.documents or None,
             "prompt": corpus.prompt,
-            "pad_id": corpus.side.pad_id if f"{NOTE}padding" in findings else None,
-            "first token": "doubled" in findings or None,
+            "pad_id": corpus.side.pad_id if findings.has("pad_token") else None,
+            "first token": findings.has("has_bos") or None,
             "kind of file": any(map(is_delimited, data)) or None,
         }
 
-    def _about_rows(self, windows: Sequence[Windows]) -> Iterator[tuple[str, str]]:
+    def _about_rows(self, windows: Sequence[Windows]) -> Iterator[Finding]:
         if joined := sum(each.joined_rows for each in self._files):
-            yield f"{NOTE}joined", f"{joined:,} rows are joined into running text; --documents scores each alone"
+            yield Finding(
+                "joined", "note", f"{joined:,} rows are joined into running text; --documents scores each alone"
+            )
         if short := sum(int((each.counts == 0).sum()) for each in windows):
-            yield f"{NOTE}short", f"{short:,} of the sequences have no token to score"
+            yield Finding("short", "note", f"{short:,} of the sequences have no token to score")
         if cut := sum(np.count_nonzero(each.origins * each.counts) for each in windows):
-            yield "cut", f"{cut:,} of the prompts lose their start, to fit in --context {self._format.context}"
+            lost = f"{cut:,} of the prompts lose their start, to fit in --context {self._format.context}"
+            yield Finding("cut", "warning", lost)
 
-    def _about_bos(self, windows: Sequence[Windows]) -> Iterator[tuple[str, str]]:
-        format, tokenizer = self._format, self._corpus.side.tokenizer_if_any
-        added = tokenizer.added_bos if tokenizer else None
-        firsts = np.concatenate(
-            [np.array(each.firsts)[own.counts > 0] for each, own in zip(self._files, windows, strict=True)]
-        )
-        if format.bos is not None and (doubled := np.count_nonzero(firsts == format.bos)):
-            yield (
-                "doubled",
-                f"{doubled:,} of the sequences already begin with token {format.bos}, so they get no second",
-            )
+    def _about_bos(self, windows: Sequence[Windows]) -> Iterator[Finding]:
+        bos, added = self._format.bos, self._corpus.side.added_bos
+        firsts = (np.array(each.firsts)[own.counts > 0] for each, own in zip(self._files, windows, strict=True))
+        if bos is not None and (count := sum(np.count_nonzero(each == bos) for each in firsts)):
+            taken = f"{count:,} of the sequences already begin with token {bos}, so they get no second"
+            yield Finding("has_bos", "note", taken)
         has_later = any((each.counts > 1).any() or (each.origins * each.counts).any() for each in windows)
-        has_first = format.bos is not None or (firsts == added).all()
-        if format.bos_each_window or (has_first and not has_later):
-            return
-        which = "the windows that start inside a sequence" if has_first else "the windows"
-        if added is not None:
-            yield (
-                "bos",
-                f"the tokenizer begins every text with token {added}, but {which} lack it; use --bos-each-window",
+        if self._format.bos_each_window and bos == added:
+            yield Finding(
+                "bos", "note", f"every window begins with token {bos}, which the tokenizer adds; see --no-bos"
             )
-        elif format.bos is not None:
-            why = f"{which} lack token {format.bos}; a model that relies on it, such as Gemma, needs --bos-each-window"
-            yield f"{NOTE}bos" if tokenizer else "bos", why
+        elif bos is None and added is not None:
+            yield Finding("bos", "note", f"token {added}, which the tokenizer puts before every text, is not added")
+        elif bos is not None and has_later and not self._format.bos_each_window:
+            yield Finding(
+                "bos",
+                "note",
+                f"the windows that start inside a sequence lack token {bos}; "
+                "a model that relies on it, such as Gemma, needs --bos-each-window",
+            )
 
     def metrics(self, whose: str) -> list[Metric]:
         compared = [DisagreeingPassages()] if self.setup.is_paired(whose) else []

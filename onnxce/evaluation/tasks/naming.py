@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from onnxce.errors import InputError, note, warn
+from onnxce.errors import InputError
 from onnxce.evaluation.data.classes import Classes, ClassesLike
 from onnxce.evaluation.data.tables import Table, TableFormat
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
+from onnxce.findings import note, stop
 from onnxce.graph.builder import fixed
 
 # For each key of a record that holds a class's number, the key of its name.
@@ -46,7 +47,7 @@ def by_value_or_by_place(format: TableFormat, tables: Callable[[TableFormat], It
     """Labels are the values that the model has for its classes, unless they can only be those classes' places."""
     labels, classes = format.labels, format.labels.classes
     if classes is not None and classes.origin != "the model" and not (labels.soft_label or labels.offset):
-        _warn_of_numbers_as_names(classes, tables(format))
+        _refuse_numbers_as_names(classes, tables(format))
     if classes is None or not labels.by_value or labels.offset or classes.origin != "the model":
         return format
     values, places = [int(name) for name in classes.names], range(len(classes.names))
@@ -54,18 +55,19 @@ def by_value_or_by_place(format: TableFormat, tables: Callable[[TableFormat], It
         return format
     if not all(table.labels.fit(places) for table in tables(format)):
         return format
-    note(f"the labels are not {classes}, so they are taken as their places, from 0")
+    note("classes", f"the labels are not {classes}, so they are taken as their places, from 0")
     return replace(format, labels=replace(labels, classes=replace(classes, are_values=False)))
 
 
-def _warn_of_numbers_as_names(classes: Classes, tables: Iterable[Table]) -> None:
+def _refuse_numbers_as_names(classes: Classes, tables: Iterable[Table]) -> None:
     """In id2label, a number is the class's place; but whoever saved the data may have meant its name."""
     numbered = Classes.stated(classes.names, classes.origin) if classes.has_numbers_as_names else None
     if numbered is None or not numbered.are_values:
         return
     values = [int(name) for name in numbered.names]
     if all(table.labels.fit(values) and not table.labels.has_used_names for table in tables):
-        warn(f"the labels are taken as places, from 0, in {classes}; if they are those names, list them in --classes")
+        places = ",".join(map(str, range(min(len(values), 3)))) + ",…" * (len(values) > 3)
+        stop("classes", f"the labels may be names or places among {classes}; list those in --classes, or give {places}")
 
 
 def name_classes(result: Result) -> None:

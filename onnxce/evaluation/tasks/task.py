@@ -1,11 +1,13 @@
 """What a task tells the code that runs it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from itertools import islice
 from typing import Any, NamedTuple
 
-from onnxce.evaluation.data.batches import Part, Source
+from onnxce.errors import blaming
+from onnxce.evaluation.data.batches import Batch, LastOpened, Part, Source
 from onnxce.evaluation.metrics.accuracy import Accuracy, Calibration, TopKAccuracy
 from onnxce.evaluation.metrics.baseline import (
     Agreement,
@@ -17,8 +19,8 @@ from onnxce.evaluation.metrics.baseline import (
 )
 from onnxce.evaluation.metrics.extremes import Disagreements, WorstPositions
 from onnxce.evaluation.metrics.intervals import Intervals
-from onnxce.evaluation.metrics.loss import MeanLoss, StandardError
-from onnxce.evaluation.metrics.metric import Metric
+from onnxce.evaluation.metrics.loss import MeanLoss
+from onnxce.evaluation.metrics.metric import Metric, Metrics
 from onnxce.evaluation.metrics.plausibility import (
     BaselineScoreKind,
     BinaryBaselineScoreKind,
@@ -30,20 +32,23 @@ from onnxce.evaluation.model.trying import Trial
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.files import Snapshot
+from onnxce.findings import Finding
 
 
 class Shard(NamedTuple):
-    """Consecutive examples of the `file`-th source. An error in them is put down to `name`.
+    """The `number`-th run of consecutive `examples`, of the `file`-th source. An error in them is put down to `name`.
 
-    `may_try` says that, when the shard was handed out, no batch was known to have run on the CPU too.
-    `is_first` marks the one that has the data's first batch.
+    The batches that hold one of the examples in `checked` run on the CPU too. One that `is_rerun` has been scored
+    already, so only those batches run, and only their findings count.
     """
 
+    number: int
     file: int
     name: str
+    examples: range
     part: Part
-    may_try: bool = False
-    is_first: bool = False
+    checked: Sequence[int] = ()
+    is_rerun: bool = False
 
 
 class SideBySide(NamedTuple):
@@ -56,15 +61,16 @@ class SideBySide(NamedTuple):
 class Task(ABC):
     """`settings` are those of its own that decide the figures, and `side_files` its tokenizer or preprocessor.
 
-    Its `unit` is what the data has independent samples of.
+    Its `unit` is what the data has independent samples of. `telling_size` examples show what the data is like.
     """
 
     sources: list[Source]
     settings: dict[str, Any]
     batch_size: int
+    telling_size = 1
     side_files = Snapshot()
     unit = "example"
-    trials: tuple[Trial, ...] = ()
+    trials: list[Trial]
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -78,17 +84,37 @@ class Task(ABC):
         """Of a model that gets a result."""
         setup, is_paired = self.setup, self.setup.is_paired(whose)
         model, baseline, is_binary = setup.named[whose], setup.baseline, setup.scoring.loss.binary
-        metrics = [MeanLoss(), StandardError(), Intervals(self.unit, is_paired), Accuracy()]
-        metrics += [TopKAccuracy(setup.options.top_k), Calibration()]
-        if not model.kind_is_certain:
-            metrics.append((BinaryScoreKind if is_binary else ScoreKind)(model.input_kind))
-        metrics += [SoftLabelSums()] * (model is setup.model) + [WorstPositions()]
+        metrics = [
+            MeanLoss(),
+            Intervals(self.unit, is_paired),
+            Accuracy(),
+            TopKAccuracy(setup.options.top_k),
+            Calibration(),
+        ]
+        if not (model.activation or model.gives_margins):
+            metrics.append((BinaryScoreKind if is_binary else ScoreKind)(model.input_kind, model.kind_is_stated))
+        if model is setup.model:  # Labels are shared, so they are checked once.
+            metrics.append(SoftLabelSums())
+        metrics.append(WorstPositions())
         if is_paired and baseline is not None:
             metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy(), TurnedAnswers()]
-            if not baseline.kind_is_certain and baseline is not setup.model:
-                metrics.append((BinaryBaselineScoreKind if is_binary else BaselineScoreKind)(baseline.input_kind))
-            metrics.append(Disagreements(of_devices=baseline is model or setup.is_checked_by_baseline))
+            if not (baseline.activation or baseline.gives_margins) and baseline is not setup.model:
+                kind = BinaryBaselineScoreKind if is_binary else BaselineScoreKind
+                metrics.append(kind(baseline.input_kind, baseline.kind_is_stated))
+            metrics.append(Disagreements())
         return metrics + [OwnSpeed()] * (setup.candidates is not None)
+
+    def findings(self, metrics: Metrics, result: Result) -> Iterable[Finding]:
+        """Of one model's figures as a whole, beside those that its metrics give."""
+        return ()
+
+    def first_batch(self) -> Batch | None:
+        source = next((source for source in self.sources if source.length), None)
+        if source is None:
+            return None
+        with closing(LastOpened()) as files, blaming(source.name):
+            size = max(self.batch_size, self.telling_size)
+            return next(source.part(0, min(source.length, size))(size, files))
 
     @abstractmethod
     def shard_size(self, batch_size: int) -> int: ...
@@ -97,7 +123,8 @@ class Task(ABC):
         starts = ((file, start) for file, source in enumerate(self.sources) for start in range(0, source.length, size))
         for number, (file, start) in enumerate(islice(starts, skipped, None), skipped):
             source = self.sources[file]
-            yield Shard(file, source.name, source.part(start, min(start + size, source.length)), is_first=not number)
+            examples = range(start, min(start + size, source.length))
+            yield Shard(number, file, source.name, examples, source.part(start, examples.stop))
 
     def recount(self, shards: Iterable[Shard]) -> int | None:
         """The positions that count in these, where that rests on more than the settings, as padding does."""

@@ -1,6 +1,5 @@
 """A model with its own loss and softmax nodes replaced, in place, for one target."""
 
-import warnings
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -10,18 +9,27 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import LABEL_TYPES, type_name
-from onnxce.errors import InputError, OnnxceWarning, UnsupportedError, blaming, brief
+from onnxce.errors import InputError, UnsupportedError, blaming, brief
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ops.limits import check_inputs
 from onnxce.exporters.replacing.label_types import retype_labels, way_to_labels
 from onnxce.exporters.replacing.rules import LABEL_RULES, MARKER_DOMAIN, RULES, has_hard_labels, is_loss
 from onnxce.exporters.replacing.site import Site
 from onnxce.files import PathLike, check_output
+from onnxce.findings import note, warn
 from onnxce.graph.builder import dtype_of, is_standard
 from onnxce.graph.classical import note_if_unzipped
 from onnxce.graph.host import drop_unused, fix_dimensions, inline_functions_with, is_used
-from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, finished, opset_of, read_model
-from onnxce.graph.own_loss import LOWERED_KEY, LoweringRecord
+from onnxce.graph.model_files import (
+    ModelLike,
+    all_nodes,
+    files_of_model,
+    finished,
+    opset_of,
+    read_model,
+    remove_source_traces,
+)
+from onnxce.graph.own_loss import LOWERED_KEY, LoweringRecord, refuse_merged_losses
 from onnxce.graph.precompiled import warn_if_precompiled
 from onnxce.graph.shapes import infer_shapes
 from onnxce.targets import Target, TargetLike, load_target
@@ -67,7 +75,7 @@ def lower(
 def open_to_lower(source: ModelLike, target: Target) -> ir.Model:
     model, least = read_model(source), max(target.opsets[0], FIRST_OPSET)
     if opset_of(model) < FIRST_OPSET:
-        _warn(f"the model is converted from opset {opset_of(model)} to {least}, the first that onnxce writes")
+        note("opset", f"the model is converted from opset {opset_of(model)} to {least}, the first that onnxce writes")
         model = read_model(source, least)
     model.ir_version = max(model.ir_version, 4)  # Before that, every constant had to be an input too.
     return model
@@ -79,6 +87,7 @@ def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label
     warn_if_precompiled(model)
     note_if_unzipped(model)
     untouched = model.clone() if LOWERED_KEY in model.metadata_props else None
+    refuse_merged_losses(model)
     inline_functions_with(model, RULES.keys() - LABEL_RULES)
     fix_dimensions(model, {name: size for name, size in dims.items() if record.dims.get(name) != size})
     record.dims |= {name: int(size) for name, size in dims.items()}
@@ -99,7 +108,8 @@ def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label
     if not any(node.domain == MARKER_DOMAIN for node in all_nodes(model)):
         model.opset_imports.pop(MARKER_DOMAIN, None)
     check_inputs(target, model.graph)
-    _warn_of_the_rest(model, target)
+    remove_source_traces(model)
+    _report_the_rest(model, target)
     record.replaced += replaced
     model.metadata_props.update(record.to_metadata())
     if untouched is not None and untouched.metadata_props == model.metadata_props:
@@ -153,24 +163,23 @@ def _replace(op: Ops, model: ir.Model, node: ir.Node, labels: set[ir.Value]) -> 
     return site.entry
 
 
-def _warn_of_the_rest(model: ir.Model, target: Target) -> None:
+def _report_the_rest(model: ir.Model, target: Target) -> None:
     nodes = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
     unlisted = Counter(
         node.op_type for node in nodes if not (target.supports(node.op_type) or node.op_type == "Constant")
     )
     if unlisted:
         listing = ", ".join(f"{operator} ({count})" for operator, count in sorted(unlisted.items()))
-        _warn(f"target {target.name!r} does not list these nodes of the model, so they are not vouched for: {listing}")
+        note(
+            "unlisted_nodes",
+            f"target {target.name!r} does not list these nodes of the model, so they are not vouched for: {listing}",
+        )
     fed = (
         value for value in model.graph.inputs if isinstance(value.type, ir.TensorType) and not value.is_initializer()
     )
     foreign = [f"{value.name} ({dtype_of(value)})" for value in fed if dtype_of(value) not in target.types]
     if foreign and target.operators is not None:
-        _warn(f"target {target.name!r} does not list the type of these inputs: {', '.join(foreign)}")
+        note("unlisted_types", f"target {target.name!r} does not list the type of these inputs: {', '.join(foreign)}")
     first, last = target.opsets
     if not first <= opset_of(model) <= last:
-        _warn(f"target {target.name!r} takes opsets {first} to {last}, but the model has {opset_of(model)}")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, OnnxceWarning, stacklevel=5)
+        warn("opset", f"target {target.name!r} takes opsets {first} to {last}, but the model has {opset_of(model)}")

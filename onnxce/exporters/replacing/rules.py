@@ -1,16 +1,16 @@
 """Which nodes are replaced, and by what. A rule gives the node's new results, or None if the node stays."""
 
 import math
-import warnings
 from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
 
 from onnxce.dtypes import HALF_TYPES
-from onnxce.errors import OnnxceWarning, UnsupportedError
+from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops.limits import has_static_classes_only
 from onnxce.exporters.replacing.site import Site
+from onnxce.findings import note, stop, warn
 from onnxce.graph.activations import activation_behind, class_axis, first_axis, rearranged, way_back
 from onnxce.graph.builder import declare, dtype_of, fixed, is_standard, operand, resized, shape_of
 from onnxce.graph.host import is_used
@@ -51,11 +51,10 @@ def _loss(site: Site) -> Results:
     ):
         scores, kind = rearranged(site.op, site.absorb(earlier), earlier.steps), "logits"
     if smoothing := dropped_smoothing(node) if is_standard(node) else 0.0:
-        warnings.warn(
+        warn(
+            "smoothing_restored",
             f"PyTorch's exporter dropped the label_smoothing of {smoothing} from node {node.name!r}; it is restored, "
             "so the loss is now PyTorch's and not this file's",
-            OnnxceWarning,
-            stacklevel=5,
         )
     weights = {name: value for name, value in zip(WEIGHTS, node.inputs[2:], strict=False) if value is not None}
     loss = Loss(
@@ -73,6 +72,8 @@ def _loss(site: Site) -> Results:
     site.entry |= {"scores": scores.name, "label": label.name, "result": node.outputs[0].name}
     site.entry |= {key: getattr(loss, key) for key in ("axis", "input_kind", "binary", "soft_label", "reduction")}
     site.entry["options"] = {name: value for name, value in options_of(loss).items() if value != NO_LABEL}
+    if weights:
+        site.entry["weights"] = {name: way_back(value)[0].name for name, value in weights.items()}
     outputs = ["loss", "log_prob"] if any(map(is_used, node.outputs[1:])) else ["loss"]
     return site.loss(loss, scores, outputs, label=label, **weights)
 
@@ -96,11 +97,10 @@ def _softmax(site: Site) -> Results:
     if is_listed and length <= (target.longest_softmax or 0):
         return None
     if is_listed and length == math.inf and has_static_classes_only(target):
-        warnings.warn(
+        note(
+            "softmax_stays",
             f"a Softmax over an axis of unknown length stays; on target {target.name!r} it is right up to a length of "
             f"{target.longest_softmax:,}. Fix the sizes with --dim to have longer ones replaced",
-            OnnxceWarning,
-            stacklevel=5,
         )
         return None
     return _activation(site)
@@ -119,11 +119,13 @@ def _log(site: Site) -> Results:
     if scores.shape is None and not steps:  # As after an operator that ONNX does not know.
         scores.type, scores.shape = scores.type or result.type, result.shape
     if scores.shape is None:
-        warnings.warn(
-            f"the Log of a {earlier.op_type} stays, and is wrong for small probabilities, because the shape of "
-            f"{scores.name!r} is unknown; add it to the value_info",
-            OnnxceWarning,
-            stacklevel=5,
+        is_narrow = site.op.target.precision == "float16" or any(
+            each.dtype == ir.DataType.FLOAT16 for each in (scores, result, *site.model.graph.outputs)
+        )
+        (stop if is_narrow else note)(
+            "log_stays",
+            f"the Log of a {earlier.op_type} is wrong for small probabilities in float16, and cannot be replaced, "
+            f"because the shape of {scores.name!r} is unknown; add it to the value_info",
         )
         return None
     site.entry["operators"].insert(0, earlier.op_type)

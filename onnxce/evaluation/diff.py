@@ -1,26 +1,27 @@
 """Does a model give on its device what it gives on the CPU, and if not, which node is at fault?"""
 
 import os
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from onnxce.diagnosis.comparison import Comparison
 from onnxce.diagnosis.dissection import Dissection
-from onnxce.diagnosis.first_batch import Reading, first_inputs
 from onnxce.diagnosis.reproducer import check_reproducer, write_reproducer
-from onnxce.errors import InputError, OnnxceNote, blaming, brief, collecting_warnings, warn
+from onnxce.errors import InputError, blaming, brief
 from onnxce.evaluation.data.batches import name_of
+from onnxce.evaluation.first_batch import Reading, first_inputs
 from onnxce.evaluation.result import Result, UnsavedError, Verdict
 from onnxce.files import PathLike
+from onnxce.findings import as_keys, collected, collecting, note, stop
 from onnxce.graph.model_files import ModelLike, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.runtime.engine import runtime_version
-from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
+from onnxce.runtime.providers import Backend, ProviderLike, as_provider, find_backend
 from onnxce.runtime.versions import versions
 
 
+@collecting()
 def diff(
     model: ModelLike,
     data: PathLike | Mapping[str, Any],
@@ -55,6 +56,7 @@ def diff(
         raise InputError(f"expected the path of a data file, or a mapping of arrays, not {brief(data)}")
     source = data if isinstance(data, Mapping) else Path(data)
     backends = [find_backend(each) for each in (device, reference)]
+    _refuse_comparing_with_itself(model, baseline, *backends)
     opened = [read_model(model)]
     files = files_of_model(model, opened[0])
     if baseline is not None:
@@ -67,12 +69,11 @@ def diff(
             raise InputError("a reproducer shows a device's fault in one model, so it cannot go with --baseline")
         check_reproducer(Path(reproducer), [*files, *([source] if isinstance(source, Path) else [])])
     is_static = device.target.static_shapes or reference.target.static_shapes
-    inputs, examples = first_inputs(opened, files[0] if files else None, source, reading, is_static)
-    with collecting_warnings([]) as warned:
-        if baseline is None and device == reference:
-            warn(f"the model is compared with itself on {device.short_name}; give --provider or --baseline", 2)
-        comparison = Comparison(list(map(Dissection, opened, inputs)), device, reference, examples)
-        departure, first, tensors, suspect = comparison.run()
+    inputs, examples, mask = first_inputs(opened, files[0] if files else None, source, reading, is_static)
+    comparison = Comparison(list(map(Dissection, opened, inputs)), device, reference, examples, mask)
+    departure, first, tensors, suspect = comparison.run()
+    if reproducer is not None and suspect is None:
+        note("no_reproducer", f"no nodes are found at fault, so {reproducer} is not written")
 
     where = {
         "provider": backends[0].full_name,
@@ -85,10 +86,8 @@ def diff(
     given = {"model": model, "baseline_model": model if baseline is None else baseline}
     result.update({key: str(each) if isinstance(each, str | os.PathLike) else None for key, each in given.items()})
     result.update(data=[name_of(source)], versions=versions([device.name, reference.name]))
-    result.update(warnings=warned, tensors=tensors)
-    if reproducer is not None and suspect is None:
-        warnings.warn(f"no nodes are found at fault, so {reproducer} is not written", OnnxceNote, stacklevel=2)
-    elif reproducer is not None and suspect is not None:
+    result.update(as_keys(collected()), tensors=tensors)
+    if reproducer is not None and suspect is not None:
         facts = where | {"provider_options": device.text_options, "onnxruntime": runtime_version()}
         try:
             write_reproducer(Path(reproducer), suspect, facts | {key: result.first[key] for key in ("cause", "nodes")})
@@ -96,3 +95,21 @@ def diff(
             raise UnsavedError(str(error), result) from None
         result["reproducer"] = str(reproducer)
     return result
+
+
+def _refuse_comparing_with_itself(
+    model: ModelLike, baseline: ModelLike | None, device: Backend, other: Backend
+) -> None:
+    """Any model at all would pass."""
+    paths = [os.path.realpath(each) for each in (model, baseline) if isinstance(each, str | os.PathLike)]
+    is_same_model = baseline is None or baseline is model or (len(paths) == 2 and paths[0] == paths[1])
+    if is_same_model and (device.full_name, device.device, device.options) == (
+        other.full_name,
+        other.device,
+        other.options,
+    ):
+        stop(
+            "no_effect",
+            f"the model would be compared with itself on {device.full_name}; "
+            "name a device with --provider, or another model with --baseline",
+        )

@@ -8,8 +8,8 @@ import numpy as np
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array
-from onnxce.errors import ProviderError
 from onnxce.evaluation.model.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
+from onnxce.findings import DEVICE, stop
 from onnxce.graph.host import drop_unused
 from onnxce.graph.model_files import serialize_in_place
 from onnxce.loss import Loss
@@ -24,7 +24,7 @@ _DISTINCT_POSITIONS, _DISTINCT_ELEMENTS = 256, 2**22
 
 
 @lru_cache(maxsize=8)  # A baseline usually has the same shape.
-def check_device(scoring: Scoring, shape: tuple[int, ...], dtype: str, opset: int, provider: Provider) -> None:
+def check_loss(scoring: Scoring, shape: tuple[int, ...], dtype: str, opset: int, provider: Provider) -> None:
     """Refuse a device that gets any position's loss wrong on ordinary logits of this shape."""
     model, logits = scores_alone(dtype, shape, opset)
     added = ScoringGraph(model, logits, shape, scoring)
@@ -35,10 +35,11 @@ def check_device(scoring: Scoring, shape: tuple[int, ...], dtype: str, opset: in
     (got,) = engine.run([added.outputs["loss"]], {SCORES: scores} | added.feed(label)).values()
     check = comparator.compare("ordinary", "loss", got.ravel(), want / added.loss_unit)
     if not check.passed:
-        raise ProviderError(
+        stop(
+            DEVICE,
             f"with target {scoring.target.name!r}, {engine.backend.full_name} fails a check on logits of shape "
             f"{shape}: it gives {check.got:.4g} for a position whose loss is {check.want:.4g}; "
-            "another --batch-size or --target may avoid the fault"
+            "another --batch-size or --target may avoid the fault",
         )
 
 

@@ -21,7 +21,7 @@ from onnxce.evaluation.data.readers import READERS, read_arrays
 from onnxce.evaluation.data.rows import suffix_of
 from onnxce.evaluation.data.sequences import roles_of
 from onnxce.evaluation.data.side_files import SideFiles
-from onnxce.evaluation.data.tables import Table, TableFormat
+from onnxce.evaluation.data.tables import Table, TableFormat, longest
 from onnxce.evaluation.data.windows import Windows
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
@@ -29,7 +29,9 @@ from onnxce.evaluation.options import MAX_BATCH_SIZE, settled_batch_size
 from onnxce.evaluation.perplexity import window_format
 from onnxce.evaluation.tasks.classification import usual_batch_size
 from onnxce.files import PathLike
+from onnxce.findings import report
 from onnxce.graph.own_loss import LABEL_NAMES, own_losses
+from onnxce.graph.quantised import input_grids
 from onnxce.graph.signature import TensorSpec, input_specs
 from onnxce.loss import WEIGHTS
 from onnxce.npy_files import Openers, StoredArray, open_mapping, open_npy
@@ -69,15 +71,15 @@ class Reading:
 
 def first_inputs(
     models: Sequence[ir.Model], file: Path | None, data: Path | Mapping[str, Any], reading: Reading, is_static: bool
-) -> tuple[list[dict[str, Array]], int]:
-    """Each model's inputs, and the number of examples in them."""
+) -> tuple[list[dict[str, Array]], int, Array | None]:
+    """Each model's inputs, the number of examples in them, and where rows of tokens are not padding."""
     specs, notes = [input_specs(model.graph) for model in models], ModelNotes.beside(file)
     if not data_inputs(specs[0]):
         raise InputError("the model has no inputs to give the data to")
     if isinstance(data, Path) and (data / "input_0.pb").is_file():
         reading.refuse(data, "a test data set, which is taken whole", *vars(reading))
         inputs = [read_inputs(data, list(each)) for each in specs]
-        return inputs, next((len(array) for array in inputs[0].values() if array.ndim), 1)
+        return inputs, next((len(array) for array in inputs[0].values() if array.ndim), 1), None
     weights = [
         {name: spec for name, spec in each.items() if name in WEIGHTS and _has_loss(m)}
         for m, each in zip(models, specs, strict=True)
@@ -86,15 +88,19 @@ def first_inputs(
         {name: each[name] for name in each if name not in others} for each, others in zip(specs, weights, strict=True)
     ]
     fixed = [fixed_size(each, 0) for each in specs]
+    feeders = [Feeder(each, notes, input_grids(model)) for each, model in zip(specs, models, strict=True)]
     with blaming(data if isinstance(data, Path) else "the data"):
         if isinstance(data, Path) and _is_text(data, specs[0], reading):
             size = settled_batch_size(fixed, reading.batch_size, _WINDOWS)
             batch = _windows(data, specs, notes, reading, size, is_static)
         else:
-            batch = _examples(data, specs, notes, reading, fixed)
-        batch = batch.padded(max(filter(None, fixed), default=len(batch.label)))
-        pairs = zip(specs, weights, strict=True)
-        return [Feeder(each, notes).inputs(batch) | _whole(data, others) for each, others in pairs], len(batch.label)
+            batch = _examples(data, [each.data_specs for each in feeders], notes, reading, fixed, is_static)
+        # As in an evaluation, whose last batch has the shape of the others on a static target.
+        batch = batch.padded(max(filter(None, [*fixed, is_static and reading.batch_size]), default=len(batch.label)))
+        for feeder in feeders:
+            report(*feeder.settle(batch, are_real=not all(each.grids for each in feeders)))
+        inputs = [feeder.inputs(batch) | _whole(data, others) for feeder, others in zip(feeders, weights, strict=True)]
+        return inputs, len(batch.label), batch.mask
 
 
 def _has_loss(model: ir.Model) -> bool:
@@ -128,7 +134,12 @@ def _is_text(path: Path, specs: Specs, reading: Reading) -> bool:
 
 
 def _examples(
-    data: Path | Mapping[str, Any], specs: Sequence[Specs], notes: ModelNotes, reading: Reading, fixed: list[int | None]
+    data: Path | Mapping[str, Any],
+    specs: Sequence[Specs],
+    notes: ModelNotes,
+    reading: Reading,
+    fixed: list[int | None],
+    is_static: bool,
 ) -> Batch:
     """Labels are needed only by a model that takes them, but they have a say in an evaluation's batch size."""
     reading.refuse("it", "not text", "context", *(() if is_delimited(data) else ("tokenizer", "column")))
@@ -145,6 +156,8 @@ def _examples(
             rows = _any_input(openers, models[0]).shape[:1]
             openers["label"] = lambda: StoredArray.holding(np.broadcast_to(0, rows))
         table = Table(format, openers, resources)
+        if is_static:  # Padded as in an evaluation, since a compiler's faults come and go with shapes.
+            table = Table(replace(format, lengths=longest([table])), openers, resources)
         side.refuse_unused()
         size = settled_batch_size(fixed, reading.batch_size, usual_batch_size(table))
         start, stop = reading.rows(len(table), size)
@@ -174,9 +187,8 @@ def _windows(
     labels = {name for each in specs for name in each if name.lower() in LABEL_NAMES}
     plain = [{name: spec for name, spec in each.items() if name not in labels} for each in specs]
     format = window_format(plain, side, reading.context, None, static)
-    format = replace(
-        format, inputs=replace(format.inputs, roles={**format.inputs.roles, **dict.fromkeys(labels, "tokens")})
-    )
+    inputs = replace(format.inputs, roles={**format.inputs.roles, **dict.fromkeys(labels, "tokens")})
+    format = replace(format, inputs=inputs, bos=side.added_bos, bos_each_window=side.added_bos is not None)
     with TemporaryFile() as spool, closing(LastOpened()) as files:
-        windows = Windows(format, Corpus(side, reading.column).tokens_of(path, spool))
+        windows = Windows(format, Corpus(side, reading.column, bos=format.bos).tokens_of(path, spool))
         return next(windows.part(*reading.rows(len(windows), size))(size, files))

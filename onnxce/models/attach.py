@@ -1,6 +1,5 @@
 """A loss added to a user's model."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,20 +8,26 @@ import onnx
 import onnx_ir as ir
 
 from onnxce.configuration import EXPORT_KEYS, METADATA_KEY, Configuration, checked_outputs
-from onnxce.errors import InputError, OnnxceNote, UnsupportedError, from_keywords
+from onnxce.errors import InputError, UnsupportedError, from_keywords
+from onnxce.exporters.known_faults import report_known_faults, wrong_lowering
 from onnxce.exporters.lowering import lower, settled
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ports import add_label_inputs, add_outputs, scores_of
 from onnxce.exporters.schedule.plan import choose_head
 from onnxce.files import PathLike
+from onnxce.findings import note, report, stop
 from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
 from onnxce.graph.classical import note_if_unzipped
 from onnxce.graph.host import drop_unused, fix_dimensions, free_names
-from onnxce.graph.model_files import ModelLike, files_of_model, finished, opset_of, read_model
+from onnxce.graph.model_files import ModelLike, files_of_model, finished, opset_of, read_model, remove_source_traces
 from onnxce.graph.own_loss import label_inputs, loss_outputs, remove_own_loss
+from onnxce.graph.own_options import losses_of, own_options
 from onnxce.graph.precompiled import warn_if_precompiled
-from onnxce.graph.scores import find_scores, say_what_was_taken
-from onnxce.loss import Loss, require_loss
+from onnxce.graph.scores import Scores, find_scores, own_activation, what_was_taken
+from onnxce.graph.signature import input_specs
+from onnxce.loss import Loss, describe_options, require_loss
+from onnxce.models.score_kind import made_up_inputs, needs_a_run, settled_by_a_run, what_the_run_showed
+from onnxce.runtime.providers import Provider
 from onnxce.targets import TargetLike
 from onnxce.targets.target import FIRST_OPSET
 
@@ -36,16 +41,19 @@ class Attachment:
     Args:
         logits: The tensor to attach to, where the model has several candidates.
         shift: Score position `t` against the label at `t + 1`, as a causal language model needs.
+            It must be given where the model's own loss shifts its labels.
         loss_only: Drop the model's own outputs, which lets its last linear layer be fused with the loss.
         fuse: False keeps the last layer as it is.
         dims: Sizes for symbolic dimensions of the model's inputs, for a target that needs static shapes.
+        check: False adds a loss that is known to be wrong on its target too.
     """
 
     logits: str | None = None
-    shift: bool = False
+    shift: bool | None = None
     loss_only: bool = False
     fuse: bool = True
     dims: Mapping[str, int] = field(default_factory=dict)
+    check: bool = True
     label_dtype: Any = None
     target: TargetLike = "onnx"
     lowering: str = "auto"
@@ -61,9 +69,9 @@ def attach(
 
     Args:
         model: An `onnx.ModelProto` or a path.
-        loss: By default, the mean cross-entropy of logits.
+        loss: By default the model's own, or else the mean cross-entropy.
         output: Where to save the result. External weights are then copied to `OUTPUT.data` and never loaded.
-        options: `logits`, `shift`, `loss_only`, `fuse`, `dims`, and `export`'s `label_dtype`, `target`,
+        options: `logits`, `shift`, `loss_only`, `fuse`, `dims`, `check`, and `export`'s `label_dtype`, `target`,
             `lowering`, `outputs`, `name` and `grad_scale`.
     """
     opened = read_model(model)
@@ -88,9 +96,8 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     warn_if_precompiled(model)
     note_if_unzipped(model)
     fix_dimensions(model, options.dims)
-    as_given = loss.input_kind != "logits" and "grad" in checked_outputs(loss, options.outputs)
-    scores = find_scores(model, options.logits, loss, as_given=as_given)
-    say_what_was_taken(model, scores, loss, options.shift)
+    loss, scores = _settled_scores(model, loss, options)
+    stays = own_activation(model, scores)
     logits, dtype, loss = scores.to_read(model), dtype_of(scores.given), replace(loss, input_kind=scores.input_kind)
     shared = {key: getattr(options, key) for key in EXPORT_KEYS if hasattr(options, key)}
     config = Configuration.of(loss, shape_of(logits), dtype, opset=opset_of(model), **shared)
@@ -102,6 +109,9 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     if head is not None:
         config = _as_free_as(config, head.hidden)
     config = settled(config, head, sizes_hint="--dim batch=32")
+    report_known_faults(config, options.check)
+    if options.check and stays is not None and stays.op_type == "LogSoftmax":
+        _refuse_wrong_log_softmax(config)
     free_names(model, ours)
     op = Ops(model.graph, config.opset, config.target, f"{config.name or 'loss'}/", reserved=ours)
     attached_to = str(logits.name)
@@ -112,8 +122,41 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     add_outputs(op, lower(op, config, source, **given, head=head))
     if options.loss_only:
         drop_unused(model)
+    remove_source_traces(model)
     model.metadata_props.update({METADATA_KEY: config.to_metadata(attached_to), HEAD_KEY: path})
     return config, scores.name
+
+
+def _settled_scores(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Loss, Scores]:
+    """The loss with the options of the model's own, and what it is to read."""
+    taken = own_options(model, options.logits, loss, "--logits", "the model") or {}
+    loss = loss.with_defaults(**taken)
+    if taken:
+        note("own_loss", f"the options of the model's own loss are kept: {describe_options(taken)}")
+    as_given = loss.input_kind != "logits" and "grad" in checked_outputs(loss, options.outputs)
+    scores = find_scores(model, options.logits, loss, as_given=as_given)
+    if options.shift is None and any(own.shifts for own in losses_of(model, scores.given)):
+        stop("shift", "the model's own loss cuts its labels, as a language model's does; use --shift, or --no-shift")
+    report(*what_was_taken(model, scores))
+    if needs_a_run(model, scores, loss):
+        copy = model.clone()
+        attempts = made_up_inputs(input_specs(copy.graph))
+        found = settled_by_a_run(copy, find_scores(copy, options.logits, loss), loss, attempts, Provider())
+        scores = found._replace(given=scores.given)
+        for finding in what_the_run_showed(scores):
+            report(finding._replace(severity="wrong") if scores.are_margins else finding)
+    return loss, scores
+
+
+def _refuse_wrong_log_softmax(config: Configuration) -> None:
+    """The model's own is the one that the lowering `nll` starts with."""
+    as_nll = replace(config, loss=Loss(axis=config.loss.axis), lowering="nll", opset=max(config.opset, 12))
+    if any(wrong_lowering(as_nll, config.target)):
+        stop(
+            "wrong_node",
+            f"the loss would read the model's own LogSoftmax, which is known to be wrong on target "
+            f"{config.target.name!r}; leave out --input-kind, or replace that node with `onnxce lower` first",
+        )
 
 
 def _make_way(model: ir.Model, logits: ir.Value, ours: Sequence[str], options: Attachment) -> None:
@@ -122,11 +165,10 @@ def _make_way(model: ir.Model, logits: ir.Value, ours: Sequence[str], options: A
     clashes = any(value.name in ours for value in (*outputs, *label_inputs(model, logits)))
     is_on_offer = options.logits is not None or len(model.graph.outputs) > len(outputs)
     if outputs and is_on_offer and not (clashes or options.loss_only):
-        note = f"the model's own loss, {outputs[0].name!r}, stays as it is; --loss-only drops it"
-        warnings.warn(note, OnnxceNote, stacklevel=4)
+        note("own_loss", f"the model's own loss, {outputs[0].name!r}, stays as it is; --loss-only drops it")
     elif dropped := remove_own_loss(model, logits, and_other_outputs=options.loss_only):
-        note = f"the new loss reads {logits.name!r}; the model's own is dropped, with {', '.join(map(repr, dropped))}"
-        warnings.warn(note, OnnxceNote, stacklevel=4)
+        names = ", ".join(map(repr, dropped))
+        note("own_loss", f"the new loss reads {logits.name!r}; the model's own is dropped, with {names}")
 
 
 def _as_free_as(config: Configuration, hidden: ir.Value) -> Configuration:

@@ -1,0 +1,61 @@
+"""Checkpoints of the releases that did not record how they scored, nor their findings."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from onnxce.evaluation.metrics.intervals import moments_of_positions
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.own_answers import OWN_LABEL
+from onnxce.evaluation.model.unpadding import UNPADDED
+from onnxce.evaluation.options import Setup
+from onnxce.evaluation.running.state import CHECKS
+from onnxce.findings import Finding
+from onnxce.runtime.weights import PLAIN_WEIGHTS
+
+EARLIER = "earlier_release"
+# Notes that say that a batch was put right, as those releases did not.
+MENDED = (OWN_LABEL, UNPADDED)
+
+
+def is_earlier(stored: Mapping[str, Any]) -> bool:
+    return CHECKS not in stored["state"]
+
+
+def migrated(state: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+    """Its warnings are dropped, since the checks run again. Only the baseline's infinite loss could escape them."""
+    findings = [Finding(EARLIER, "unverified", "the checkpoint is from an earlier onnxce")]
+    if message := state.get("findings", {}).get("baseline_loss"):
+        findings.append(Finding("infinite_loss", "warning", message, 0))
+    checks = {"findings": [each._asdict() for each in findings], "coverage": {}, "extremes": {}}
+    sums = dict(state["totals"]["sums"])
+    if "unit_moments" not in sums and "loss_loss" in sums and sums.get("count") == sums.get("examples"):
+        sums |= moments_of_positions(sums, is_paired=setup.baseline is not None)
+    return {**state, "totals": {**state["totals"], "sums": sums}, CHECKS: checks}
+
+
+def faults(setup: Setup, is_first_release: bool) -> Iterator[str]:
+    """How it scored these models, where that was wrong. The first release is known by its lack of `rows_crc32`."""
+    loss = setup.scoring.loss
+    for model in setup.models:
+        was_settled = model.is_classical and not is_first_release and not loss.binary
+        if model.input_kind != loss.input_kind and not (model.activation or was_settled):
+            yield f"it took {model.whose}'s {model.input_kind} as logits"
+        if model.factor is not None:
+            yield f"it took {model.whose}'s raw scores as logits"
+        if model.displaced is not None:
+            yield f"it scored {model.displaced!r}, which {model.whose}'s own loss does not read"
+        if model.feeder.quantised:
+            yield f"it did not quantise the data of {model.feeder.quantised[0]!r}"
+        if is_first_release:
+            yield from _faults_of_first_release(setup, model)
+
+
+def _faults_of_first_release(setup: Setup, model: Model) -> Iterator[str]:
+    if model.batch_axes:
+        yield f"it took axis 0 for {model.whose}'s batch"
+    if model.activation and (model.has_float16 or not setup.is_on_cpu):  # Else that is as good as its logits.
+        yield f"it scored the result of {model.whose}'s own {model.activation}, which float16 and devices spoil"
+    weights = setup.scoring.loss.weight
+    is_narrow = setup.options.providers[0].target.precision == "float16"
+    if is_narrow and isinstance(weights, tuple) and not PLAIN_WEIGHTS[0] <= max(map(abs, weights)) <= PLAIN_WEIGHTS[1]:
+        yield "it lost class weights this far from 1 in float16"

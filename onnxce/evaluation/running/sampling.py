@@ -1,0 +1,89 @@
+"""Which batches a device is checked on. Data is often sorted and an overflow comes late, so the first will not do."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, islice
+
+import numpy as np
+
+from onnxce.evaluation.model.scored import Scored
+from onnxce.evaluation.running.state import State
+from onnxce.evaluation.tasks.task import Shard, Task
+
+SPREAD = 16
+# A device may be a hundred times as quick as the CPU. Then some of the spread is left out, so that the checks take
+# no more than these seconds, and this part of the run.
+_FREE_SECONDS, _PART_OF_THE_RUN = 2.0, 1 / 8
+
+
+def extremes_of(scored: Scored) -> dict[str, float]:
+    """The batches in which one of these is largest are checked too. Of tokens, the size is the longest row's.
+
+    The row is for an iterable, which does not say which batch is its last.
+    """
+    batch, models = scored.batch, (scored, *scored.beside.values())
+    numbers = [
+        array for name, array in batch.arrays.items() if name not in batch.roles and array.dtype.kind not in "OSU"
+    ]
+    size = max((max(float(each.max(initial=0)), -float(each.min(initial=0))) for each in numbers), default=None)
+    if size is None and batch.mask is not None:
+        size = float(batch.mask.sum(axis=1).max())
+    loss = max(float(each.loss[np.isfinite(each.loss)].max(initial=0)) for each in models)
+    return {"input": size if size and math.isfinite(size) else 0.0, "loss": loss, "row": batch.start}
+
+
+class Sampling:
+    """Marks the examples whose batches are checked, in shards that are yet to run and in some that run again."""
+
+    def __init__(self, task: Task, state: State) -> None:
+        self._task, self._state, self._started = task, state, time.perf_counter()
+        self._firsts = [0, *accumulate(source.length for source in task.sources)]
+        # An iterable cannot be read again, so the shards that may be wanted are kept.
+        self._kept: dict[int, Shard] = {}
+
+    def marked(self, shards: Iterable[Shard]) -> Iterator[Shard]:
+        setup = self._task.setup
+        for shard in shards:
+            if setup.checks_everything:
+                shard = shard._replace(checked=shard.examples)
+            elif setup.checked:
+                self._keep(shard)
+                shard = shard._replace(checked=self._affordable(shard))
+            yield shard
+
+    def _affordable(self, shard: Shard) -> list[int]:
+        """The data's first example and its last are always checked."""
+        total, elapsed = self._task.length, time.perf_counter() - self._started
+        has_time = self._state.seconds_checking <= _FREE_SECONDS + _PART_OF_THE_RUN * elapsed
+        if total is None:  # Then in batches 0, 1, 2, 4, 8 and so on.
+            is_due = not shard.number or (has_time and shard.number.bit_count() == 1)
+            return sorted({shard.examples[0], shard.examples[-1]}) if is_due else []
+        return self._spread(shard, total, SPREAD if has_time else 2)
+
+    def _spread(self, shard: Shard, total: int, count: int) -> list[int]:
+        """Its part of `count` examples that lie evenly over the first `total`."""
+        examples = {(total - 1) * place // (count - 1) - self._firsts[shard.file] for place in range(count)}
+        return sorted(example for example in examples if example in shard.examples)
+
+    def _keep(self, shard: Shard) -> None:
+        if self._task.length is None:
+            wanted = {extreme.shard for extreme in self._state.extremes.values()}
+            wanted.update(range(self._state.shards, shard.number))  # Their results are yet to come.
+            self._kept = {number: each for number, each in self._kept.items() if number in wanted} | {
+                shard.number: shard
+            }
+
+    def finished(self, are_all_needed: bool) -> Iterator[Shard]:
+        """Those of a checkpoint that was written without the checks."""
+        done = int(self._state.totals.examples)
+        for shard in islice(self._task.shards(self._state.shard_size, 0), self._state.shards):
+            if checked := shard.examples if are_all_needed else self._spread(shard, done, SPREAD):
+                yield shard._replace(checked=checked, is_rerun=True)
+
+    def extremes(self) -> Iterator[Shard]:
+        """Those that are left to check, once all the data has been seen."""
+        places = {(each.shard, each.example) for each in self._state.extremes.values() if not each.is_checked}
+        for number, example in sorted(places) if self._task.setup.checked else ():
+            shard = self._kept.get(number) or next(self._task.shards(self._state.shard_size, number))
+            yield shard._replace(checked=[example], is_rerun=True)
