@@ -4,6 +4,7 @@ import numpy as np
 
 from onnxce.dtypes import Array
 
+NEARLY_ALL = 0.9  # Of the rows, since the sum of quantised probabilities may be far from 1 in some.
 _SUM_SLACK = 0.03  # Allows for 16-bit rounding.
 # Quantised probabilities move in steps of 1/256, and one step down to 0 must not count as an infinite KL.
 _LEAST_PROBABILITY = 2.0**-9

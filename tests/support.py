@@ -110,3 +110,8 @@ def limited(limit, value):
 def log_softmax(logits):
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
     return shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+
+
+def codes(result, *severities):
+    """Of a result's findings, or of those of these severities."""
+    return [each["code"] for each in result["findings"] if each["severity"] in severities or not severities]

@@ -43,7 +43,8 @@ def test_a_checkpoint_resumes_with_its_own_batch_size(cli):
     outcome, data = cli(*EVAL, "--json"), np.load("data.npz")
     result, fresh = outcome.json, cli(*EVAL[:5], "--json").json
     assert_as_released(result, "eval.json")
-    assert (result["resumed_rows"], result["batch_size"], outcome.err) == (2048, 256, "")
+    assert (result["resumed_rows"], result["batch_size"], outcome.err.count("\n")) == (2048, 256, 1)
+    assert result["warnings"] == fresh["warnings"]  # The labels are random.
     assert fresh["batch_size"] != 256 and fresh.keys() == result.keys()
     assert [each["count"] for each in result["per_class"]] == np.bincount(data["label"]).tolist()
     log_prob = log_softmax(onnxce.Session("model.onnx").run(x=data["x"].astype("f4"))["scores"])
@@ -54,7 +55,8 @@ def test_a_checkpoint_resumes_with_its_own_batch_size(cli):
 
 def test_a_checkpoint_of_perplexity(cli):
     result = cli("perplexity", "lm.onnx", "tokens.npy", "--checkpoint", "perplexity.checkpoint", "--json").json
-    assert_as_released(result, "perplexity.json")
+    assert result.pop("loss_standard_error") is None  # It was by token, and so too small.
+    assert_as_released(result, "perplexity.json", left_out=["loss_standard_error"])
     assert result["resumed_rows"] == 2303
 
 
@@ -91,7 +93,7 @@ def test_totals_that_qnn_took_with_unscaled_weights_are_refused(cli, weight, res
     np.savez("data.npz", **{name: array[:32] for name, array in np.load("data.npz").items()})
     arguments = [*EVAL[:3], *EVAL[-2:], "--provider", "qnn", "--weight", weight]
     assert cli(*arguments).status == cli(*arguments).status == 0
-    edit_checkpoint(lambda stored: stored.pop("rows_crc32"))  # As the first release wrote it.
+    edit_checkpoint(lambda stored: [stored.pop("rows_crc32"), stored["state"].pop("checks")])  # As the first release.
     assert cli(*arguments).status == 0 if resumes else cli(*arguments).refused("class weights")
 
 
@@ -118,5 +120,83 @@ def test_a_lowered_model_keeps_its_record():
 
 def test_intervals_are_null_after_a_checkpoint_that_lacks_them(cli):
     outcome = cli(*EVAL, "--json", "--report", "page.html")
-    keys = ("loss_standard_error_by_unit", "loss_change_interval", "accuracy_change", "accuracy_change_interval")
-    assert [outcome.json[key] for key in keys] == [None] * 4 and "interval" not in cli(*EVAL).out
+    keys = ("loss_change_interval", "accuracy_change", "accuracy_change_interval")
+    assert [outcome.json[key] for key in keys] == [None] * 3 and "interval" not in cli(*EVAL).out
+
+
+SECOND = ROOT / "tests" / "released" / "369aad8"
+JOBS = json.loads((SECOND / "jobs.json").read_text())
+
+
+@pytest.fixture
+def resume(cli, tmp_path, monkeypatch):
+    """Runs a job of the second release from its checkpoint, such as `eval-half`."""
+    monkeypatch.chdir(shutil.copytree(SECOND, tmp_path / "second"))
+    return lambda name, *flags: cli(
+        *JOBS[name.partition("-")[0]]["command"].split(), "--checkpoint", f"{name}.checkpoint", "--json", *flags
+    )
+
+
+def assert_figures_as_released(result, name):
+    result = result["candidates"][0] if "candidates" in result else result
+    for key, want in JOBS[name.partition("-")[0]]["figures"].items():
+        assert result[key] == (pytest.approx(want, rel=1e-5, abs=1e-7) if isinstance(want, float) else want), key
+    assert result["resumed_rows"] > 0 and (result["resumed_rows"] == result["count"]) == name.endswith("finished")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *(f"{job}-{kind}" for job in ("eval", "perplexity", "compare") for kind in ("half", "finished")),
+        "padded-half",
+        "logistic-half",
+    ],
+)
+def test_a_sound_checkpoint_of_the_second_release_resumes(resume, name):
+    outcome = resume(name, "--strict")
+    assert outcome.status == 0
+    assert_figures_as_released(outcome.json, name)
+    assert resume(name, "--strict").json["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "flags"),
+    [
+        ("bos-half", "--no-bos"),
+        ("per_batch-finished", "--batch-size 90"),
+        ("own_loss-half", "--weight none --ignore-index -100"),
+    ],
+)
+def test_a_checkpoint_of_other_defaults_names_the_flags_with_which_it_resumes(resume, name, flags):
+    assert resume(name).refused(f"it resumes with {flags},")
+    assert Path(f"{name}.checkpoint").read_bytes() == (SECOND / f"{name}.checkpoint").read_bytes()
+    assert_figures_as_released(resume(name, *flags.split()).json, name)
+
+
+@pytest.mark.parametrize(
+    ("name", "status", "why"),
+    [
+        ("leak-half", 2, "padding changes"),
+        ("ensemble-half", 2, "probs as logits"),
+        ("svc-half", 2, "raw scores as logits"),
+        ("device-finished", 1, "onnxce diff"),
+    ],
+)
+def test_a_checkpoint_whose_figures_were_wrong_says_so_and_is_left_whole(resume, name, status, why):
+    if name.startswith("device"):
+        require("qnn")
+    outcome = resume(name)
+    assert (outcome.status, outcome.out) == (status, "") and "were wrong" in outcome.err and why in outcome.err
+    assert Path(f"{name}.checkpoint").read_bytes() == (SECOND / f"{name}.checkpoint").read_bytes()
+
+
+def test_checks_that_the_second_release_skipped_are_made(cli, resume):
+    job = [word for word in JOBS["unchecked"]["command"].split() if word != "--no-check"]
+    assert cli(*job, "--checkpoint", "unchecked-half.checkpoint").refused("were wrong", "training mode")
+    assert_figures_as_released(resume("unchecked-half").json, "unchecked-half")
+
+
+def test_a_graph_that_has_an_ignore_index_beside_soft_labels_opens():
+    model = onnxce.export(onnxce.Loss(soft_label=True), (2, 3))
+    model.metadata_props[0].value = model.metadata_props[0].value.replace("-100", "7")
+    assert onnxce.verify(model)

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import onnx
 import pytest
@@ -97,9 +98,18 @@ def test_an_ignore_index_that_the_device_would_cut_is_refused():
         onnxce.export(Loss(ignore_index=2**40), target="openvino")
 
 
-def test_a_lowering_known_to_be_wrong_warns():
-    with pytest.warns(onnxce.OnnxceWarning, match="known to be wrong on target 'qnn'"):
+def test_a_lowering_is_refused_only_where_it_is_known_to_be_wrong(cli):
+    with pytest.raises(onnxce.InputError, match="known to be wrong on target 'qnn'"):
         onnxce.export(Loss(), (2, 3), target="qnn", lowering="nll")
+    with pytest.raises(onnxce.InputError, match="above 16,384 classes"):
+        onnxce.export(Loss(), (2, 16385), "float16", target="webgpu", lowering="sce")
+    onnxce.export(Loss(), (2, 16384), "float16", target="webgpu", lowering="sce")
+    onnxce.export(Loss("log_probs"), (2, 3), target="qnn", lowering="nll")
+    flags = "--shape", "2,3", "--target", "qnn", "--lowering", "nll"
+    assert cli("export", *flags, "-o", "loss.onnx").refused("--lowering primitive") and not Path("loss.onnx").exists()
+    (finding,) = cli("export", *flags, "-o", "loss.onnx", "--no-check", "--json").json["findings"]
+    assert (finding["code"], finding["severity"]) == ("wrong_lowering", "unverified")
+    assert cli("verify", *flags).status == 0  # On the CPU.
 
 
 def test_a_vendor_is_added_by_a_file_that_the_graph_then_carries(profile):

@@ -17,7 +17,7 @@ from onnxce.findings import as_keys, collected, collecting, note, stop
 from onnxce.graph.model_files import ModelLike, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.runtime.engine import runtime_version
-from onnxce.runtime.providers import Backend, ProviderLike, as_provider, find_backend
+from onnxce.runtime.providers import Provider, ProviderLike, as_provider, find_backend
 from onnxce.runtime.versions import versions
 
 
@@ -56,7 +56,6 @@ def diff(
         raise InputError(f"expected the path of a data file, or a mapping of arrays, not {brief(data)}")
     source = data if isinstance(data, Mapping) else Path(data)
     backends = [find_backend(each) for each in (device, reference)]
-    _refuse_comparing_with_itself(model, baseline, *backends)
     opened = [read_model(model)]
     files = files_of_model(model, opened[0])
     if baseline is not None:
@@ -70,6 +69,7 @@ def diff(
         check_reproducer(Path(reproducer), [*files, *([source] if isinstance(source, Path) else [])])
     is_static = device.target.static_shapes or reference.target.static_shapes
     inputs, examples, mask = first_inputs(opened, files[0] if files else None, source, reading, is_static)
+    _refuse_comparing_with_itself(model, baseline, device, reference)
     comparison = Comparison(list(map(Dissection, opened, inputs)), device, reference, examples, mask)
     departure, first, tensors, suspect = comparison.run()
     if reproducer is not None and suspect is None:
@@ -97,19 +97,14 @@ def diff(
     return result
 
 
-def _refuse_comparing_with_itself(
-    model: ModelLike, baseline: ModelLike | None, device: Backend, other: Backend
-) -> None:
+def _refuse_comparing_with_itself(model: ModelLike, baseline: ModelLike | None, *providers: Provider) -> None:
     """Any model at all would pass."""
     paths = [os.path.realpath(each) for each in (model, baseline) if isinstance(each, str | os.PathLike)]
     is_same_model = baseline is None or baseline is model or (len(paths) == 2 and paths[0] == paths[1])
-    if is_same_model and (device.full_name, device.device, device.options) == (
-        other.full_name,
-        other.device,
-        other.options,
-    ):
+    ours, theirs = ((find_backend(each), each.threads) for each in providers)
+    if is_same_model and ours == theirs:
         stop(
             "no_effect",
-            f"the model would be compared with itself on {device.full_name}; "
+            f"the model would be compared with itself on {providers[0].short_name}; "
             "name a device with --provider, or another model with --baseline",
         )

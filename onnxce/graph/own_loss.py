@@ -92,9 +92,10 @@ def dropped_smoothing(node: ir.Node) -> float:
 def refuse_merged_losses(model: ir.Model) -> None:
     """Once PyTorch's exporter has dropped their smoothing, it writes two calls that differed in it as one node."""
     calls = {node: _CALL_NAME.findall(node.metadata_props.get(_CALL_TEXT, "")) for node in model.graph.all_nodes()}
-    written = {names[0] for node, names in calls.items() if names and not is_standard(node, "Identity")}
+    losses = [node for node, names in calls.items() if names and is_standard(node, *LOSS_OPERATORS)]
+    written = {calls[node][0] for node in losses}
     returned = _CALL_NAME.findall(model.graph.metadata_props.get(_SIGNATURE, ""))
-    for node in (node for node, names in calls.items() if names and is_standard(node, *LOSS_OPERATORS)):
+    for node in losses:
         users = node.outputs[0].consumers()
         wanted = {name for user in users for name in (returned if is_standard(user, "Identity") else calls[user])}
         if wanted - written:

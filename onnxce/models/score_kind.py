@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import onnx_ir as ir
 
-from onnxce.divergence import is_distribution
+from onnxce.divergence import NEARLY_ALL, is_one
 from onnxce.dtypes import Array, is_float
 from onnxce.errors import InputError, ProviderError, brief
 from onnxce.findings import Finding, stop
@@ -29,7 +29,7 @@ _ROUNDING = 1e-5  # A forest's 1 - p may fall below 0 by this much.
 def needs_a_run(model: ir.Model, scores: Scores, loss: Loss) -> bool:
     if scores.is_certain or loss.input_kind != "logits":
         return False
-    if is_classical(model):
+    if class_labels(model) is not None:  # A converter gives margins under the same name, and in another form.
         return scores.given.is_graph_output()
     return "input_kind" not in loss.stated and not tail_of(model, scores.given).is_linear
 
@@ -55,20 +55,22 @@ def settled_by_a_run(
     is_linear = origin(copy, scores.given, ["LinearClassifier"]) is not None
     values, answers = _first_outputs(copy, scores.given, label, attempts, provider)
     if values is None:
-        if is_classical(copy):  # They nearly always are, and an evaluation checks their sums.
+        if classes is not None:  # They nearly always are, and an evaluation checks their sums.
             return scores._replace(input_kind="probs")
         if squashes:
             stop("input_kind", f"{scores.name!r} may hold logits or probabilities; say which with --input-kind")
         return scores
+    is_within_one = bool((np.abs(values - 0.5) <= 0.5 + _ROUNDING).all())
     if loss.binary:  # A few logits may lie from 0 to 1 by chance.
-        are_probabilities = (squashes or is_classical(copy)) and bool((np.abs(values - 0.5) <= 0.5 + _ROUNDING).all())
+        are_probabilities = is_within_one and (squashes or is_classical(copy))
     else:
         has_classes = -values.ndim <= loss.axis < values.ndim and values.shape[loss.axis] > 1
-        are_probabilities = has_classes and bool(is_distribution(values + _ROUNDING, loss.axis).all())
+        are_probabilities = is_within_one and has_classes and is_one(values.sum(loss.axis)).mean() >= NEARLY_ALL
     if are_probabilities and "input_kind" in loss.stated:
         stop("input_kind", f"{scores.name!r} holds probabilities, not logits; leave out --input-kind")
     if are_probabilities:
         return scores._replace(input_kind="probs")
+    scores = scores._replace(is_certain=not is_within_one)
     if classes is None:
         return scores
     scores = scores._replace(are_margins="input_kind" not in loss.stated)

@@ -118,7 +118,7 @@ class Backend:
     full_name: str
     options: dict[str, str]
     device: str
-    plugin_device: Any = None
+    plugin_device: Any = field(default=None, compare=False)
     simulated: bool = False
 
 

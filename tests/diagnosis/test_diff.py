@@ -246,9 +246,9 @@ def test_bad_input(cli, quantised, tmp_path, flags, words):
     assert cli("diff", "int8.onnx", "data.npz", *flags).refused(*words)
 
 
-def test_comparing_the_cpu_with_itself_is_pointed_out(cli, quantised):
-    outcome = cli("diff", "float.onnx", "data.npz")
-    assert outcome.status == 0 and "compared with itself" in outcome.err
+def test_comparing_the_cpu_with_itself_is_refused(cli, quantised):
+    for flags in ([], ["--provider", "CPUExecutionProvider"], ["--baseline", "./float.onnx"]):
+        assert cli("diff", "float.onnx", "data.npz", *flags).refused("compared with itself", "--provider")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Whole models on real providers: the check in an evaluation, and `diff`."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import onnx
 import pytest
 
 import onnxce
 from tests.exporters import test_lower
-from tests.support import DIGITS, assert_close, log_softmax, require
+from tests.support import DIGITS, assert_close, codes, log_softmax, require
 from tests.tiny_models import (
     build,
     convolutional,
@@ -45,24 +47,35 @@ def faulty(qnn, cli, tmp_path):
 EVAL = ["eval", "model.onnx", "data.npz", "--provider", "qnn", "--json"]
 
 
-def test_qnn_evaluation_warns_of_a_layer_that_it_gets_wrong(cli, faulty, tmp_path):
-    outcome = cli(*EVAL, "--report", "page.html", "--checkpoint", "state")
-    (warning,) = outcome.json["warnings"]
-    assert outcome.status == 0 and "onnxce diff" in warning and warning in outcome.err
-    assert outcome.json["device_kl"] == pytest.approx(faulty, rel=0.02) and faulty > 0.4
-    assert "onnxce diff" in (tmp_path / "page.html").read_text(encoding="utf-8")
-    resumed = cli(*EVAL, "--checkpoint", "state", "--strict")
-    assert (resumed.status, resumed.json["warnings"], resumed.json["resumed_rows"]) == (1, [warning], 64)
-    unchecked = cli(*EVAL, "--no-check", "--strict", "--checkpoint", "other")
-    assert (unchecked.status, unchecked.json["device_kl"], unchecked.err) == (0, None, "")
-    assert "unchecked" in cli(*EVAL, "--checkpoint", "other").err
+def test_qnn_evaluation_stops_at_a_layer_that_it_gets_wrong(cli, faulty):
+    outcome = cli(*EVAL)
+    assert (outcome.status, outcome.out) == (1, "") and "`onnxce diff` with --batch-size 4 --row 0" in outcome.err
+    unchecked = cli(*EVAL, "--no-check", "--checkpoint", "state")
+    assert (unchecked.status, unchecked.json["device_kl"]) == (0, None)
+    assert codes(unchecked.json, "unverified") == ["waived", "device_unchecked"]
+    assert cli(*EVAL, "--no-check", "--checkpoint", "state", "--strict").status == 1
+    resumed = cli(*EVAL, "--checkpoint", "state")
+    assert (resumed.status, resumed.out) == (1, "") and "checkpoint state were wrong" in resumed.err
 
 
-def test_qnn_against_the_cpu_over_the_whole_data(cli, faulty):
-    result = cli(*EVAL, "--baseline-provider", "cpu", "--no-check").json
-    assert result["kl"] == pytest.approx(faulty, rel=0.02) and "onnxce diff" in result["warnings"][0]
+def test_qnn_against_the_cpu_over_the_whole_data(cli, faulty, tmp_path):
+    flags = *EVAL, "--baseline-provider", "cpu", "--checkpoint", "state", "--report", "page.html"
+    outcome = cli(*flags, "--no-check")
+    result = outcome.json
+    assert outcome.status == 1 and codes(result, "wrong") == ["device"] and result["checked_count"] == result["count"]
+    assert result["kl"] == pytest.approx(faulty, rel=0.02) == result["device_kl"] and faulty > 0.4
+    assert "onnxce diff" in outcome.err and "onnxce diff" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert_close(result["baseline_loss"], onnxce.evaluate("model.onnx", "data.npz").loss)
     assert (result["baseline_provider"], result["device"]) == ("CPUExecutionProvider", "a simulator")
+    assert cli(*flags, "--no-check").status == 1
+
+
+def test_qnn_passes_no_gate_where_it_is_wrong(cli, faulty):
+    job = "compare", "model.onnx", "model.onnx", "--data", "data.npz", "--provider", "qnn", "--max-kl", 100
+    stopped, judged, waived = cli(*job), cli(*job, "--baseline-provider", "cpu"), cli(*job, "--no-check")
+    assert (stopped.status, stopped.out) == (1, "") and "onnxce diff" in stopped.err
+    assert judged.status == 1 and "PASS" not in judged.out and "FAIL model.onnx: the device is wrong" in judged.out
+    assert waived.status == 0 and "unverified: " in waived.out.splitlines()[-1]
 
 
 def test_qnn_diff_names_the_pair_and_writes_a_reproducer(cli, faulty):
@@ -81,20 +94,6 @@ def test_qnn_diff_finds_it_under_an_attached_loss(faulty, loss_only):
     assert onnxce.diff(model, "data.npz", "qnn").first["node"] == "make_normal"
 
 
-@slow
-def test_qnn_trials_are_the_same_with_workers_and_cover_the_baseline(cli, faulty):
-    data = dict(np.load("data.npz"))
-    np.savez(
-        "data.npz",
-        x=np.tile(data["x"], (10, 1, 1)) * np.linspace(1, 2, 40)[:, None, None],
-        label=np.tile(data["label"], (10, 1)),
-    )
-    flags = [*EVAL, "--batch-size", 4, "--baseline", "model.onnx"]
-    one, two = cli(*flags).json, cli(*flags, "--workers", 2).json
-    assert one["device_kl"] == two["device_kl"] == two["baseline_device_kl"] > 0.4 and one["kl"] == 0
-    assert one["warnings"] == two["warnings"] and [text[:9] for text in one["warnings"]] == ["the basel", "the model"]
-
-
 @pytest.mark.parametrize("gain", [pytest.param(2e4, marks=slow), 1e5, pytest.param(1e8, marks=slow)])
 def test_qnn_diff_names_the_first_layer_that_overflows(qnn, gain):
     first = onnxce.diff(convolutional(gain), images(), "qnn").first
@@ -107,13 +106,59 @@ def test_qnn_diff_names_an_underflow_and_an_overflow_in_the_reference(qnn):
     assert onnxce.diff(convolutional(1e5), images(), baseline_provider="qnn").first["kind"] == "overflow"
 
 
-def test_qnn_warns_of_a_wrong_loss_that_kl_does_not_show(qnn):
+def clipping():
+    """On QNN, its logits stop at 6.55, where a tensor overflows."""
     nodes = [node("Mul", "x up", "large"), node("Relu", "large", "kept"), node("Mul", "kept down", "logits")]
     ports = [tensor("x", "f4", ["n", 2])], [tensor("logits", "f4", ["n", 2])]
-    model = build(nodes, *ports, {"up": np.float32(1e4), "down": np.float32(1e-4)})
-    with pytest.warns(onnxce.OnnxceWarning, match=r"its loss is 6\.55\d against 20"):
-        result = onnxce.evaluate(model, (np.array([[20.0, 0]]), np.array([1])), provider="qnn", baseline_provider="cpu")
-    assert result.device_kl < 0.002 and len(result.warnings) == 2
+    return build(nodes, *ports, {"up": np.float32(1e4), "down": np.float32(1e-4)})
+
+
+@pytest.mark.parametrize(("top", "is_wrong"), [(6.5, False), (7, True), pytest.param(20, True, marks=slow)])
+def test_qnn_evaluation_and_diff_agree_on_confident_rows_where_kl_shows_nothing(qnn, top, is_wrong):
+    data = {"x": np.array([[top, 0]] * 2), "label": np.zeros(2, int)}
+    verdict = onnxce.diff(clipping(), data, "qnn")
+    assert verdict.agrees != is_wrong and verdict.kl < 0.002
+    with pytest.raises(onnxce.DeviceError, match=f"off by {verdict.output_error:.1%}") if is_wrong else nullcontext():
+        assert onnxce.evaluate(clipping(), data, provider="qnn").device_error == verdict.output_error
+
+
+def sorted_rows(count):
+    x = np.c_[np.linspace(3, 4, count), np.zeros(count)]
+    return {"x": x, "label": np.zeros(count, int)}
+
+
+@pytest.mark.parametrize("kind", ["arrays", "batches", pytest.param("workers", marks=slow)])
+def test_qnn_is_checked_on_the_one_batch_of_largest_inputs(qnn, cli, tmp_path, kind):
+    data, options = sorted_rows(400), {"provider": "qnn", "batch_size": 4}
+    data["x"][333, 0] = 30
+    np.savez("data.npz", **data)
+    batches = ({name: array[start : start + 8] for name, array in data.items()} for start in range(0, 400, 8))
+    options |= {"workers": 2, "checkpoint": "state"} if kind == "workers" else {}
+    with pytest.raises(onnxce.DeviceError, match="--batch-size 4 --row 332 "):
+        onnxce.evaluate(save(clipping(), tmp_path / "m.onnx"), batches if kind == "batches" else "data.npz", **options)
+    if kind == "workers":
+        with pytest.raises(onnxce.DeviceError, match="checkpoint state were wrong"):
+            onnxce.evaluate("m.onnx", "data.npz", **options, check=False)
+
+
+def test_qnn_is_checked_on_the_batch_of_highest_loss_and_says_how_much(qnn, cli, tmp_path):
+    data, flags = sorted_rows(400), ["--provider", "qnn", "--batch-size", 4]
+    np.savez("data.npz", **data)
+    outcome = cli("eval", save(clipping(), tmp_path / "m.onnx"), "data.npz", *flags, "--strict")
+    assert outcome.status == 0 and "checked against the CPU on 16 batches, 16% of the count" in outcome.out
+    data["x"][[0, 333]] = [[6, -50], [0, 30]]  # The first has the largest input, which the Relu hides.
+    np.savez("data.npz", **data)
+    assert "--row 332 " in cli("eval", "m.onnx", "data.npz", *flags).err
+
+
+@slow
+def test_qnn_stops_where_the_loss_is_lowered_without_a_remedy_that_it_needs(qnn):
+    careless = onnxce.load_target("qnn").model_copy(
+        update={"name": "careless", "precision": "float32", "hazards": ("gather_order",)}
+    )
+    x = np.random.default_rng(0).normal(0, 100, (16, 100))
+    with pytest.raises(onnxce.DeviceError, match="scores are right, but its loss"):
+        onnxce.evaluate(identity(["n", 100]), (x, x.argmax(1)), provider="qnn", target=careless)
 
 
 @pytest.mark.parametrize("whose", ["the model", "the baseline"])
@@ -221,7 +266,8 @@ def test_qnn_runs_a_precompiled_model(qnn, cli, tmp_path, embedded):
     other = onnx.load(DIGITS / "model.onnx")
     other.graph.node.append(node("Neg", "logits", "negated"))
     other.graph.output[0].name = "negated"
-    assert "providers disagree" in cli(*checked, "--baseline", save(other, tmp_path / "other.onnx")).err
+    outcome = cli(*checked[:-1], "--baseline", save(other, tmp_path / "other.onnx"))
+    assert outcome.status == 1 and "does not give on qnn" in outcome.err and "accuracy" in outcome.out
     assert "precompiled" in cli("attach", path, "-o", "attached.onnx").err
     for binary in path.parent.glob("*.bin"):
         binary.unlink()

@@ -23,7 +23,7 @@ OF_THE_RUN = ("seconds", "rows_per_second", "placement", "passed", "gates", "war
 
 
 def assert_same_figures(among_others, alone):
-    for key in alone.keys() - OF_THE_RUN:
+    for key in alone.keys() - OF_THE_RUN - {"findings"}:  # They name and number the models otherwise.
         assert among_others[key] == (
             pytest.approx(alone[key], rel=1e-5) if isinstance(alone[key], float) else alone[key]
         ), key
@@ -138,7 +138,9 @@ def test_a_candidate_that_wants_other_data_is_refused(cli):
     arguments = ["compare", "a/model.onnx", "same/model.onnx", "other/model.onnx", "--text", "text.txt"]
     assert cli(*arguments).refused("other/model.onnx has another tokenizer", "--tokenizer")
     assert cli(*arguments, "--tokenizer", "a").status == 0
-    assert "another tokenizer" in onnxce.perplexity("a/model.onnx", "text.txt", baseline="other/model.onnx").warnings[0]
+    np.save("ids.npy", np.arange(40))
+    for data in ("text.txt", "ids.npy"):
+        assert cli("perplexity", "a/model.onnx", data, "--baseline", "other/model.onnx").refused("another tokenizer")
 
     for name, order in {"a": classifiers.SPECIES, "other": classifiers.SPECIES[::-1]}.items():
         classifiers.linear(f"{name}/model.onnx", id2label=classifiers.id2label(order))
@@ -215,3 +217,21 @@ def test_candidates_on_qnn_against_the_cpu(qnn):
     assert result and result.baseline.device_kl is None and result.baseline.provider == "CPUExecutionProvider"
     assert all(0 < each.device_kl < 1e-4 and each.simulated for each in result.candidates)
     assert "onnxruntime-qnn" in result.baseline.versions
+
+
+@pytest.mark.parametrize(
+    ("names", "words"),
+    [
+        (["oak", "ash", "elm"], "other classes"),
+        (["virginica", "versicolor", "iris setosa"], "another order"),
+        (["LABEL_0", "LABEL_1", "LABEL_2"], None),
+        (["SETOSA", "Versicolor, blue flag", "virginica"], None),
+    ],
+)
+def test_candidates_must_name_their_classes_alike(cli, names, words):
+    for folder, each in {"a": classifiers.SPECIES, "b": names}.items():
+        classifiers.linear(f"{folder}/model.onnx", id2label=classifiers.id2label(each))
+    np.savez("data.npz", X=classifiers.X, label=classifiers.Y)
+    job = "compare", "a/model.onnx", "b/model.onnx", "--data", "data.npz", "--strict"
+    assert cli(*job).refused(words) if words else cli(*job).status == 0
+    assert cli(*job, "--classes", "a,b,c").status == (2 if words == "another order" else 0)

@@ -214,6 +214,9 @@ def test_batches_of_many_lengths_but_one_class_count():
         onnxce.evaluate(identity(["n", "length", "classes"]), [*batches, (np.zeros((2, 4, 4)), batches[0][1])])
 
 
-def test_probabilities_taken_for_logits_give_a_warning():
-    with pytest.warns(onnxce.OnnxceWarning, match="--input-kind probs"):
-        onnxce.evaluate(identity(["n", 10]), {"x": np.exp(LOG_PROB), "label": DATA["label"]})
+def test_probabilities_are_scored_as_such():
+    model, data = identity(["n", 10]), {"x": np.exp(LOG_PROB), "label": DATA["label"]}
+    assert_close(onnxce.evaluate(model, data).loss, -LOG_PROB[np.arange(360), DATA["label"]].mean())
+    data["x"][100:] *= 0.5
+    with pytest.raises(onnxce.InputError, match=r"260 of 360 rows.*--input-kind"):
+        onnxce.evaluate(model, [{name: array[rows] for name, array in data.items()} for rows in np.s_[:100, 100:]])

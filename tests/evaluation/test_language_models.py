@@ -32,6 +32,7 @@ def test_known_perplexities(model, stride, perplexity, tolerance, count, correct
     result = onnxce.perplexity(model, TEXT, context=512, stride=stride)
     assert result.perplexity == pytest.approx(perplexity, rel=tolerance)
     assert result.count == count and abs(result.correct - correct) <= slack and result.fused
+    assert result.warnings == []
 
 
 @pytest.fixture
@@ -55,7 +56,7 @@ def test_the_kl_of_an_int8_copy_agrees_with_numpy(opening):
 def test_float_int8_and_int4_in_one_comparison(opening):
     int4 = FOLDER.with_name("distilgpt2-int4") / "model.onnx"
     result = onnxce.compare(DISTILGPT2, INT8, int4, text=opening, context=256, stride=256, max_kl=0.5)
-    assert [each.passed for each in result.candidates] == [True, False]
+    assert [each.passed for each in result.candidates] == [True, False] and result.warnings == []
     assert result.baseline.loss == pytest.approx(onnxce.perplexity(DISTILGPT2, opening, context=256, stride=256).loss)
     for each in result.candidates:
         assert (
@@ -78,6 +79,18 @@ def test_a_model_against_itself_with_its_tokenizer_from_the_hub(opening):
     result = onnxce.perplexity(DISTILGPT2, opening, baseline=DISTILGPT2, tokenizer="distilbert/distilgpt2", bos=True)
     assert (result.kl, result.top1_agreement, result.perplexity_change) == (0, 1, 0)
     assert (result.bos, result.unscored) == (50256, 0)
+
+
+@pytest.mark.parametrize("model", [DISTILGPT2, INT8, SMOLLM2], ids=lambda path: path.parent.name)
+def test_the_token_ids_of_a_real_text_raise_no_alarm(model):
+    """It opens with a long run of spaces."""
+    from onnxce.evaluation.data.tokenizer import load_tokenizer
+
+    ids = np.array(load_tokenizer(model.with_name("tokenizer.json")).encode(TEXT.read_text())[:256])
+    for data in (ids, ids.reshape(4, -1)):
+        assert onnxce.perplexity(model, data, context=128).warnings == []
+    rows = ids.reshape(4, -1)
+    assert onnxce.evaluate(model, {"input_ids": rows, "labels": rows}, shift=True).warnings == []
 
 
 def test_a_long_text_gives_the_tokens_of_one_call():

@@ -57,7 +57,7 @@ def test_a_shared_context_runs_once(model, tokens_run):
 def test_the_same_in_any_arrangement(cache, options):
     scorer = Likelihoods(decoder(cache), **options)
     assert_right(scorer.of(REQUESTS), options.get("context", 512))
-    assert bool(scorer.warnings) == ("context" in options)
+    assert any(each.is_warning for each in scorer.findings) == ("context" in options)
 
 
 def test_a_fixed_batch_and_length():

@@ -152,11 +152,11 @@ def test_array_columns_with_datasets_imported(cli):
     assert_agrees(onnxce.evaluate(identity(["n", 2, 3]), "d.parquet"), x.reshape(-1, 3), x.argmax(-1).ravel())
 
 
-def test_dynamic_quantisation_of_a_real_model_is_warned_of(cli):
+def test_dynamic_quantisation_of_a_real_model_runs_each_example_alone(cli):
     quantise = f"from onnxruntime.quantization import quantize_dynamic as q; q({str(SST2)!r}, 'int8.onnx')"
     subprocess.run([sys.executable, "-c", quantise], check=True, capture_output=True)
     lines = [json.dumps({"text": line, "label": 0}) for line in TEXT.read_text().split(".")[20:36]]
     Path("d.jsonl").write_text("\n".join(lines))
     arguments = ["eval", "int8.onnx", "d.jsonl", "--tokenizer", SST2.parent.parent, "--json"]
-    assert "use --batch-size 1" in cli(*arguments).json["warnings"][0]
-    assert cli(*arguments, "--batch-size", 1).json["warnings"] == []
+    result, alone = cli(*arguments).json, cli(*arguments, "--batch-size", 1).json
+    assert (result["loss"], result["batch_size"], result["warnings"]) == (alone["loss"], 1, [])

@@ -140,7 +140,7 @@ def test_flags_files_and_metadata(cli, tmp_path):
     [((512, 8192), {"dtype": "float16"}, 4096), ((1024, 1000), {"target": "qnn"}, 1024)],
 )
 def test_export_names_a_scale_where_the_gradient_would_underflow(shape, options, scale, recwarn):
-    with pytest.warns(onnxce.OnnxceWarning, match=f"set grad_scale to {scale} "):
+    with pytest.raises(onnxce.InputError, match=f"set grad_scale to {scale} "):
         onnxce.export(Loss(), shape, outputs=["grad"], **options)
     onnxce.export(Loss(), shape, outputs=["grad"], grad_scale=scale, **options)
     onnxce.export(Loss(reduction="sum"), shape, outputs=["grad"], **options)

@@ -142,7 +142,7 @@ def test_the_public_names():
     assert set(onnxce.__all__) == {
         *("Loss", "Provider", "Report", "Result", "Session", "Target", "functional", "lower", "diff", "probe"),
         *("attach", "evaluate", "export", "load_target", "perplexity", "reference", "verify", "write_report"),
-        "compare",
+        *("compare", "DeviceError", "Finding"),
         *(
             "InputError",
             "InputTypeError",

@@ -165,8 +165,10 @@ def test_the_log_of_an_activation_of_unknown_shape_is_replaced_or_named(activati
     assert_same_results(model("a = Log(p)"), lowered)
     assert (onnxce.Session(lowered).run(x=200 * np.eye(4, dtype="f4"))["a"] > -201).all()
     assert activation not in {node.op_type for node in lowered.graph.node}
-    with pytest.warns(onnxce.OnnxceWarning, match=f"Log of a {activation} stays.*shape of 'h' is unknown"):
+    with pytest.raises(onnxce.InputError, match=f"Log of a {activation} is wrong.*shape of 'h' is unknown"):
         onnxce.lower(model("t = Transpose(p) a = Log(t)"), target="qnn")
+    with pytest.warns(onnxce.OnnxceNote, match="shape of 'h' is unknown"):  # Float32 holds those probabilities.
+        onnxce.lower(model("t = Transpose(p) a = Log(t)"), target="cpu")
 
 
 SYMBOLIC = """(float[n, 6] x, int64[n] y, float[6, 5] w) => (float a) {

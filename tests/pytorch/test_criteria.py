@@ -77,10 +77,12 @@ def test_functional_takes_tensors_as_a_training_loop_has_them(dtype):
     assert_close(got, theirs.binary_cross_entropy(probs.double(), soft.double(), WEIGHT, reduction="sum").item(), dtype)
 
 
-def test_functional_warns_where_the_labels_fit_pytorchs_axis_too():
+def test_functional_refuses_where_the_labels_fit_pytorchs_axis_too():
     scores, label = torch.randn(2, 3, 3, 3), torch.randint(3, (2, 3, 3))
-    with pytest.warns(onnxce.OnnxceWarning, match="axis=1"):
-        got = functional.cross_entropy(scores, label)
+    with pytest.raises(onnxce.InputError, match="axis=1"):
+        functional.cross_entropy(scores, label)
+    assert_close(functional.cross_entropy(scores, label, axis=1), nn.functional.cross_entropy(scores, label).item())
+    got = functional.cross_entropy(scores, label, axis=-1)
     assert_close(got, nn.functional.cross_entropy(scores.movedim(-1, 1), label).item())
     ours = functional.CrossEntropyLoss(np.ones(3), axis=1, convention="torch")
     assert Loss.from_module(ours) == Loss.from_module(nn.CrossEntropyLoss(torch.ones(3)))

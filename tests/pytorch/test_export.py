@@ -112,8 +112,11 @@ def test_such_a_model_can_be_scored_and_given_another_loss(language_model, is_lo
     attached = onnxce.attach(model, shift=True, loss_only=True)
     assert [value.name for value in attached.graph.input] == ["input_ids", "label"]
     assert_close(run(attached, (ids, labels))[0], want)
-    with pytest.warns(onnxce.OnnxceWarning, match="without --shift"):
+    with pytest.raises(onnxce.InputError, match="use --shift"):
         onnxce.evaluate(model, (np.asarray(ids), np.asarray(labels)))
+    for source in (model, onnxce.attach(model, shift=True, loss_only=True, fuse=False)):
+        with pytest.raises(onnxce.InputError, match="use --shift"):
+            onnxce.attach(source)
 
 
 @pytest.mark.parametrize("optimize", [False, True])
@@ -156,3 +159,33 @@ def test_logits_flattened_by_their_own_last_size(tmp_path):
     torch.onnx.export(module, inputs, tmp_path / "model.onnx", input_names=list(axes), dynamic_axes=axes, dynamo=False)
     assert_close(run(onnxce.lower(tmp_path / "model.onnx", target="webgpu"), inputs)[0], module(*inputs).item())
     assert_close(onnxce.evaluate(tmp_path / "model.onnx", inputs).loss, module(*inputs).item())
+
+
+class TwoLosses(torch.nn.Module):
+    def __init__(self, combine):
+        super().__init__()
+        self.combine = combine
+
+    def forward(self, z, label):
+        smoothed = torch.nn.functional.cross_entropy(z, label, label_smoothing=0.1)  # A secret.
+        return self.combine(smoothed, torch.nn.functional.cross_entropy(z, label))
+
+
+@pytest.mark.parametrize(
+    ("combine", "is_merged"),
+    [(lambda a, b: (a, b), True), (lambda a, b: (a + 2 * b,), True), (lambda a, _: (a, 2 * a), False)],
+    ids=["returned", "added", "one loss used twice"],
+)
+def test_losses_that_the_exporter_merged_are_not_spoilt(combine, is_merged):
+    module, example = TwoLosses(combine).eval(), (3 * torch.randn(6, 5), torch.arange(6) % 5)
+    theirs, want = (
+        torch.onnx.export(module, example, verbose=False).model_proto,
+        [each.item() for each in module(*example)],
+    )
+    if is_merged:
+        with pytest.raises(onnxce.InputError, match=r"merged.*onnxce\.torch\.export"):
+            onnxce.lower(theirs)
+    model = onnxce.torch.export(module, example) if is_merged else onnxce.lower(theirs)
+    assert_close(run(model, example), want)
+    assert b"A secret" in theirs.SerializeToString()
+    assert not any(text.encode() in model.SerializeToString() for text in ("A secret", __file__))

@@ -12,7 +12,7 @@ from benchmarks.standard_graphs import HARD_INPUTS, hard_input, standard_graph
 from onnxce import Loss
 from onnxce.configuration import read_settings, split_settings
 from onnxce.evaluation.likelihoods import Likelihoods
-from onnxce.evaluation.model import device_check
+from onnxce.evaluation.model import loss_check
 from onnxce.loss import OUTPUTS
 from onnxce.runtime.devices import one_node_model
 from onnxce.runtime.providers import installed_names
@@ -111,7 +111,9 @@ def test_qnn_tells_a_binary_logit_of_minus_infinity_from_nan(qnn):
 @slow
 def test_qnn_keeps_a_long_means_gradient_only_with_a_scale(qnn):
     def check(scale):
-        model = onnxce.export(Loss(), (512, 8192), "float16", target="qnn", outputs=["grad"], grad_scale=scale)
+        model = onnxce.export(
+            Loss(), (512, 8192), "float16", target="qnn", outputs=["grad"], grad_scale=scale, check=False
+        )
         session = onnxce.Session(model, "qnn")
         case = next(hard_cases(session.configuration, "float16"))
         comparator = Comparator("float16", session.configuration.target)
@@ -220,14 +222,47 @@ def test_a_float16_node_on_the_cpu_is_reported(provider):
 
 @slow
 @pytest.mark.parametrize("lowering", ["sce", "nll"])
-def test_webgpu_takes_the_standard_operators_in_float16_with_a_warning(lowering):
+def test_webgpu_takes_the_standard_operators_in_float16_up_to_a_number_of_classes(lowering):
     require("webgpu")
+    for shape in ((8, 10), (2, 16384)):
+        assert_verifies(Loss(), shape, "webgpu", dtype="float16", target="webgpu", lowering=lowering)
     with pytest.warns(onnxce.OnnxceWarning, match="65,504"):
-        assert_verifies(Loss(), (8, 10), "webgpu", dtype="float16", target="webgpu", lowering=lowering)
-        vocabulary = onnxce.export(Loss(), (2, 128256), "float16", target="webgpu", lowering=lowering)
-        assert "flat" in {check.family for check in onnxce.verify(vocabulary, "webgpu").failures}
-        with pytest.raises(onnxce.UnsupportedError, match="no float32"):
-            onnxce.export(Loss(), (8, 10), target="webgpu", lowering=lowering)
+        vocabulary = onnxce.export(Loss(), (2, 128256), "float16", target="webgpu", lowering=lowering, check=False)
+    assert "flat" in {check.family for check in onnxce.verify(vocabulary, "webgpu").failures}
+    with pytest.raises(onnxce.InputError, match="known to be wrong"):
+        onnxce.Session(vocabulary, "webgpu")
+    with pytest.raises(onnxce.UnsupportedError, match="no float32"):
+        onnxce.export(Loss(), (8, 10), target="webgpu", lowering=lowering)
+
+
+@pytest.mark.parametrize("kind", ["probs", pytest.param("log_probs", marks=slow)])
+def test_qnn_takes_nll_where_there_is_no_log_softmax(qnn, kind):
+    assert_verifies(Loss(kind), (16, 200), "qnn", dtype="float16", target="qnn", lowering="nll")
+
+
+def test_qnn_refuses_a_graph_for_a_target_without_its_remedies(qnn):
+    model = onnxce.export(Loss(soft_label=True), (16, 100), "float16")
+    with pytest.raises(onnxce.InputError, match=r"target 'onnx'.*--target qnn"):
+        onnxce.Session(model, "qnn")
+    assert not onnxce.verify(model, "qnn")
+    onnxce.Session(onnxce.export(Loss(), (16, 100), target="portable"), "qnn")
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_qnn_gets_run_time_weights_of_any_size_right(qnn, reduction):
+    loss, inputs = Loss(weight="input", reduction=reduction), random_inputs(Loss(), (8, 5), label_dtype="int32")
+    session = onnxce.Session(onnxce.export(loss, (8, 5), target="qnn", outputs=["loss", "total_weight"]), "qnn")
+    inputs["label"] = inputs["label"].clip(max=3)
+    for weight in ([1e-9, 2e-9, 4e-9, 8e-9, 1], [1e5, 2e5, 4e5, 8e5, 1], [1, 2, 4, 8, 1e12]):
+        inputs["weight"] = np.float32(weight)
+        got, want = session.run(**inputs), onnxce.reference(loss, **inputs)
+        assert [got[name] / want[name] for name in got] == pytest.approx([1, 1], rel=1e-2)
+
+
+def test_qnn_refuses_run_time_weights_that_cannot_be_scaled(qnn):
+    session = onnxce.Session(onnxce.export(Loss(binary=True, pos_weight="input"), (2, 3), target="qnn"), "qnn")
+    with pytest.raises(onnxce.InputError, match=r"'pos_weight' is 1e\+06"):
+        session.run(input=np.ones((2, 3), "f4"), label=np.ones((2, 3), "i4"), pos_weight=np.float32([1, 1, 1e6]))
 
 
 @slow
@@ -347,7 +382,7 @@ def test_openvino_gets_the_profile_of_the_precision_that_it_really_has():
 @slow
 def test_the_loss_is_tried_before_any_evaluation(provider, monkeypatch):
     """With a reference that is made wrong, since these providers are right."""
-    monkeypatch.setattr(device_check, "_losses", lambda loss, inputs: np.full(len(inputs["input"]), 99.0))
+    monkeypatch.setattr(loss_check, "_losses", lambda loss, inputs: np.full(len(inputs["input"]), 99.0))
     batch = tuple(random_inputs(Loss(), (3, 11)).values())
     with pytest.raises(onnxce.ProviderError, match="fails a check"):
         onnxce.evaluate(identity(["n", 11]), batch, provider=provider)

@@ -80,3 +80,15 @@ def test_threads_that_load_at_once_give_the_output_back(capfd):
 def test_no_private_name_of_onnxruntime_is_used():
     sources = [path.read_text(encoding="utf-8") for path in (ROOT / "onnxce" / "runtime").rglob("*.py")]
     assert sources and not re.findall(r"\bort\.(?:capi|_(?!_version__))\S*|session\._\w+", "".join(sources))
+
+
+def test_a_gradient_that_float16_loses_at_this_batch_size_is_refused():
+    with pytest.warns(onnxce.OnnxceWarning, match="as many as 1,024 positions"):
+        session = onnxce.Session(onnxce.export(onnxce.Loss(), ("batch", 1000), "float16", outputs=["grad"]))
+
+    def run(rows):
+        return session.run(input=np.zeros((rows, 1000), np.float16), label=np.zeros(rows, np.int32))["grad"]
+
+    assert run(8)[0, 1] == pytest.approx(1 / 8000, rel=1e-2)
+    with pytest.raises(onnxce.InputError, match=r"2,048 positions.*--grad-scale"):
+        run(2048)

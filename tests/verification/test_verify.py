@@ -182,7 +182,9 @@ def test_settings_that_have_no_effect_are_named_once(cli, tmp_path):
     assert cli("verify", "same.onnx", "--config", "loss.toml").err == ""
     assert cli("verify", "other.onnx", "--config", "loss.toml").err.endswith("the configuration's opset\n")
     soft = cli("verify", "loss.toml", "--soft-label", "--ignore-index", 2)
-    assert soft.status == 0 and soft.err.count("ignore_index 2 has no effect") == 1
+    assert soft.refused("ignore_index 2 would have no effect")
+    np.savez("own.npz", input=np.zeros((4, 3)), label=np.zeros(4, int), weight=np.ones(3))
+    assert cli("verify", "loss.toml", "--data", "own.npz").refused("'weight'", "--weight input")
 
 
 @pytest.mark.parametrize("output", ["board", "board/cases.json", "board/test_data_set_0/loss.onnx"])

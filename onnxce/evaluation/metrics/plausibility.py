@@ -6,14 +6,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from onnxce.divergence import is_distribution, is_one
+from onnxce.divergence import NEARLY_ALL, is_distribution, is_one
 from onnxce.evaluation.metrics.baseline import baseline_of
 from onnxce.evaluation.metrics.metric import Figures, Metric, total
 from onnxce.evaluation.model.measurements import confidence, mass
 from onnxce.evaluation.model.scored import Scored
 from onnxce.findings import Finding, Severity
 
-_NEARLY_ALL = 0.9
 _ENOUGH_POSITIONS = 20
 
 
@@ -25,20 +24,20 @@ class _Check(Metric):
 
 @dataclass
 class _KindCheck(_Check):
-    """The first batch settled the `input_kind`, unless it `is_stated` by the user or the graph."""
+    """Scores that belie an `input_kind` which `is_assumed` stop the run. Else the user or the model stands for it."""
 
     input_kind: str
-    is_stated: bool
+    is_assumed: bool
     whose: ClassVar[str] = "model"
 
     def _found(self, message: str, is_telling: bool = True) -> Finding:
-        severity: Severity = "wrong" if is_telling and not self.is_stated else "warning"
+        severity: Severity = "wrong" if is_telling and self.is_assumed else "warning"
         return Finding(
             "input_kind", severity, f"the {self.whose}'s scores {message}", None if self.whose == "model" else 0
         )
 
     def _mismatch(self, sum_to_one: float, count: int) -> Iterator[Finding]:
-        are_probabilities = sum_to_one >= _NEARLY_ALL * count
+        are_probabilities = sum_to_one >= NEARLY_ALL * count
         if self.input_kind != "logits" and not are_probabilities:
             yield self._found(
                 f"are taken as {self.input_kind}, but in {count - sum_to_one:,.0f} of {count:,} rows "

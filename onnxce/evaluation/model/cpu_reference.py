@@ -74,8 +74,9 @@ class CpuReference:
         if self._has_seen_fault:
             return
         if self._is_fault(departure, filled):
+            shows = "and the same --baseline shows that batch" if self._model.is_precompiled else "names the node"
             why = f"its scores are off by {departure.error:.1%}, with a KL of {departure.kl or 0:.3g}"
-            remedy = f"`onnxce diff` with --batch-size {len(filled.label)} --row {filled.start} names the node"
+            remedy = f"`onnxce diff` with --batch-size {len(filled.label)} --row {filled.start} {shows}"
         elif self._loss.input_kind != "probs" and (losses := _losses_apart(got, want, right)):
             why = "its scores are right, but its loss is {:.4g} for {:.4g}".format(*losses)
             remedy = f"`onnxce verify` shows where target {self._scoring.target.name!r} does not suit the device"

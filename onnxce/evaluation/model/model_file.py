@@ -155,8 +155,7 @@ class Model:
         self.is_classical = is_classical(parsed)
         copy, in_copy = self._copy() if CACHE_SWITCH in self.inputs else (parsed, scores)
         self.tail, self._needs_a_run = tail_of(copy, in_copy.given), needs_a_run(copy, in_copy, loss)
-        # The user or the graph stands for the kind of scores, whatever their sums turn out to be.
-        self.kind_is_stated = scores.is_certain or "input_kind" in loss.stated or not self._needs_a_run
+        self.kind_is_assumed = False
 
     @property
     def needs_a_batch(self) -> bool:
@@ -175,6 +174,7 @@ class Model:
             where = provider if self.is_precompiled else Provider()
             scores = settled_by_a_run(*self._copy(), self._asked[1], [inputs], where)
             self.input_kind, self.factor, self.gives_margins = scores.input_kind, scores.factor, scores.are_margins
+            self.kind_is_assumed = not (scores.is_certain or "input_kind" in self._asked[1].stated)
             if self.factor is not None:
                 self.declared_logits = (None, len(self.factor))
             findings += what_the_run_showed(scores, self.whose)

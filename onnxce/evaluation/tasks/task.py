@@ -84,6 +84,7 @@ class Task(ABC):
         """Of a model that gets a result."""
         setup, is_paired = self.setup, self.setup.is_paired(whose)
         model, baseline, is_binary = setup.named[whose], setup.baseline, setup.scoring.loss.binary
+        check = setup.options.check
         metrics = [
             MeanLoss(),
             Intervals(self.unit, is_paired),
@@ -92,7 +93,9 @@ class Task(ABC):
             Calibration(),
         ]
         if not (model.activation or model.gives_margins):
-            metrics.append((BinaryScoreKind if is_binary else ScoreKind)(model.input_kind, model.kind_is_stated))
+            metrics.append(
+                (BinaryScoreKind if is_binary else ScoreKind)(model.input_kind, check and model.kind_is_assumed)
+            )
         if model is setup.model:  # Labels are shared, so they are checked once.
             metrics.append(SoftLabelSums())
         metrics.append(WorstPositions())
@@ -100,7 +103,7 @@ class Task(ABC):
             metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy(), TurnedAnswers()]
             if not (baseline.activation or baseline.gives_margins) and baseline is not setup.model:
                 kind = BinaryBaselineScoreKind if is_binary else BaselineScoreKind
-                metrics.append(kind(baseline.input_kind, baseline.kind_is_stated))
+                metrics.append(kind(baseline.input_kind, check and baseline.kind_is_assumed))
             metrics.append(Disagreements())
         return metrics + [OwnSpeed()] * (setup.candidates is not None)
 

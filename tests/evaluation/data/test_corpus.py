@@ -13,7 +13,7 @@ import pytest
 import onnxce
 from onnxce.evaluation.data.tokenizer import load_tokenizer
 from tests.decoders import BOS, decoder, log_probs, losses, saved
-from tests.support import assert_close
+from tests.support import assert_close, codes
 from tests.tiny_models import VOCABULARY
 
 DOCUMENTS = [
@@ -171,34 +171,32 @@ def test_bos_in_each_window(model, stride):
     assert_scores(result, want)
     assert result.warnings == []
     again = onnxce.perplexity(model, [1, *ids], context=16, stride=stride, bos=1, bos_each_window=True)
-    assert again.loss == result.loss and "already" in again.warnings[0]
+    assert again.loss == result.loss and "has_bos" in codes(again) and again.warnings == []
 
 
 @pytest.mark.parametrize(
-    ("adds_bos", "ids", "options", "warns"),
+    ("ids", "options", "first", "later"),
     [
-        (True, ROWS[2], {}, True),
-        (True, ROWS[2], {"bos": True}, False),
-        (True, ROWS[2], {"bos": True, "context": 8}, True),
-        (True, ROWS[2], {"bos_each_window": True, "context": 8}, False),
-        (True, [BOS, *ROWS[2]], {}, False),
-        (True, [BOS, *ROWS[2]], {"context": 8}, True),
-        (False, ROWS[2], {"bos": True, "context": 8}, False),
+        (ROWS[2], {}, [BOS], BOS),
+        (ROWS[2], {"bos": True}, [BOS], BOS),
+        ([BOS, *ROWS[2]], {}, [BOS], BOS),
+        (ROWS[2], {"bos": False}, [], None),
+        (ROWS[2], {"bos_each_window": False}, [BOS], None),
     ],
 )
-def test_windows_without_the_bos_that_the_tokenizer_adds(tmp_path, adds_bos, ids, options, warns):
-    warnings = onnxce.perplexity(saved(tmp_path, adds_bos=adds_bos), ids, **options).warnings
-    assert ["--bos-each-window" in each for each in warnings] == [True] * warns
+def test_every_window_has_the_bos_that_the_tokenizer_adds(tmp_path, ids, options, first, later):
+    result = onnxce.perplexity(saved(tmp_path, adds_bos=True), ids, context=8, **options)
+    assert_scores(result, in_windows([*first, *ROWS[2]], 8, 4, bos=later))
+    assert result.warnings == []
 
 
-def test_the_bos_that_genai_makes_up(tmp_path, model):
-    for stated, taken in ((1, BOS), (7, 7)):
-        (tmp_path / "genai_config.json").write_text(json.dumps({"model": {"bos_token_id": stated}}))
-        assert onnxce.perplexity(model, ROWS[0], bos=True).bos == taken
-    (tmp_path / "genai_config.json").write_text('{"model": {"bos_token_id": 1}}')
-    (tmp_path / "tokenizer.json").unlink()
-    with pytest.raises(ValueError, match="--bos-id"):
-        onnxce.perplexity(model, ROWS[0], bos=True)
+def test_no_bos_on_the_command_line(cli, tmp_path):
+    np.save("ids.npy", ROWS[2])
+    job = "perplexity", saved(tmp_path, adds_bos=True), "ids.npy", "--json"
+    assert_scores(cli(*job).json, losses([BOS, *ROWS[2]]))
+    assert_scores(cli(*job, "--no-bos").json, losses(ROWS[2]))
+    assert cli(*job, "--no-bos", "--bos-each-window").refused("contradict")
+    assert cli(*job, "--no-bos", "--bos-id", 3).refused("contradict")
 
 
 def padded(side, filler=0):
@@ -213,13 +211,12 @@ def test_padding_never_counts(cli, tmp_path, side, told_by):
     np.savez("a.npz", input_ids=ids, labels=ids, **{"attention_mask": ids != 0} if told_by == "mask" else {})
     result = cli("perplexity", model, "a.npz", *flags, "--save-predictions", "out.parquet", "--json").json
     assert_scores(result, OF_ROWS)
-    assert result["tokens"] == 49 and bool(result["warnings"]) == (told_by == "eos" and side < 0)
+    assert result["tokens"] == 49 and result["warnings"] == []
     table = pq.read_table("out.parquet").to_pydict()
     assert ids[table["row"], table["position"]].tolist() == table["label"]
     evaluated = cli("eval", model, "a.npz", "--shift", *flags, "--json")
-    assert evaluated.json["count"] == len(OF_ROWS) and ("left padding changes" in evaluated.err) == (side < 0)
-    if side > 0:
-        assert_scores(evaluated.json, OF_ROWS)
+    assert_scores(evaluated.json, OF_ROWS)
+    assert ("unpadded" in codes(evaluated.json)) == (side < 0)
 
 
 def test_ids_in_rows_of_any_length(cli, model):
@@ -269,23 +266,41 @@ def test_masks_of_every_kind():
 def test_left_padding_in_a_later_batch():
     ids = padded(-1)[[2, 0], 6:]
     result = onnxce.evaluate(decoder(), {"input_ids": ids, "labels": ids}, shift=True, pad_id=0, batch_size=1)
-    assert "left padding changes the model's answers: row 1" in result.warnings[0]
+    assert_scores(result, np.concatenate([losses(ROWS[2]), losses(ROWS[0])]))
 
 
 def test_a_checkpoint_that_counted_padding_is_refused(cli, tmp_path):
     np.savez("a.npz", input_ids=padded(1), labels=padded(1), position_ids=np.tile(np.arange(26), (5, 1)))
-    job = "eval", saved(tmp_path), "a.npz", "--shift", "--checkpoint", "state", "--json"
+    job = "eval", saved(tmp_path), "a.npz", "--shift", "--no-check", "--checkpoint", "state", "--json"
     assert cli(*job).json["count"] == cli(*job).json["resumed_rows"] == 125
     saved(tmp_path, pad_token_id=0)
     assert cli(*job).refused("125 labels where there are 44")
 
 
-def test_a_long_run_is_doubted_where_it_counts():
+def test_padding_that_nothing_names_is_refused_where_it_would_count():
     model, ids = decoder(), padded(1, 2)
-    assert all("--pad-id 2" in onnxce.perplexity(model, padded(side, 2)).warnings[0] for side in (1, -1))
-    for labels, is_doubted in ((ids, True), (np.where(ids == 2, -100, ids), False)):
-        result = onnxce.evaluate(model, {"input_ids": ids, "labels": labels}, shift=True, check=False)
-        assert bool(result.warnings) == is_doubted
+    for side in (1, -1):
+        with pytest.raises(onnxce.InputError, match="--pad-id 2"):
+            onnxce.perplexity(model, padded(side, 2))
+    with pytest.raises(onnxce.InputError, match="--pad-id 2"):
+        onnxce.evaluate(model, {"input_ids": ids, "labels": ids}, shift=True)
+    marked = {"input_ids": ids, "labels": np.where(ids == 2, -100, ids)}
+    assert_scores(onnxce.evaluate(model, marked, shift=True), OF_ROWS)
+    assert onnxce.perplexity(model, {"input_ids": ids, "attention_mask": np.ones_like(ids)}).count == 125
+
+
+def test_runs_of_spaces_or_dots_are_text():
+    space, words = 2, np.concatenate(ROWS)
+    indented = np.concatenate([[space] * 20, words, [space] * 3, words[:9], [space] * 8])
+    for ids in (indented, indented[:88].reshape(4, -1)):
+        assert onnxce.perplexity(decoder(), ids).warnings == []
+    assert_scores(onnxce.perplexity(decoder(), [*words, *[space] * 9]), losses([*words, *[space] * 9]))
+
+
+def test_a_pad_token_that_may_also_open_a_text_is_refused(tmp_path):
+    ids = np.array([[0, *ROWS[0]], [0] * 5 + ROWS[3].tolist()])
+    with pytest.raises(onnxce.InputError, match="--pad-id 0 if every one is padding"):
+        onnxce.perplexity(saved(tmp_path, pad_token_id=0, bos_token_id=0), ids)
 
 
 @pytest.mark.parametrize("name", ["input_ids", "tokens"])
@@ -293,12 +308,10 @@ def test_a_shift_too_few_or_too_many(name):
     model, ids = decoder(cache=False), ROWS[2][None]
     model.graph.input[0].name = model.graph.node[0].input[1] = name
     ahead = np.c_[ids[:, 1:], -100]
-    for labels, shift, words in ((ids, False, "needs --shift"), (ahead, True, "leave out --shift")):
-        wrong, right = (
-            onnxce.evaluate(model, {name: ids, "labels": labels}, shift=each, check=False)
-            for each in (shift, not shift)
-        )
-        assert words in wrong.warnings[0] and right.warnings == []
+    for labels, shift, words in ((ids, None, "use --shift"), (ahead, True, "leave out --shift")):
+        with pytest.raises(onnxce.InputError, match=words):
+            onnxce.evaluate(model, {name: ids, "labels": labels}, shift=shift)
+        right = onnxce.evaluate(model, {name: ids, "labels": labels}, shift=None if shift else True)
         assert right.correct == (log_probs(ids[0])[:-1].argmax(1) == ids[0, 1:]).sum()
         assert_scores(right, losses(ids[0]))
 

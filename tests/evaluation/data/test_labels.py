@@ -139,8 +139,8 @@ def test_labels_of_one_logit(words, classes):
 
 
 def test_a_baseline_with_its_classes_in_another_order():
-    with pytest.warns(onnxce.OnnxceWarning, match="another order"):
-        assert len(evaluate(classical(SPECIES), Y, baseline=classical(SPECIES[::-1])).warnings) == 1
+    with pytest.raises(onnxce.InputError, match="another order"):
+        evaluate(classical(SPECIES), Y, baseline=classical(SPECIES[::-1]))
 
 
 def test_classes_that_are_numbers_in_quotes(tmp_path):
@@ -148,8 +148,9 @@ def test_classes_that_are_numbers_in_quotes(tmp_path):
     values = np.array(names, int)[Y]
     assert onnxce.evaluate(classical(names), (X, values)).accuracy == (LOGITS.argmax(1) == Y).mean()
     model = linear(tmp_path / "m.onnx", id2label=id2label(names))
-    with pytest.warns(onnxce.OnnxceWarning, match="taken as places.*--classes"):
-        assert_figures(onnxce.evaluate(model, (X, Y)), LOGITS, Y)
+    with pytest.raises(onnxce.InputError, match=r"names or places.*--classes, or give 0,1,2"):
+        onnxce.evaluate(model, (X, Y))
+    assert_figures(onnxce.evaluate(model, (X, Y), classes="0,1,2"), LOGITS, Y)
     for result in onnxce.evaluate(model, (X, values), classes=names), onnxce.evaluate(model, (X, values.astype(str))):
         assert_figures(result, LOGITS, Y)
         assert result.warnings == []

@@ -9,6 +9,7 @@ import pytest
 
 import onnxce
 from tests.classifiers import (
+    EMBEDDING,
     WORDS,
     assert_figures,
     encoded,
@@ -20,6 +21,7 @@ from tests.classifiers import (
     write_lines,
 )
 from tests.support import assert_close, require
+from tests.tiny_models import build, node, save, tensor
 
 RANDOM = np.random.default_rng(1)
 ROWS = [RANDOM.integers(4, len(WORDS), length) for length in RANDOM.integers(1, 8, 40)]
@@ -119,24 +121,29 @@ def test_rows_that_came_padded(cli):
     ids, tags = (np.array([np.pad(row, (0, 10 - len(row))) for row in rows]) for rows in (ROWS, TAGS))
     np.savez("bare.npz", input_ids=ids, labels=tags)
     np.savez("masked.npz", input_ids=ids, attention_mask=ids > 0, labels=tags)
-    assert "pad_token_id" in cli("eval", encoder("m.onnx", pooled=False), "bare.npz", "--json").json["warnings"][0]
+    assert cli("eval", encoder("m.onnx", pooled=False), "bare.npz").refused("pad_token_id", "--pad-id 0")
     for name in ("masked.npz", "bare.npz"):
         outcome = cli("eval", encoder("m.onnx", pooled=False, pad_token_id=0), name, "--json")
         assert_figures(outcome.json, np.concatenate(BY_TOKEN), np.concatenate(TAGS))
-        assert outcome.err == "note: labels do not count where attention_mask is 0\n"
+        assert (
+            outcome.err.endswith("note: labels do not count where attention_mask is 0\n")
+            and outcome.json["warnings"] == []
+        )
     shifted = cli("eval", "m.onnx", "masked.npz", "--shift", "--json").json
     assert_figures(shifted, np.concatenate([each[:-1] for each in BY_TOKEN]), np.concatenate([t[1:] for t in TAGS]))
 
 
 def test_a_model_that_padding_changes(cli, reviews):
     arguments = ["eval", encoder("m.onnx", masked=False), reviews, "--column", "sentence", "--json"]
-    (warning,) = cli(*arguments).json["warnings"]
-    assert "padding changes its answers; use --batch-size 1" in warning
-    alone = cli(*arguments, "--batch-size", 1).json
-    assert_figures(alone, LOGITS, LABEL)
-    assert alone["warnings"] == []
+    for flags in ([], ["--batch-size", 1], ["--no-check"], ["--save-rows", "rows.npy"]):
+        result = cli(*arguments, *flags).json
+        assert_figures(result, LOGITS, LABEL)
+        assert result["warnings"] == []
+    assert_close(np.load("rows.npy"), losses(LOGITS, LABEL))
+    assert cli(*arguments, "--target", "portable").refused("padding changes the model's answers", "--pad-id")
     encoder("m.onnx", masked=False, length=12)
-    assert "no attention_mask" in cli(*arguments).json["warnings"][0]
+    as_trained = LOGITS + [(10 - len(row)) * encoded([0], first_position=len(row) + 1) for row in ROWS]
+    assert_figures(cli(*arguments).json, as_trained, LABEL)
 
 
 def test_a_checkpoint_knows_how_the_text_was_cut(cli, reviews):
@@ -146,3 +153,43 @@ def test_a_checkpoint_knows_how_the_text_was_cut(cli, reviews):
     assert cli(*arguments).json["resumed_rows"] == 40
     Path("config.json").write_text('{"max_position_embeddings": 6}')
     assert cli(*arguments).refused("another tokens")
+
+
+def reading_the_last_position(length="s"):
+    """It takes a mask, and still reads the last place of the row."""
+    nodes = [node("Gather", "embedding input_ids", "word"), node("Cast", "attention_mask", "mask", to=1)]
+    nodes += [node("Unsqueeze", "mask last", "column"), node("Mul", "word column", "kept")]
+    nodes += [node("Add", "word kept", "both"), node("Gather", "both end", "logits", axis=1)]
+    inputs = [tensor(name, "i8", ["n", length]) for name in ("input_ids", "attention_mask")]
+    return build(nodes, inputs, [tensor("logits", "f4", ["n", 3])], {"embedding": EMBEDDING, "last": [2], "end": -1})
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"batch_size": 7}, pytest.param({"workers": 2}, marks=pytest.mark.slow)], ids=str
+)
+def test_a_head_that_reads_the_last_position(cli, options):
+    logits = 2 * EMBEDDING[[row[-1] for row in ROWS]]
+    data, model = (
+        write_json_lines("d.jsonl", input_ids=ROWS, label=LABEL),
+        save(reading_the_last_position(), Path("m.onnx")),
+    )
+    assert_figures(onnxce.evaluate(model, data, **options), logits, LABEL)
+    result = onnxce.compare(encoder("e.onnx"), model, data=data, **options)
+    assert_figures(result.candidates[0], logits, LABEL)
+    assert_close(result.candidates[0].loss_change, result.candidates[0].loss - result.baseline.loss)
+    with pytest.raises(onnxce.InputError, match="padding changes the model's answers"):
+        onnxce.evaluate(reading_the_last_position(8), data)
+
+
+@pytest.mark.parametrize(("length", "target"), [("s", None), (10, None), ("s", "portable")])
+def test_tags_of_rows_that_are_padded_on_the_left(length, target):
+    ids, tags = (np.array([np.pad(row, (10 - len(row), 0)) for row in rows]) for rows in (ROWS, TAGS))
+    data = {"input_ids": ids, "attention_mask": ids > 0, "labels": tags}
+    model = build(
+        [node("Gather", "embedding input_ids", "word"), node("CumSum", "word one", "logits")],
+        [tensor("input_ids", "i8", ["n", length])],
+        [tensor("logits", "f4", ["n", length, 3])],
+        {"embedding": EMBEDDING, "one": 1},
+    )
+    logits = np.concatenate([EMBEDDING[row].cumsum(0) for row in ROWS])
+    assert_figures(onnxce.evaluate(model, data, target=target), logits, np.concatenate(TAGS))

@@ -171,7 +171,7 @@ def test_several_columns_of_labels(cli):
 def test_columns_fill_an_input_of_several_axes(cli):
     save(identity(["n", 2, 2]), Path("grid.onnx"))
     write_lines("d.csv", ["a,b,c,d,top,bottom", "1,2,4,3,1,0"])
-    result = cli("eval", "grid.onnx", "d.csv", "--label", "top,bottom", "--json").json
+    result = cli("eval", "grid.onnx", "d.csv", "--label", "top,bottom", "--axis", -1, "--json").json
     assert_figures(result, [[[1, 2], [4, 3]]], [[1, 0]])
 
 
@@ -233,7 +233,7 @@ def test_options_that_nothing_uses_are_refused(cli):
 
 
 def test_diff_reads_a_table_too(cli):
-    outcome = cli("diff", "m.onnx", write_lines("d.csv", CLEAN), "--baseline", "m.onnx", "--json")
+    outcome = cli("diff", "m.onnx", write_lines("d.csv", CLEAN), "--baseline", linear("copy.onnx"), "--json")
     assert (outcome.json["agrees"], outcome.json["batch_size"]) == (True, 90)
 
 
@@ -280,5 +280,5 @@ def test_categories_keep_the_spaces_that_the_model_knows_them_by(cli):
     model = build(nodes, [tensor("work", "O", ["n"])], [tensor("logits", "f4", ["n", 3])], {})
     model.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
     write_lines("d.csv", ["label, work", "0, Private", "1, State", "2, None", "1,State"])
-    outcome = cli("eval", save(model, Path("c.onnx")), "d.csv", "--json")
+    outcome = cli("eval", save(model, Path("c.onnx")), "d.csv", "--input-kind", "logits", "--json")
     assert_figures(outcome.json, np.eye(3)[[0, 1, 2, 1]], np.array([0, 1, 2, 1]))

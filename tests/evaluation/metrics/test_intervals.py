@@ -41,7 +41,10 @@ def test_intervals_are_those_of_a_paired_t_test_on_examples(shape):
     losses = [means(-np.take_along_axis(log_softmax(each), label[..., None], -1)) for each in (b, a)]
     right = [each.argmax(-1) == label for each in (b, a)]
     assert result.loss_change_interval == pytest.approx(stats.ttest_rel(*losses).confidence_interval(), abs=1e-5)
-    assert result.accuracy_change_interval == pytest.approx(stats.ttest_rel(*map(means, right)).confidence_interval())
+    by_t_test = tuple(stats.ttest_rel(*map(means, right)).confidence_interval())
+    unseen = stats.binomtest(0, shape[0], alternative="less").proportion_ci().high
+    assert result.accuracy_change_interval == pytest.approx(by_t_test if np.ptp(by_t_test) else (-unseen, unseen))
+    assert result.loss_standard_error == result.loss_standard_error_by_unit
     assert result.loss_standard_error_by_unit == pytest.approx(stats.sem(losses[0]), rel=1e-5)
     assert (result.turned_right, result.turned_wrong) == ((right[0] > right[1]).sum(), (right[0] < right[1]).sum())
     assert (result.unit, result.units) == ("example", shape[0])
@@ -58,7 +61,9 @@ def test_weights_and_ignored_examples():
 
 def test_one_unit_gives_no_interval():
     data = {"a": np.eye(4, dtype="f4")[None], "b": np.zeros((1, 4, 4), "f4"), "label": np.arange(4)[None]}
-    (result,) = onnxce.compare(*(reader_of(name, ["n", 4, 4]) for name in "ab"), data=data).candidates
+    (result,) = onnxce.compare(
+        *(reader_of(name, ["n", 4, 4]) for name in "ab"), data=data, loss=onnxce.Loss(axis=-1)
+    ).candidates
     assert result.loss_change_interval is result.accuracy_change_interval is result.loss_standard_error_by_unit is None
 
 
@@ -108,3 +113,13 @@ def test_coverage_with_correlated_tokens():
         covered += [low <= truth <= high for (low, high), truth in zip(intervals, (0.07, -0.2, 0.07), strict=True)]
     loss, accuracy, as_if_independent = covered / runs
     assert 0.93 <= loss <= 0.97 and 0.93 <= accuracy <= 0.97 and as_if_independent < 0.5
+
+
+def test_an_interval_has_width_when_no_answer_turns():
+    a = np.random.default_rng(0).normal(size=(20, 4)).astype("f4")
+    data = {"a": a, "b": 2 * a, "label": a.argmax(1)}
+    (result,) = onnxce.compare(
+        *(reader_of(name, ["n", 4]) for name in "ab"), data=data, max_accuracy_drop=0.01
+    ).candidates
+    assert result.accuracy_change_interval == pytest.approx([-0.1391, 0.1391], abs=1e-4)
+    assert result.gates[0]["within_noise"]

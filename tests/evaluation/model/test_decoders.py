@@ -155,10 +155,10 @@ def test_kl_in_tiles_is_that_of_whole_logits(monkeypatch, head, fuse):
     baseline.graph.output[0].type.tensor_type.shape.dim[2].dim_param = "vocabulary"
     inputs = {"input_ids": IDS, "attention_mask": np.ones_like(IDS), "position_ids": np.tile(np.arange(12), (3, 1))}
     log_p, log_q = np.array([log_probs(row) for row in IDS]), log_softmax(onnxce.Session(model).run(**inputs)["logits"])
-    alone = onnxce.perplexity(model, IDS, fuse=fuse)
+    alone = onnxce.perplexity(model, IDS, fuse=fuse, batch_size=3)
     monkeypatch.setattr("onnxce.evaluation.model.tiles.head_rows", lambda classes: 7)
     monkeypatch.delattr(Scorer, "score")  # Which would take whole log-probabilities.
-    result = onnxce.perplexity(model, IDS, baseline=baseline, fuse=fuse)
+    result = onnxce.perplexity(model, IDS, baseline=baseline, fuse=fuse, batch_size=3)
     assert_close(
         result.kl,
         (np.exp(log_p) * (log_p - log_q)).sum(2)[:, :-1].mean(),

@@ -27,12 +27,13 @@ RANDOM = np.random.default_rng(0)
 pytestmark = pytest.mark.filterwarnings("ignore::onnxce.OnnxceNote")
 
 
-def test_a_zipmap_holds_probabilities_and_margins_get_a_warning():
+def test_a_zipmap_holds_probabilities_and_margins_have_no_loss():
     result = onnxce.evaluate(classical(SPECIES), DATA)
     assert_figures(result, LOGITS, Y)
     assert result.warnings == []
-    with pytest.warns(onnxce.OnnxceWarning, match="margins"):
-        assert_figures(onnxce.evaluate(classical(SPECIES, "NONE"), DATA), LOGITS, Y)
+    margins = onnxce.evaluate(classical(SPECIES, "NONE"), DATA)
+    assert (margins.loss, margins.calibration_error, margins.accuracy) == (None, None, result.accuracy)
+    assert_figures(onnxce.evaluate(classical(SPECIES, "NONE"), DATA, Loss("logits")), LOGITS, Y)
     with pytest.warns(onnxce.OnnxceNote, match="'maps' is now a matrix"):
         attached = onnxce.attach(classical(SPECIES), Loss("probs"), loss_only=True)
     assert_close(onnxce.Session(attached).run(X=X.astype("f4"), label=Y)["loss"], result.loss)
@@ -112,19 +113,23 @@ def test_a_batch_on_another_axis(tmp_path, input_shape, logits_shape):
     rows = write_json_lines(tmp_path / "d.jsonl", x=x.transpose(1, 0, 2), label=label.T)
     for data in (tmp_path / "d.npz", {"x": x, "label": label}, rows):
         with pytest.warns(onnxce.OnnxceNote, match=f"read along axis {int(data is not rows)}"):
-            result = onnxce.evaluate(model, data, batch_size=None if 1 in input_shape else 4)
+            axis = 1 if len(logits_shape) == 3 and data is not rows else None  # Such arrays fit both ways.
+            result = onnxce.evaluate(model, data, batch_size=None if 1 in input_shape else 4, batch_axis=axis)
         assert_figures(result, logits, label)
         assert result.warnings == []
 
 
 @pytest.mark.parametrize("examples", [6, 20])
-def test_a_layout_that_is_open_is_warned_of_and_a_flag_decides(examples):
+def test_a_layout_that_is_open_is_refused_and_a_flag_decides(examples):
     rows, model = RANDOM.normal(size=(examples, 6, 3)).astype("f4"), over_time(["t", "batch", 3], ["t", "batch", 3])
     logits = rows.cumsum(1)
-    with pytest.warns(onnxce.OnnxceWarning, match="--batch-axis decides"):
-        assert "fits axis 0 too" in onnxce.evaluate(model, (rows, logits.argmax(-1))).warnings[0]
+    with pytest.raises(InputError, match=r"fits both ways.*--batch-axis 0 or --batch-axis 1"):
+        onnxce.evaluate(model, (rows, logits.argmax(-1)))
     assert_figures(onnxce.evaluate(model, (rows, logits.argmax(-1)), batch_axis=0), logits, logits.argmax(-1))
     unnamed, data = over_time(["T", "N", 3], ["T", "N", 3]), (rows.transpose(1, 0, 2), logits.argmax(-1).T)
+    for size in (1, 4):
+        with pytest.raises(InputError, match="--batch-axis"):
+            onnxce.evaluate(unnamed, (rows, logits.argmax(-1)), batch_size=size)
     assert_figures(onnxce.evaluate(unnamed, data, batch_axis=1, batch_size=4), logits, logits.argmax(-1))
     with pytest.raises(InputError, match="no input can have its batch there"):
         onnxce.evaluate(model, data, batch_axis=2)

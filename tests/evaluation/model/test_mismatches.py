@@ -19,7 +19,7 @@ MODEL = identity(["n", 5])
 @pytest.mark.parametrize(
     ("given", "taken_as", "words"),
     [
-        ("probs", "logits", "--input-kind probs"),
+        ("probs", "logits", "sum to 1, as probabilities do"),
         ("logits", "log_probs", "do not sum to 1"),
         ("probs", "log_probs", "do not sum to 1"),
     ],
@@ -55,7 +55,9 @@ def averaged_probabilities():
 
 def test_a_baseline_that_gives_probabilities():
     with pytest.warns(onnxce.OnnxceWarning, match="the baseline's scores sum to 1"):
-        onnxce.evaluate(MODEL, {"x": LOGITS, "label": LABEL}, baseline=averaged_probabilities())
+        onnxce.evaluate(MODEL, {"x": LOGITS, "label": LABEL}, Loss("logits"), baseline=averaged_probabilities())
+    result = onnxce.evaluate(MODEL, {"x": LOGITS, "label": LABEL}, baseline=averaged_probabilities())
+    assert_close([result.loss, result.baseline_loss, result.kl], [WANT, WANT, 0])
     with pytest.warns(onnxce.OnnxceNote, match="the baseline ends in Softmax"):
         result = onnxce.evaluate(classifier(), {"x": np.ones((1, 6)), "label": [0]}, baseline=classifier(softmax=True))
     assert_close([result.loss_change, result.kl], [0, 0])

@@ -79,11 +79,13 @@ def test_a_large_finite_loss_under_portable_on_the_cpu():
 
 def test_warnings_are_kept_whatever_the_filters_and_strict_fails(cli, tmp_path):
     with warnings.catch_warnings(action="ignore"), pytest.raises(onnxce.StrictError, match="sum to 1") as raised:
-        onnxce.evaluate(PLAIN, data(), strict=True)
+        onnxce.evaluate(PLAIN, data(), Loss("logits"), strict=True)
     assert raised.value.result.count == 5
     np.savez("data.npz", **data())
     save(PLAIN, tmp_path / "model.onnx")
-    outcome = cli("eval", "model.onnx", "data.npz", "--strict", "--json", "--report", "page.html")
+    outcome = cli(
+        "eval", "model.onnx", "data.npz", "--input-kind", "logits", "--strict", "--json", "--report", "page.html"
+    )
     assert outcome.status == 1 and outcome.json["warnings"] == raised.value.result.warnings
     assert "<h2>Warnings</h2>" in (tmp_path / "page.html").read_text(encoding="utf-8")
     assert cli("eval", "model.onnx", "data.npz", "--strict", "--input-kind", "probs").status == 0

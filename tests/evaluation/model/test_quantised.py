@@ -1,13 +1,16 @@
 """Models from ONNX Runtime's own static quantiser, whose rewrites must not reach into the loss."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 
 import onnxce
 from onnxce import Loss
+from tests.classifiers import WEIGHTS, X, Y, assert_figures, csv_lines, linear, write_lines
 from tests.support import DIGITS, assert_close, log_softmax
-from tests.tiny_models import statically_quantised
+from tests.tiny_models import build, node, save, statically_quantised, tensor
 
 DATA = dict(np.load(DIGITS / "test.npz"))
 
@@ -38,3 +41,25 @@ def test_attaching_leaves_the_logits_as_they_were(model, logits, target):
     got = onnxce.Session(attached).run(**DATA)
     assert np.array_equal(got["logits"], logits)
     assert_close(got["loss"], onnxce.reference(Loss(), logits, DATA["label"])["loss"])
+
+
+def with_quantised_input(dtype, scale, zero_point):
+    nodes = [node("DequantizeLinear", "X scale zero", "real"), node("MatMul", "real w", "logits")]
+    weights = {"w": WEIGHTS, "scale": np.float32(scale), "zero": np.array(zero_point, dtype)}
+    return build(nodes, [tensor("X", dtype, ["n", 4])], [tensor("logits", "f4", ["n", 3])], weights)
+
+
+@pytest.mark.parametrize(("scale", "zero_point"), [(1 / 32, 128), ([1 / 32, 1 / 16, 1 / 8, 1 / 4], [128, 100, 50, 20])])
+def test_real_numbers_are_quantised_by_the_inputs_own_scale(cli, scale, zero_point):
+    model = save(with_quantised_input("u1", scale, zero_point), Path("npu.onnx"))
+    steps = (np.rint(X.astype("f4") / np.float32(scale)) + zero_point).clip(0, 255)
+    logits = (steps - zero_point) * scale @ WEIGHTS
+    for data in ((X, Y), write_lines("d.csv", csv_lines(Y)), (steps.astype("u1"), Y), (steps, Y)):
+        assert_figures(onnxce.evaluate(model, data), logits, Y)
+    assert_figures(onnxce.compare(linear(), model, data=(X, Y)).candidates[0], logits, Y)
+    assert onnxce.diff(model, {"X": X}, baseline=linear()).output_error < 0.1
+
+
+def test_whole_numbers_within_the_inputs_range_are_real_numbers():
+    whole = np.round(X * 2)
+    assert_figures(onnxce.evaluate(with_quantised_input("i1", 1 / 8, 0), (whole, Y)), whole @ WEIGHTS, Y)

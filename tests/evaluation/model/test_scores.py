@@ -86,15 +86,15 @@ def test_a_loss_under_other_names_stays_beside_the_logits():
         assert (list(session.inputs), session.outputs) == (["x", "label"], ["loss"])
 
 
-def test_a_loss_on_an_inner_axis_names_that_axis():
+def test_a_loss_on_an_inner_axis_keeps_that_axis():
     own = node("SoftmaxCrossEntropyLoss", "z label", "loss")
     model = ending_in(
         own, inputs=[tensor("label", "i8", ["n", 5])], outputs=[tensor("loss", "f4", [])], shape=["n", 5, 5]
     )
     batch = RANDOM.normal(size=(3, 5, 5)).astype("f4"), Y[:15].reshape(3, 5)
     with pytest.raises(onnxce.InputError, match="--axis 1"):
-        onnxce.evaluate(model, batch)
-    assert_close(onnxce.evaluate(model, batch, Loss(axis=1)).loss, onnxce.reference(Loss(axis=1), *batch)["loss"])
+        onnxce.evaluate(model, batch, Loss(axis=-1))
+    assert_close(onnxce.evaluate(model, batch).loss, onnxce.reference(Loss(axis=1), *batch)["loss"])
 
 
 BINARY = {
@@ -128,7 +128,7 @@ def test_a_sigmoid_model_is_scored_with_a_binary_loss(name, target):
 
 def test_binary_scores_and_labels_that_do_not_fit():
     model, loss, yes = ending_in(node("Abs", "z", "out")), Loss(binary=True), (X > 0).astype("i8")
-    with pytest.warns(onnxce.OnnxceWarning, match="--input-kind probs"):
+    with pytest.raises(onnxce.InputError, match="--input-kind probs"):
         onnxce.evaluate(model, (np.tanh(X), yes), loss)
     with pytest.raises(onnxce.InputError, match=r"with --binary need \(24, 5\)"):
         onnxce.evaluate(model, (X, Y), loss)
@@ -175,31 +175,50 @@ def test_types_follow_the_output_and_not_the_logits_before_it(loss_only):
 
 
 def test_an_activation_that_must_stay_is_named():
-    with pytest.warns(onnxce.OnnxceWarning, match="own LogSoftmax makes the scores"):
+    with pytest.warns(onnxce.OnnxceNote, match="own LogSoftmax makes the scores"):
         onnxce.evaluate(parsed("{ p = LogSoftmax(x) out = Clip(p) }"), (X, Y), Loss("log_probs"))
     quantised = """<float s = {0.05}, int8 o = {0}>
         { a = QuantizeLinear(x, s, o) b = com.microsoft.QLinearSigmoid(a, s, o, s, o)
           out = DequantizeLinear(b, s, o) }"""
+    assert onnxce.Session(onnxce.attach(parsed(quantised), Loss(binary=True))).configuration.loss.input_kind == "probs"
     with pytest.raises(onnxce.InputError, match="--input-kind probs"):
-        onnxce.attach(parsed(quantised), Loss(binary=True))
+        onnxce.attach(parsed(quantised), Loss("logits", binary=True))
+    with pytest.raises(onnxce.InputError, match="own LogSoftmax, which is known to be wrong"):
+        onnxce.attach(
+            parsed("{ out = LogSoftmax(x) }"), Loss("log_probs"), outputs=["grad"], target="qnn", dims={"n": 4}
+        )
 
 
 @pytest.mark.parametrize("is_lowered", [False, True])
-def test_options_of_a_models_own_loss_are_named(is_lowered, recwarn):
+def test_options_of_a_models_own_loss_are_kept(is_lowered):
     text = "<float[5] w = {9, 1, 1, 1, 1}> { z = Max(x, x) loss = SoftmaxCrossEntropyLoss<ignore_index = 0>(z, y, w) }"
     model = parsed(text, "float[n, 5] x, int64[n] y", "float loss")
     model = onnxce.lower(model) if is_lowered else model
-    got = onnxce.evaluate(model, (X, Y), Loss(ignore_index=0, weight=[9, 1, 1, 1, 1])).loss
-    assert_close(got, onnxce.Session(model).run(x=X, y=Y)["loss"])
-    assert not recwarn
-    with pytest.warns(onnxce.OnnxceWarning, match="--ignore-index 0 --weight LIST"):
-        onnxce.evaluate(model, (X, Y))
+    own, attached = onnxce.Session(model).run(x=X, y=Y)["loss"], onnxce.attach(model)
+    for source in (model, attached):
+        assert_close(onnxce.evaluate(source, (X, Y)).loss, own)
+    assert_close(onnxce.Session(attached).run(x=X, label=Y)["loss"], own)
+    assert_close(onnxce.evaluate(model, (X, Y), Loss(ignore_index=-100, weight=None)).loss, WANT)
+    smoothed = Loss(ignore_index=0, weight=[9, 1, 1, 1, 1], label_smoothing=0.1, convention="torch")
+    assert_close(
+        onnxce.evaluate(model, (X, Y), Loss(label_smoothing=0.1)).loss, onnxce.reference(smoothed, X, Y)["loss"]
+    )
 
 
-def test_an_output_that_fits_comes_before_what_the_own_loss_reads():
+def test_own_weights_that_the_file_lacks_and_own_losses_that_differ_are_refused():
+    inputs, plain = "float[n, 5] x, int64[n] y", "{ z = Max(x, x) loss = SoftmaxCrossEntropyLoss(z, y) }"
+    weighted = parsed(plain.replace("y)", "y, w)"), f"{inputs}, float[5] w", "float loss")
+    with pytest.raises(onnxce.InputError, match="--weight"):
+        onnxce.evaluate(weighted, (X, Y))
+    other = parsed(plain.replace("Loss", "Loss<ignore_index = 0>"), inputs, "float loss")
+    with pytest.raises(onnxce.InputError, match="--ignore-index"):
+        onnxce.compare(parsed(plain, inputs, "float loss"), other, data=(X, Y))
+
+
+def test_what_the_own_loss_reads_comes_before_an_output():
     inputs, own = "float[n, 5] x, int64[n] y", "loss = SoftmaxCrossEntropyLoss(z, y)"
     doubled = parsed(f"{{ out = Max(x, x) z = Add(out, out) {own} }}", inputs, "float loss, float[n, 5] out")
-    with pytest.warns(onnxce.OnnxceWarning, match="reads 'z', but 'out' is scored"):
-        assert_close(onnxce.evaluate(doubled, (X, Y)).loss, WANT)
+    assert_close(onnxce.evaluate(doubled, (X, Y)).loss, onnxce.Session(doubled).run(x=X, y=Y)["loss"])
+    assert_close(onnxce.evaluate(doubled, (X, Y), logits="out").loss, WANT)
     features = parsed(f"{{ out = Concat<axis = 1>(x, x) z = Max(x, x) {own} }}", inputs, "float loss, float[n, 10] out")
     assert onnxce.evaluate(features, (X, Y)).logits == "z"

@@ -24,7 +24,7 @@ def changed(name, **fields):
 )
 def test_the_profiles_limits_hold(target, dtype, words):
     with pytest.raises(onnxce.UnsupportedError, match=f"'acme' has {words}"):
-        onnxce.evaluate(identity(["n", 3], dtype), {"x": np.eye(3), "label": np.arange(3)}, target=target)
+        onnxce.evaluate(identity(["n", 3], dtype), {"x": 2 * np.eye(3), "label": np.arange(3)}, target=target)
 
 
 @pytest.mark.parametrize("soft", [False, True])
