@@ -9,6 +9,11 @@ from benchmarks.language_model import FOLDER, TEXT
 from benchmarks.measure import run_process, show_table
 
 _IMAGES = 32
+# `diff` refuses a model against itself, so here the CPU with a number of threads stands in for a device.
+_ON_THE_CPU = """
+import json, os, sys, onnxce
+print(json.dumps(onnxce.diff(*sys.argv[1:], onnxce.Provider(threads=os.cpu_count()))))
+"""
 
 
 def make_resnet(folder: Path) -> None:
@@ -52,7 +57,11 @@ def show() -> None:
         }
         rows = []
         for name, (command, *arguments) in jobs.items():
-            evaluation, diff = (run_process("-m", "onnxce", each, *arguments, "--json") for each in (command, "diff"))
+            evaluation = run_process("-m", "onnxce", command, *arguments, "--json")
+            if "--baseline" in arguments:
+                diff = run_process("-m", "onnxce", "diff", *arguments, "--json")
+            else:
+                diff = run_process("-c", _ON_THE_CPU, *arguments)
             peaks = f"{evaluation.peak_mib:,.0f} MiB, {diff.peak_mib:,.0f} MiB"
             ratio = f"{diff.peak_mib / evaluation.peak_mib:.2f}x"
             rows.append((name, len(diff.result["tensors"]), f"{diff.seconds:.0f} s", peaks, ratio))

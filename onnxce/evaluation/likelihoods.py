@@ -85,6 +85,8 @@ class Likelihoods:
         format = window_format([model.inputs], side, context, None, setup.is_static, limit)
         self._inputs, self.context = format.inputs, format.context
         find_backend(provider)
+        with collecting(self.findings):
+            setup.settle(lambda: self._inputs.batch([self._window(0, [0, 1], [0])]), 1)
         self._lanes = partial(Lanes, provider, _MOST_LANES)
         self._trying = Trying(
             lambda batch: self._scorer.score(batch),

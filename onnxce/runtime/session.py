@@ -1,6 +1,6 @@
 """Running a graph on checked inputs."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,11 @@ from onnxce.dtypes import Array, as_array
 from onnxce.errors import InputError, InputTypeError
 from onnxce.exporters.known_faults import wrong_lowering
 from onnxce.exporters.ops import read_back
-from onnxce.findings import report, stop
+from onnxce.findings import Finding, report, stop
 from onnxce.graph.model_files import ModelLike, read_model, serialize_in_place
 from onnxce.graph.own_loss import LoweringRecord
 from onnxce.graph.signature import TensorSpec, input_specs
-from onnxce.rounding import underflow
+from onnxce.rounding import cancellation, underflow
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import ProviderLike, as_provider
 from onnxce.runtime.weights import proportional_outputs, refuse_beyond_float16, within_float16
@@ -117,11 +117,13 @@ class Session:
         """Run on inputs that are known to fit. What float16 would lose is scaled to fit it, or else refused."""
         config = self.configuration
         if config is not None and self._check and "grad" in config.outputs:
-            _refuse_underflow(config, inputs["label"].shape)
+            report(*_faults_of_grad(config, inputs))
         if self.profile.precision != "float16":
             return self.run_unchecked(inputs)
         refuse_beyond_float16(self._lowered.weights if self._lowered else (), inputs)
         refuse_beyond_float16(["pos_weight"] if config else (), inputs)
+        if config is not None and config.loss.binary and self.attached_to is None:  # QNN takes -NaN for -inf.
+            inputs = {**inputs, "input": np.where(np.isnan(inputs["input"]), np.abs(inputs["input"]), inputs["input"])}
         if config is None or config.loss.weight != "input":
             return self.run_unchecked(inputs)
         weight, unit = within_float16(config.loss, inputs["weight"], inputs["label"])
@@ -149,13 +151,16 @@ class Session:
             config.loss.check_label_range(arrays["label"], config.classes or 2)
 
 
-def _refuse_underflow(config: Configuration, label: tuple[int, ...]) -> None:
-    """At the size that a symbolic batch has turned out to have."""
-    loss, shape = config.loss, list(label)
+def _faults_of_grad(config: Configuration, inputs: Mapping[str, Array]) -> Iterator[Finding]:
+    """Those that rest on what only a run gives: the size of a symbolic batch, and the weights."""
+    loss, shape = config.loss, list(inputs["label"].shape)
     if not (loss.soft_label or loss.binary):
         shape[config.axis : config.axis + loss.keepdims] = [config.classes or 1]
     if not all(isinstance(size, int) for size in config.shape):
-        report(*underflow(replace(config, shape=tuple(shape))))
+        yield from underflow(replace(config, shape=tuple(shape)))
+    weights = {name: inputs[name].astype(float) for name in loss.weight_inputs if loss.spreads_label}
+    if weights and all(np.isfinite(each).all() for each in weights.values()):
+        yield from cancellation(replace(config, shape=tuple(shape), loss=loss.changed(**weights)))
 
 
 def _check_array(name: str, spec: TensorSpec, array: Array, sizes: dict[str, tuple[int, str]]) -> None:

@@ -507,3 +507,8 @@ def test_an_empty_cache_on_qnn(qnn, tmp_path):
     )
     assert done.returncode == 0, done.stderr
     assert_close(json.loads(done.stdout)["loss"], decoders.losses(np.arange(12)).mean(), "float16")
+
+
+def test_qnn_gives_no_number_for_a_nan_of_either_sign(qnn):
+    session = onnxce.Session(onnxce.export(Loss(binary=True, reduction="none"), (2,), target="qnn"), "qnn")
+    assert not (session.run(input=np.float32([np.nan, -np.nan]), label=np.zeros(2, "i4"))["loss"] < 1e4).any()

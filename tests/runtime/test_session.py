@@ -92,3 +92,13 @@ def test_a_gradient_that_float16_loses_at_this_batch_size_is_refused():
     assert run(8)[0, 1] == pytest.approx(1 / 8000, rel=1e-2)
     with pytest.raises(onnxce.InputError, match=r"2,048 positions.*--grad-scale"):
         run(2048)
+
+
+def test_heavy_run_time_weights_of_soft_labels_get_the_warning_that_built_in_ones_do(recwarn):
+    loss = onnxce.Loss(soft_label=True, weight="input", reduction="sum")
+    session = onnxce.Session(onnxce.export(loss, (1, 2), outputs=["grad"]))
+    inputs = {"input": np.zeros((1, 2), "f4"), "label": np.full((1, 2), 0.5, "f4")}
+    session.run(**inputs, weight=np.float32([1, 2]))
+    assert not recwarn
+    with pytest.warns(onnxce.OnnxceWarning, match="a weight of 500"):
+        session.run(**inputs, weight=np.float32([1, 500]))

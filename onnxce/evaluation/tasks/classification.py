@@ -27,7 +27,7 @@ from onnxce.evaluation.model.unpadding import FIXED_PADDING
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.alike import require_alike
-from onnxce.evaluation.tasks.naming import by_value_or_by_place, label_count, name_classes
+from onnxce.evaluation.tasks.naming import are_many_labels, by_value_or_by_place, label_count, name_classes
 from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
 from onnxce.files import Snapshot
 from onnxce.findings import Finding, note, report
@@ -49,7 +49,7 @@ class Classification(Task):
         if setup.is_static and not isinstance(self, StreamedClassification):
             format = replace(format, lengths=longest(tables(format)))
         self._format, self.sources, sizes = format, [], []
-        self._labels_tokens = False
+        self._labels_tokens, self._has_many_labels = False, bool(label_count(setup))
         self._most_tokens: int | None = None
         self._columns: dict[str, None] = {}
         self.settings = {
@@ -103,12 +103,13 @@ class Classification(Task):
             self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
         self._columns |= dict.fromkeys(each.name for each in table.plan.columns if not table.is_turned)
         self._labels_tokens |= table.labels_tokens
+        self._has_many_labels |= format.is_binary and are_many_labels(self.setup, table.labels.shape)
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
 
     def metrics(self, whose: str) -> list[Metric]:
         setup, labels, loss = self.setup, self._format.labels, self.setup.scoring.loss
         metrics = [*super().metrics(whose), PerClass(labels.classes.names if labels.classes else ()), Confusion()]
-        if label_count(setup):
+        if self._has_many_labels:
             metrics.append(PerLabel(labels.named.names if labels.named else ()))
         declared = setup.model.declared_logits or ()
         if loss.binary or not -len(declared) <= loss.axis < len(declared) or fixed(declared[loss.axis]) in (None, 2):
@@ -129,7 +130,7 @@ class Classification(Task):
     def finish(self, result: Result) -> Result:
         for key in ("confusion", "auroc", "truncated"):
             result.setdefault(key, None)
-        if label_count(self.setup) and PerLabel.name not in result:  # A checkpoint lacked it.
+        if self._has_many_labels and PerLabel.name not in result:  # A checkpoint lacked it.
             result.update(macro_f1=None, mean_iou=None)
         if result["truncated"]:
             note(

@@ -43,6 +43,18 @@ def label_count(setup: Setup) -> int | None:
     return None if count == 1 else count
 
 
+def are_many_labels(setup: Setup, shape: tuple[int, ...]) -> bool:
+    """Of binary labels, for a model that does not declare their number. A size that its input has too is a length."""
+    model, width = setup.model, [*(setup.model.declared_logits or ()), None, None][1]
+    free = [
+        size
+        for spec in model.feeder.data_specs.values()
+        for size in (spec.shape or (None, None))[1:]
+        if not fixed(size)
+    ]
+    return len(shape) == 2 and shape[1] > 1 and (not free or (width is not None and width not in free))
+
+
 def by_value_or_by_place(format: TableFormat, tables: Callable[[TableFormat], Iterable[Table]]) -> TableFormat:
     """Labels are the values that the model has for its classes, unless they can only be those classes' places."""
     labels, classes = format.labels, format.labels.classes

@@ -177,9 +177,10 @@ def test_an_interrupted_run_gives_the_same_figures_and_predictions(cli):
         onnxce.evaluate(model, data, **options)
 
 
-def test_macro_f1_counts_a_label_that_never_occurs(sklearn):
+@pytest.mark.parametrize("width", [3, None])
+def test_macro_f1_counts_a_label_that_never_occurs(sklearn, width):
     z = RANDOM.normal(size=(80, 3)).astype("f4") - np.float32([0, 0, 50])
     yes = (z + RANDOM.normal(size=z.shape) > 0).astype(int)
-    result = onnxce.evaluate(identity(["n", 3]), (z, yes), Loss(binary=True))
+    result = onnxce.evaluate(identity(["n", 3], declared=["n", width]), (z, yes), Loss(binary=True))
     scores = (each(yes, z > 0, average="macro", zero_division=0) for each in (sklearn.f1_score, sklearn.jaccard_score))
     assert [result.macro_f1, result.mean_iou] == pytest.approx(list(scores))
