@@ -68,7 +68,7 @@ def cases(count: int) -> Iterator[Case]:
 
 def _loss(draw: random.Random, axis: int, classes: int | str) -> Case:
     listed = [1 + index % 7 / 4 for index in range(classes)] if isinstance(classes, int) else None
-    return {
+    loss = {
         "input_kind": draw.choice(["logits", "logits", "logits", "probs", "log_probs"]),
         "axis": axis,
         "soft_label": draw.random() < 0.2,
@@ -79,6 +79,7 @@ def _loss(draw: random.Random, axis: int, classes: int | str) -> Case:
         "reduction": draw.choice(["mean", "mean", "sum", "none"]),
         "convention": draw.choice(["paddle", "torch"]),
     }
+    return {name: value for name, value in loss.items() if name != "ignore_index" or not loss["soft_label"]}
 
 
 def digest(case: Case) -> str:

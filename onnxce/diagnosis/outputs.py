@@ -24,6 +24,8 @@ NOTICEABLE = 0.02
 _MOST_ERROR, _MOST_KL_OF_ROUNDING = 0.2, 0.1
 # An output that may not be logits has a KL only up to this size, where its rounding cannot make that large.
 _LARGEST_PLAIN_LOGIT = 30
+_NEAR_ZERO = TOLERANCES["float16"].atol / NOTICEABLE  # A logit or a loss counts as no smaller than this.
+_FEW_LOGITS = 4  # So few may all be near 0 by chance, as the sum of large terms. They count as no smaller than 1.
 
 
 class Departure(NamedTuple):
@@ -78,16 +80,12 @@ class Expected:
     ) -> None:
         self.values, self.examples, self._mask = values, examples, mask
         self._scores, self._loss = (scores, loss) if loss else (None, Loss())
+        want = values.get(scores) if scores and not loss else None
         # The classes of a higher rank are on an axis that only the user knows.
-        if (
-            not loss
-            and scores in values
-            and (want := values[scores]).ndim in (2, 3)
-            and want.size
-            and want.shape[-1] > 1
-        ):
+        if want is not None and want.ndim in (2, 3) and want.size and want.shape[-1] > 1:
             self._loss = Loss("probs" if is_distribution(want, -1).all() else "logits")
             self._scores = scores if is_classifier or peak_of(want) <= _LARGEST_PLAIN_LOGIT else None
+        self._logits = scores if (self._scores or is_classifier) and self._loss.input_kind != "probs" else None
 
     def departure(self, got: Arrays) -> Departure:
         got = {value: self._unpadded(value, Point(value).real(got[value])) for value in self.values if value in got}
@@ -105,10 +103,14 @@ class Expected:
 
     def _error(self, value: ir.Value, got: Array) -> float:
         want = self.values[value]
-        if value is self._scores:  # A logit that float16 cannot hold has probability 0 either way.
-            return gap(got, want, self.examples, mask=-largest("float16")).error
-        if want.size <= self.examples:  # A loss near 0 has no size to be relative to.
-            return gap(got, want, self.examples, least_size=TOLERANCES["float16"].atol / NOTICEABLE).error
+        if value is self._logits:
+            are_few = want.size <= _FEW_LOGITS * self.examples and np.unique(want).size <= _FEW_LOGITS
+            # A logit that float16 cannot hold has probability 0 either way.
+            return gap(
+                got, want, self.examples, least_size=1 if are_few else _NEAR_ZERO, mask=-largest("float16")
+            ).error
+        if want.size <= self.examples:
+            return gap(got, want, self.examples, least_size=_NEAR_ZERO).error
         return gap(got, want, self.examples).error
 
     def _kl(self, got: Arrays) -> float | None:

@@ -98,7 +98,7 @@ def first_inputs(
         # As in an evaluation, whose last batch has the shape of the others on a static target.
         batch = batch.padded(max(filter(None, [*fixed, is_static and reading.batch_size]), default=len(batch.label)))
         for feeder in feeders:
-            report(*feeder.settle(batch, are_real=not all(each.grids for each in feeders)))
+            report(*feeder.settle(batch, are_real=any(each.takes_floats for each in feeders)))
         inputs = [feeder.inputs(batch) | _whole(data, others) for feeder, others in zip(feeders, weights, strict=True)]
         return inputs, len(batch.label), batch.mask
 

@@ -133,6 +133,9 @@ class Setup:
         target = provider.target if options.target is None else load_target(options.target)
         other = None if other is None else as_provider(other)
         self.baseline_provider = elsewhere = None if other is None or (other,) == options.providers else other
+        if other is not None and elsewhere is None and options.baseline is None:
+            found = f"the model would be compared with itself on {provider.short_name}"
+            stop("no_effect", f"{found}; name a device with --provider, or another model with --baseline")
         self.providers = [provider, *filter(None, [elsewhere])]
         self.logits = options.logits, options.baseline_logits or options.logits
         self.candidates = model if isinstance(model, Candidates) else None
@@ -194,7 +197,7 @@ class Setup:
         """Let the data's first batch answer what the models' graphs leave open."""
         unsettled = [model for model in self.models if model.needs_a_batch]
         if unsettled and (batch := first()) is not None:
-            is_beside_float = not all(model.feeder.grids for model in self.models)
+            is_beside_float = any(model.feeder.takes_floats for model in self.models)
             for model in unsettled:
                 with blaming_model(model.whose):
                     model.settle(batch, self.provider_of(model.whose), is_beside_float, batch_size)

@@ -4,7 +4,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxce.findings import note
-from onnxce.graph.builder import operand
+from onnxce.graph.builder import is_standard, operand
 from onnxce.graph.host import origin, upstream
 
 ClassLabels = list[int] | list[str]
@@ -52,18 +52,19 @@ def class_labels(model: ir.Model) -> ClassLabels | None:
 
 
 def own_label(model: ir.Model, scores: ir.Value) -> ir.Value | None:
-    """The output that holds the model's own answer, unless that is just the place of the top score."""
+    """The output that holds the model's own answer, unless that only names the top score's class."""
     has_classes = class_labels(model) is not None
     found = [each for each in _label_outputs(model) if has_classes or str(each.name).lower() in _LABEL_OUTPUTS]
     if len(found) != 1 or len(found[0].shape or ()) > 2 or len(scores.shape or ()) > 2:
         return None
-    maker = origin(model, found[0], ["ArgMax", "ArrayFeatureExtractor"])
-    if maker is not None and maker.op_type != "ArgMax":
-        maker = origin(model, operand(maker, 1), ["ArgMax"])
-    if maker is None:
-        return found[0]
-    softmax = origin(model, operand(maker), ["Softmax"])
-    return None if operand(softmax or maker) in upstream([scores]) else found[0]
+    before_scores = upstream([scores])
+    for maker in (value.producer() for value in upstream(found) - before_scores):
+        if (
+            is_standard(maker, "ArgMax")
+            and operand(origin(model, operand(maker), ["Softmax"]) or maker) in before_scores
+        ):
+            return None
+    return found[0]
 
 
 def spaced_categories(model: ir.Model) -> Spellings:

@@ -124,8 +124,14 @@ def chosen_tensor(model: ir.Model, name: str | None, loss: Loss, flag: str) -> t
     if name is None and _read_in_its_place(model, given) is not None:
         infer_shapes(model)
         for inner in _read_by_own_losses(model, loss, flag, is_sole_source=False):
-            if inner.shape is not None and inner.shape == given.shape:
-                return inner, given.name
+            if inner.shape is None or inner.shape != given.shape:
+                continue
+            ours, theirs = upstream([given]), upstream([inner])
+            needs_labels = any(value.is_graph_input() and not value.is_initializer() for value in theirs - ours)
+            if needs_labels or not (given in theirs or inner in ours):  # As a margin's or a second head's does.
+                found = f"the model's own loss reads {inner.name!r}, and not its output {given.name!r}"
+                stop("own_loss", f"{found}; name the one to score with {flag}")
+            return inner, given.name
     return given, None
 
 

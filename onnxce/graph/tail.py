@@ -8,7 +8,7 @@ from onnxce.graph.host import origin
 
 _MATRIX_PRODUCTS = ("FusedMatMul", "Gemm", "MatMul", "MatMulInteger", "MatMulNBits", "QGemm", "QLinearMatMul")
 _LINEAR = (*_MATRIX_PRODUCTS, "Conv", "ConvInteger", "ConvTranspose", "QLinearConv")
-_SQUASHING = ("Exp", "HardSigmoid", "LpNormalization", "Normalizer", "QLinearSoftmax", "Sigmoid", "Softmax")
+_SQUASHING = ("Clip", "Exp", "HardSigmoid", "LpNormalization", "Normalizer", "QLinearSoftmax", "Sigmoid", "Softmax")
 _OF_SIZES = ("DynamicQuantizeLinear", "Shape", "Size")  # They give a scale or a shape, not the scores.
 
 

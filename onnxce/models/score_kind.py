@@ -23,6 +23,7 @@ from onnxce.models.alone import ModelAlone
 from onnxce.runtime.providers import Provider
 
 _MADE_UP_SIZES = (4, 64)  # A convolution may need the larger.
+_SAME_SUM = 1e-4
 _ROUNDING = 1e-5  # A forest's 1 - p may fall below 0 by this much.
 
 
@@ -65,7 +66,13 @@ def settled_by_a_run(
         are_probabilities = is_within_one and (squashes or is_classical(copy))
     else:
         has_classes = -values.ndim <= loss.axis < values.ndim and values.shape[loss.axis] > 1
-        are_probabilities = is_within_one and has_classes and is_one(values.sum(loss.axis)).mean() >= NEARLY_ALL
+        sums = values.sum(loss.axis) if has_classes else np.zeros(1)
+        # Made-up inputs may give negative numbers where the data would not.
+        are_probabilities = (is_within_one or squashes) and is_one(sums).mean() >= NEARLY_ALL
+        is_constant = sums.size > 1 and np.ptp(sums) < _SAME_SUM * sums.max()
+        if squashes and is_constant and values.min() >= 0 and not are_probabilities and "input_kind" not in loss.stated:
+            found = f"every row of {scores.name!r} sums to {sums.max():.4g}, so it holds scaled probabilities"
+            stop("input_kind", f"{found}; name an earlier tensor with --logits, or give --input-kind")
     if are_probabilities and "input_kind" in loss.stated:
         stop("input_kind", f"{scores.name!r} holds probabilities, not logits; leave out --input-kind")
     if are_probabilities:

@@ -141,6 +141,26 @@ def test_qnn_is_checked_on_the_one_batch_of_largest_inputs(qnn, cli, tmp_path, k
             onnxce.evaluate("m.onnx", "data.npz", **options, check=False)
 
 
+def test_qnn_is_checked_on_the_largest_inputs_of_a_checkpoint_that_waived_it(qnn, cli, tmp_path):
+    data = sorted_rows(400)
+    data["x"][333, 0] = 30
+    np.savez("data.npz", **data)
+    job = "eval", save(clipping(), tmp_path / "m.onnx"), "data.npz", "--provider", "qnn", "--batch-size", 4
+    assert cli(*job, "--checkpoint", "state", "--no-check").status == 0
+    outcome = cli(*job, "--checkpoint", "state")
+    assert outcome.status == 1 and "--row 332 " in outcome.err
+
+
+def test_qnn_passes_a_lone_logit_that_is_near_zero_by_chance(qnn):
+    w, x = np.random.default_rng(0).normal(size=(2, 32, 1)).astype("f4")
+    x = 3 * (x - w * (x.T @ w) / (w.T @ w)).T
+    model = build(
+        [node("MatMul", "x w", "logits")], [tensor("x", "f4", [1, 32])], [tensor("logits", "f4", [1, 1])], {"w": w}
+    )
+    result = onnxce.evaluate(model, (x, np.ones((1, 1), int)), onnxce.Loss(binary=True), provider="qnn")
+    assert result.device_error > 0.002 and result.warnings == [] and onnxce.diff(model, {"x": x}, "qnn").agrees
+
+
 def test_qnn_is_checked_on_the_batch_of_highest_loss_and_says_how_much(qnn, cli, tmp_path):
     data, flags = sorted_rows(400), ["--provider", "qnn", "--batch-size", 4]
     np.savez("data.npz", **data)

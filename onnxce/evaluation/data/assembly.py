@@ -27,7 +27,7 @@ _SHOWN_CHARACTERS = 300
 class TableBatch(Batch):
     """`lengths` are those of the inputs before they were padded. `classes` are given if the labels rest on them.
 
-    `padding_is_meant` says that the user or the model's files stand for the padding to a length that is fixed.
+    `padding_is_meant` says that the user or the model's files stand for the padding, where it cannot be left out.
     """
 
     lengths: dict[str, Array] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Assembly:
             values, batch = tokenised | values, replace(batch, truncated=truncated)
         for name, rows in values.items():
             batch.arrays[name] = self._padded(name, rows, batch) if name in self.padded_inputs else np.asarray(rows)
-        if self.has_fixed_length and self._tokens is not None and batch.padding().any():
+        if self._tokens is not None and batch.padding().any():
             batch = self._with_padding_as_meant(batch)
         return batch if self._tokens is None else self._completed(self._tokens, batch)
 
@@ -115,6 +115,8 @@ class Assembly:
         if not (side.pad_id_is_given or (self._pads_as_trained and side.pad_id is not None)):
             return batch
         length = batch.arrays[str(self._tokens)].shape[1]
+        if not self.has_fixed_length:
+            return replace(batch, padding_is_meant=True)
         batch.findings.add(
             "fixed_length", "note", f"rows are padded on the right with {side.pad_id}, to {length} tokens"
         )

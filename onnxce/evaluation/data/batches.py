@@ -56,9 +56,10 @@ class Batch:
         return with_role(self.roles, role)
 
     def cut(self, places: slice | Array) -> "Batch":
-        """These places of each row of tokens, and of the labels if there is one for each token."""
-        arrays = {name: array[:, places] if name in self.roles else array for name, array in self.arrays.items()}
-        is_by_token = self.label.shape[:2] == self.arrays[str(self.with_role("tokens"))].shape
+        """These places of each row of tokens, and of the labels and other inputs that have a value for each token."""
+        shape = self.arrays[str(self.with_role("tokens"))].shape
+        arrays = {name: array[:, places] if array.shape[:2] == shape else array for name, array in self.arrays.items()}
+        is_by_token = self.label.shape[:2] == shape
         label, mask = self.label[:, places] if is_by_token else self.label, self.mask
         return Batch(arrays, label, self.rows, roles=self.roles, mask=None if mask is None else mask[:, places])
 

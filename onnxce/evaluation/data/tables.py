@@ -132,7 +132,9 @@ class Table:
             self.assembly.keeps_ends = self._ends_are_text(tokens)
         is_padding_sought = is_aligned or {plan.roles[name] for name in plan.made} - {"zeros"}
         seeks_padding = bool(plan.roles and is_padding_sought and not plan.text)
-        pads_itself = (format.is_static or self.assembly.has_fixed_length) and self.assembly.padded_inputs
+        pads_itself = self.assembly.padded_inputs and (
+            format.is_static or self.assembly.has_fixed_length or plan.with_role("mask") is None
+        )
         if format.side.pad_id_is_given and not (seeks_padding or (plan.roles and pads_itself)):
             raise InputError(f"pad_id {format.side.pad_id} was given, but there is no mask to make from token ids")
         has_mask = plan.spare_mask is not None or plan.with_role("mask") in plan.fed

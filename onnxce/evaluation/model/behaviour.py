@@ -48,7 +48,11 @@ def _alone(scored: Scored, example: int, trying: Trying) -> Iterator[Finding]:
     # Another size of batch takes other kernels. In one of the same size, only the other examples can be the cause.
     copies = trying.score(one.padded(size))
     for whose, model in models.items():
-        if losses := gap(of(whose, scored), example, of(whose, copies), trying.tolerance(model), example):
+        losses = gap(of(whose, scored), example, of(whose, copies), trying.tolerance(model), example)
+        if losses and size == 1:
+            found = f"{whose} gives other losses each time that it runs; {_IN_TRAINING}"
+            yield Finding("training_mode", "wrong", found, model.index)
+        elif losses:
             yield Finding(
                 "mixes_examples",
                 "wrong",
@@ -123,7 +127,8 @@ def _pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
     )
     guess, tells_apart = math.log(scored.classes), len(np.unique(scaled.of(prediction))) > 1
     is_far_worse = raw > max(2 * better, guess if tells_apart else 3 * guess)
-    is_mended = gained >= lost and better < 0.8 * guess and is_far_worse
+    # Naive Bayes and its like are far too sure of themselves on any scale.
+    is_mended = not model.is_classical and gained >= lost and better < 0.8 * guess and is_far_worse
     is_certain = is_mended or (tells_apart and better < raw and gained - lost > 3 * math.sqrt(gained + lost))
     if is_certain or (better < raw and raw > 3 * guess):
         yield Finding(
@@ -131,7 +136,7 @@ def _pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
             "wrong" if is_certain else "warning",
             f"{name!r} holds integer pixels, up to {int(batch.arrays[name].max())}, but the model takes floating "
             f"point: divided by 255, the first batch has a loss of {better:.4g}, not {raw:.4g}; scale and normalise "
-            "them as in training, or give a folder of images and --preprocessor",
+            "them as in training, or give a folder of images and --preprocessor; --no-check goes on",
             model.index,
         )
 

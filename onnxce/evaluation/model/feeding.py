@@ -4,19 +4,19 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from onnxce.dtypes import Array, convert
+from onnxce.dtypes import Array, convert, is_float
 from onnxce.errors import InputError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.cache import CACHE_SWITCH, empty_cache, is_past
 from onnxce.evaluation.model.notes import ModelNotes
-from onnxce.findings import Finding
+from onnxce.findings import Finding, stop
 from onnxce.graph.builder import fixed
 from onnxce.graph.quantised import Grid
 from onnxce.graph.signature import TensorSpec
 
 # Each is the number of tokens in a row, or a vector of their places. Only the last counts those in the cache too.
 _OF_LENGTH = ("num_logits_to_keep", "logits_to_keep", "cache_position")
-_MOST_CLIPPED = 0.05  # A calibration may clip a few outliers.
+_JUST_OUTSIDE, _FAR_OUTSIDE = 1.1, 4  # As multiples of a quantised input's range. Calibration may clip outliers.
 
 
 def data_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
@@ -37,6 +37,7 @@ class Feeder:
         self._specs, self._data, self.grids = specs, data_inputs(specs), grids
         self._past = {name: empty_cache(name, spec, notes) for name, spec in specs.items() if is_past(name)}
         self.quantised: list[str] = []
+        self._are_real = False
 
     @property
     def data_specs(self) -> dict[str, TensorSpec]:
@@ -44,25 +45,45 @@ class Feeder:
         real = np.dtype(np.float32)
         return {name: spec._replace(dtype=real) if name in self.grids else spec for name, spec in self._data.items()}
 
+    @property
+    def takes_floats(self) -> bool:
+        return not self.grids and any(is_float(spec.dtype) for spec in self._data.values())
+
     def settle(self, first: Batch, are_real: bool) -> Iterator[Finding]:
         """Tell the input's own integers from real numbers, by the first batch. `are_real`: a float model reads them."""
+        self._are_real = are_real
         for name in (name for name in self.grids if name in self._data):
-            values, dtype = first.arrays[name], self._data[name].dtype
-            limits, steps = np.iinfo(dtype), self.grids[name].steps(values)
-            fit_the_type = ((values == np.round(values)) & (limits.min <= values) & (values <= limits.max)).all()
-            are_clipped = ((steps < limits.min) | (steps > limits.max)).mean() > _MOST_CLIPPED
-            if fit_the_type and (are_clipped or (values.dtype == dtype and not are_real)):
-                taken = f"the data of {name!r} is taken as that input's own {dtype} values"
-            else:
+            dtype = self._data[name].dtype
+            if are_real or not self._are_own_integers(name, first.arrays[name]):
                 self.quantised.append(name)
                 taken = f"the data of {name!r} is quantised to {dtype}, by that input's own scale and zero point"
+            else:
+                taken = f"the data of {name!r} is taken as that input's own {dtype} values"
             yield Finding("quantised_input", "note", taken)
+
+    def _are_own_integers(self, name: str, values: Array) -> bool:
+        """Whole numbers of another type may be either, so they go by how far they lie outside the real range."""
+        dtype = self._data[name].dtype
+        limits = np.iinfo(dtype)
+        if values.dtype == dtype:
+            return True
+        if not ((values == np.round(values)) & (limits.min <= values) & (values <= limits.max)).all():
+            return False
+        middle, half = (limits.max + limits.min) / 2, (limits.max - limits.min) / 2
+        reach = np.abs(self.grids[name].steps(values) - middle).max() / half
+        if _JUST_OUTSIDE < reach < _FAR_OUTSIDE:
+            stop(
+                "quantised_input",
+                f"the data of {name!r} may be real numbers or that input's own {dtype} values; "
+                f"save its own values as {dtype}, or give the float model as --baseline",
+            )
+        return bool(reach >= _FAR_OUTSIDE)
 
     def inputs(self, batch: Batch) -> dict[str, Array]:
         inputs, examples = {}, len(batch.label)
         for name, spec in self._data.items():
             values = batch.arrays[name]
-            if name in self.quantised:
+            if name in self.quantised and (self._are_real or values.dtype != spec.dtype):
                 limits = np.iinfo(spec.dtype)
                 values = self.grids[name].steps(values).clip(limits.min, limits.max)
             inputs[name] = convert(name, values, spec.dtype, int(batch.rows[0]))

@@ -147,6 +147,7 @@ class Model:
         tokens = [
             value for value in graph.inputs if roles_of(data_inputs(self.inputs)).get(str(value.name)) == "tokens"
         ]
+        self.fixed_length = fixed_size({str(value.name): self.inputs[str(value.name)] for value in tokens}, 1)
         self.finds_padding = any(node.op_type in _COMPARISONS for value in tokens for node in _past_casts(value))
         self.is_precompiled, self.why_apart = bool(compiled_parts(parsed)), _why_apart(parsed)
         self.class_labels, self.spellings = class_labels(parsed), spaced_categories(parsed)

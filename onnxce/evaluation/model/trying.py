@@ -7,7 +7,6 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.measurements import peak
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
@@ -37,7 +36,7 @@ class Trying(NamedTuple):
 
     @property
     def takes_any_length(self) -> bool:
-        return not self.static_size and not any(fixed_size(model.inputs, 1) for model in self.models.values())
+        return not self.static_size and not any(model.fixed_length for model in self.models.values())
 
     @property
     def takes_two(self) -> bool:
@@ -48,10 +47,13 @@ class Trying(NamedTuple):
 
 
 class Trial(NamedTuple):
-    """It runs on the data's first batch, or else on the first that `suits` it. A position counts in that batch."""
+    """It runs on the data's first batch, or else on the first that `suits` it. A position counts in that batch.
+
+    `suits` may give a number. The trial then runs again on each batch that suits it over twice as well.
+    """
 
     run: Callable[[Scored, Trying], Iterator[Finding]]
-    suits: Callable[[Batch], bool] | None = None
+    suits: Callable[[Batch], int] | None = None
 
 
 def of(whose: str, scored: Scored) -> Scored:
@@ -72,7 +74,7 @@ def gap(first: Scored, example: int, second: Scored, tolerance: float, other: in
     return (before[worst], after[worst]) if excess[worst] > 0 else None
 
 
-def has_moved(first: Scored, example: int, second: Scored, tolerance: float) -> bool:
-    """Whether `second`'s one example scores otherwise. The top score shows it also where the loss is near 0."""
-    before, after = (each.figures[peak.__name__][n][each.counts[n]] for each, n in ((first, example), (second, 0)))
-    return gap(first, example, second, tolerance) is not None or not np.allclose(before, after, tolerance, tolerance)
+def has_moved(first: Scored, example: int, second: Scored, tolerance: float, other: int = 0) -> bool:
+    """Whether two examples score otherwise. The top score shows it also where the loss is near 0."""
+    before, after = (each.figures[peak.__name__][n][each.counts[n]] for each, n in ((first, example), (second, other)))
+    return bool(gap(first, example, second, tolerance, other)) or not np.allclose(before, after, tolerance, tolerance)

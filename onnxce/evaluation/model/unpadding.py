@@ -1,8 +1,11 @@
 """Padding must not change a figure. Where it would, a batch runs again without it, in rows of one length."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 
@@ -10,42 +13,79 @@ from onnxce.dtypes import Array
 from onnxce.errors import DeviceError, InputError, ProviderError
 from onnxce.evaluation.data.assembly import TableBatch
 from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.model_file import BASELINE
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import EXACT, Trial, Trying, has_moved, of
-from onnxce.findings import Finding
+from onnxce.evaluation.model.trying import COARSE, EXACT, Trial, Trying, has_moved, of
+from onnxce.findings import Finding, stop
 
 UNPADDED = "unpadded"
 
+_MOST_ROWS_TRIED = 16
 
-def without_padding(scored: Scored, trying: Trying, score: Callable[[Batch], Scored]) -> Scored:
-    """Every padded batch is tried, on its most padded example, so that no figure rests on which worker had which."""
-    batch = scored.batch
-    if not isinstance(batch, TableBatch):
+
+class Unpadding:
+    """Tries whether padding matters on the first padded batch, and again whenever a row has twice as much of it."""
+
+    def __init__(self, trying: Trying) -> None:
+        self._trying, self._lock = trying, threading.Lock()
+        self._tried, self._matters, self._can_be_left_out = 0, False, True
+
+    def __call__(self, scored: Scored, score: Callable[[Batch], Scored]) -> Scored:
+        batch, trying = scored.batch, self._trying
+        if not isinstance(batch, TableBatch):
+            return scored
+        rows = _Rows(batch, scored.counts, trying.takes_any_length)
+        if not rows.padding.any():
+            return scored
+        with self._lock:  # No batch may pass while the answer is still open.
+            is_due = rows.padding.max() > 2 * self._tried
+            self._tried = rows.padding.max() if is_due else self._tried
+            with self._giving_up_on_failure():
+                self._matters = self._matters or (is_due and self._can_be_left_out and self._may_matter(scored, rows))
+        if self._matters and self._can_be_left_out:
+            with self._giving_up_on_failure():
+                parts = [(each, rows.places(each[0]), score(rows.unpadded(each))) for each in rows.groups()]
+            if self._can_be_left_out:
+                return self._with_findings(_joined(scored, parts), scored, rows)
+            is_due = True
+        if is_due and not self._can_be_left_out:
+            scored.findings += _other_padding(scored, trying)
         return scored
-    rows = _Rows(batch, scored.counts, trying.takes_any_length)
-    if not rows.padding.any():
-        return scored
-    example = np.array([rows.padding.argmax()])
-    try:
-        unpadded = trying.score(rows.unpadded(example))
-    except DeviceError:
-        raise
-    except (InputError, ProviderError):  # It is too short for the model, or a length is baked in.
-        scored.findings += _other_padding(scored, trying, int(example[0]))
-        return scored
-    # The rest of its batch may be what moves it, which is for another trial to say.
-    if not _moved(scored, int(example[0]), unpadded, trying):
-        return scored
-    if not (moved := _moved(trying.score(batch.only(example)), 0, unpadded, trying)):
-        return scored
-    parts = [(examples, rows.places(examples[0]), score(rows.unpadded(examples))) for examples in rows.groups()]
-    joined = _joined(scored, parts)
-    for whose in moved:
-        taken = f"padding changes {whose}'s answers, so rows run without it"
-        joined.findings.append(Finding(UNPADDED, "note", taken, trying.models[whose].index))
-    return joined
+
+    @contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """A row may be too short for the model, or a length baked into it."""
+        try:
+            yield
+        except DeviceError:
+            raise
+        except (InputError, ProviderError):
+            self._can_be_left_out = False
+
+    def _may_matter(self, scored: Scored, rows: "_Rows") -> bool:
+        """A maximum over a row feels some padding and not other. So other values are tried in its place too."""
+        batch, trying, example = rows.batch, self._trying, int(rows.padding.argmax())
+        if batch.with_role("mask") is None and not batch.predicts_next:
+            return True
+        unpadded = trying.score(rows.unpadded(np.array([example])))
+        if _moved(scored, example, unpadded, trying):
+            return True
+        sees_under_mask = _moved(trying.score(_refilled(batch, example)), 0, unpadded, trying)
+        return any(not trying.models[whose].finds_padding for whose in sees_under_mask)
+
+    def _with_findings(self, joined: Scored, padded: Scored, rows: "_Rows") -> Scored:
+        """A model without a mask may have been trained on the padding that the data came with."""
+        may_be_meant = rows.batch.with_role("mask") is None and not rows.is_by_token
+        for example in np.flatnonzero(rows.padding).tolist():
+            for whose in _moved(padded, example, joined, self._trying, example):
+                index = self._trying.models[whose].index
+                if may_be_meant and rows.leading[example]:
+                    found = f"the data's padding on the left changes {whose}'s answers, and it takes no mask"
+                    remedy = "take that padding off, or leave out the data's mask if the model was trained with it"
+                    stop("padding", f"{found}; {remedy}", index)
+                taken = f"padding changes {whose}'s answers, so rows run without it"
+                joined.findings.append(Finding(UNPADDED, "note", taken, index))
+        return joined
 
 
 class _Rows:
@@ -55,48 +95,56 @@ class _Rows:
     """
 
     def __init__(self, batch: TableBatch, counts: Array, takes_any_length: bool) -> None:
-        self._batch, self._takes_any_length = batch, takes_any_length
-        self._leading = np.zeros(len(counts), np.int64)
-        if batch.mask is not None and batch.arrays.keys() <= batch.roles.keys():
-            is_by_token = counts.shape[:2] == batch.mask.shape
-            if is_by_token or takes_any_length:
-                self._leading = batch.mask.argmax(axis=1)
-            if is_by_token:
+        self.batch, self._takes_any_length = batch, takes_any_length
+        self.is_by_token = batch.mask is not None and counts.shape[:2] == batch.mask.shape
+        self.leading = np.zeros(len(counts), np.int64)
+        if batch.mask is not None and (self.is_by_token or takes_any_length):
+            self.leading = batch.mask.argmax(axis=1)
+            if self.is_by_token:
                 first_label = counts.reshape(*batch.mask.shape, -1).any(axis=2).argmax(axis=1)
-                self._leading = np.minimum(self._leading, first_label)
-        self.padding = (self._leading + batch.padding() * takes_any_length) * counts.reshape(len(counts), -1).any(
-            axis=1
-        )
+                self.leading = np.minimum(self.leading, first_label)
+        self.padding = (self.leading + batch.padding() * takes_any_length) * counts.reshape(len(counts), -1).any(axis=1)
 
     def groups(self) -> list[Array]:
         alike = defaultdict(list)
-        lengths = self._batch.lengths.values() if self._takes_any_length else ()
-        for example, key in enumerate(zip(self._leading, *lengths, strict=True)):
+        lengths = self.batch.lengths.values() if self._takes_any_length else ()
+        for example, key in enumerate(zip(self.leading, *lengths, strict=True)):
             alike[key].append(example)
         return list(map(np.array, alike.values()))
 
     def places(self, example: int) -> Array | None:
         """Where in the padded row its tokens lie, if they are not at its start."""
-        if not (leading := self._leading[example]) or self._batch.mask is None:
+        if not (leading := self.leading[example]) or self.batch.mask is None:
             return None
-        places = np.arange(self._batch.mask.shape[1])
+        places = np.arange(self.batch.mask.shape[1])
         if not self._takes_any_length:
             return np.roll(places, -leading)
-        lengths = self._batch.lengths.get(str(self._batch.with_role("tokens")))
+        lengths = self.batch.lengths.get(str(self.batch.with_role("tokens")))
         return places[leading : None if lengths is None else lengths[example]]
 
     def unpadded(self, examples: Array) -> Batch:
-        some = self._batch.unpadded(examples) if self._takes_any_length else self._batch.only(examples)
+        some = self.batch.unpadded(examples) if self._takes_any_length else self.batch.only(examples)
         places = self.places(examples[0])
         return some if places is None else some.cut(places)
 
 
-def _moved(padded: Scored, example: int, other: Scored, trying: Trying) -> list[str]:
-    """The models that score `other`'s one example otherwise."""
-    tolerances = {whose: trying.tolerance(model) for whose, model in trying.models.items()}
+def _moved(padded: Scored, example: int, second: Scored, trying: Trying, other: int = 0) -> list[str]:
+    """The models that score the `other` example of the `second` batch otherwise."""
     return [
-        whose for whose, most in tolerances.items() if has_moved(of(whose, padded), example, of(whose, other), most)
+        whose
+        for whose, model in trying.models.items()
+        if has_moved(of(whose, padded), example, of(whose, second), trying.tolerance(model), other)
     ]
+
+
+def _refilled(batch: TableBatch, example: int) -> Batch:
+    """One example, with the values of the longest row in the place of the padding that onnxce added."""
+    one = batch.alone(example)
+    for name, lengths in batch.lengths.items():
+        if batch.roles.get(name, "tokens") == "tokens":
+            padding = one.arrays[name][0, lengths[example] :]
+            padding[:] = np.resize(batch.arrays[name][lengths.argmax(), : lengths.max()], padding.shape)
+    return one
 
 
 def _joined(padded: Scored, parts: list[tuple[Array, Array | None, Scored]]) -> Scored:
@@ -124,45 +172,71 @@ def _joined(padded: Scored, parts: list[tuple[Array, Array | None, Scored]]) -> 
     return joined
 
 
-def _has_padding_to_try(batch: Batch) -> bool:
-    return isinstance(batch, TableBatch) and not batch.padding_is_meant and bool(batch.padding().any())
+def most_padding(batch: Batch) -> int:
+    """Of any row: what onnxce added, and the data's own on the left."""
+    added = batch.padding() if isinstance(batch, TableBatch) else 0
+    return int(np.max(added + (0 if batch.mask is None else batch.mask.argmax(axis=1))))
 
 
 def _padding_to_one_length(scored: Scored, trying: Trying) -> Iterator[Finding]:
     """Where the model or the target takes just one length, padding cannot be left out, so it must not matter."""
     batch = scored.batch
-    assert isinstance(batch, TableBatch)
-    padding = batch.padding() * scored.counts.reshape(len(scored.counts), -1).any(axis=1)
-    if trying.takes_any_length or not padding.any():
+    if trying.takes_any_length or not isinstance(batch, TableBatch) or batch.padding_is_meant:
         return
-    example = np.array([padding.argmax()])
-    if any(fixed_size(model.inputs, 1) for model in trying.models.values() if batch.roles):
-        yield from _other_padding(scored, trying, int(example[0]))
+    if any(model.fixed_length for model in trying.models.values()):
+        yield from _other_padding(scored, trying)
         return
-    for whose, model in trying.models.items():
+    rows = _Rows(batch, scored.counts, takes_any_length=True)
+    tried = np.flatnonzero(rows.padding)[:_MOST_ROWS_TRIED, None]
+    # Where each token has a label, the padding on the left is moved to the right.
+    unpadded = batch.unpadded if rows.is_by_token else rows.unpadded
+    for (whose, model), example in product(trying.models.items(), tried):
         try:
-            padded, unpadded = map(trying.on_cpu[whose], (batch.only(example), batch.unpadded(example)))
+            with_it, without = map(trying.on_cpu[whose], (batch.only(example), unpadded(example)))
         except (InputError, ProviderError):
-            yield from _other_padding(scored, trying, int(example[0]))
+            yield from _other_padding(scored, trying)
             return
-        if has_moved(padded, 0, unpadded, trying.tolerance(model) if model.is_coarse else EXACT):
+        if has_moved(with_it, 0, without, COARSE if model.is_coarse else EXACT):
             yield _refusal(batch, whose, model.index)
 
 
-def _other_padding(scored: Scored, trying: Trying, example: int) -> Iterator[Finding]:
+def _other_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
     """A model that minds what a row is padded with minds padding, unless it looks for its pad token."""
     batch = scored.batch
     assert isinstance(batch, TableBatch)
-    if not _has_padding_to_try(batch):
+    padding = batch.padding() * scored.counts.reshape(len(scored.counts), -1).any(axis=1)
+    if batch.padding_is_meant or not padding.any():
         return
-    one = batch.alone(example)
-    arrays = {name: array.copy() for name, array in one.arrays.items()}
-    for name, lengths in batch.lengths.items():
-        if batch.roles.get(name, "tokens") == "tokens":
-            arrays[name][0, lengths[example] :] = arrays[name][0, lengths[example] // 2]
-    for whose in _moved(trying.score(one), 0, trying.score(replace(one, arrays=arrays)), trying):
+    example = int(padding.argmax())
+    for whose in _moved(trying.score(batch.alone(example)), 0, trying.score(_refilled(batch, example)), trying):
         if not (trying.models[whose].finds_padding and batch.with_role("mask")):
             yield _refusal(batch, whose, trying.models[whose].index)
+
+
+def _own_padding(batch: Batch) -> Array:
+    """How much the data's mask leaves out at the end of each row."""
+    if batch.mask is None or not isinstance(batch, TableBatch) or batch.label.shape[:2] == batch.mask.shape:
+        return np.zeros(1, np.int64)
+    lengths = batch.lengths.get(str(batch.with_role("tokens")), batch.mask.shape[1])
+    return np.asarray(batch.mask[:, ::-1].argmax(axis=1) - (batch.mask.shape[1] - lengths))
+
+
+def _has_own_padding(batch: Batch) -> bool:
+    return bool(_own_padding(batch).max() > 0)
+
+
+def _padding_of_the_data(scored: Scored, trying: Trying) -> Iterator[Finding]:
+    """Rows that came padded on the right are scored as they came, since a model may be trained and deployed so."""
+    batch, example = scored.batch, int(_own_padding(scored.batch).argmax())
+    if not (trying.takes_any_length and batch.mask is not None and scored.counts[example].any()):
+        return
+    with suppress(InputError, ProviderError):
+        without = trying.score(batch.alone(example).cut(slice(np.flatnonzero(batch.mask[example])[-1] + 1)))
+        for whose in _moved(trying.score(batch.alone(example)), 0, without, trying):
+            found = f"the data's own padding changes {whose}'s answers; it stays, so save the rows without it"
+            yield Finding(
+                "padding", "warning", f"{found} unless the model was trained with it", trying.models[whose].index
+            )
 
 
 def _refusal(batch: TableBatch, whose: str, index: int) -> Finding:
@@ -176,4 +250,5 @@ def _refusal(batch: TableBatch, whose: str, index: int) -> Finding:
     )
 
 
-FIXED_PADDING = Trial(_padding_to_one_length, _has_padding_to_try)
+FIXED_PADDING = Trial(_padding_to_one_length, most_padding)
+OWN_PADDING = Trial(_padding_of_the_data, _has_own_padding)

@@ -32,6 +32,7 @@ class Job:
     side_by_side: SideBySide
     keep_losses: bool
     keep_predictions: bool
+    keep_extremes: bool
     trials: tuple[Trial, ...]
     indices: Mapping[str, int]
     checked: Sequence[str]

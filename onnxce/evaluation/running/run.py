@@ -4,6 +4,7 @@ import gc
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from functools import partial
 
 from onnxce.errors import DeviceError, InputError, OnnxceError
 from onnxce.evaluation.metrics.metric import Metrics
@@ -73,12 +74,13 @@ def _check_what_is_finished(
         return
     state.findings = Findings(each for each in state.findings if each.code not in (EARLIER, WAIVED))
     state.coverage.clear()
-    # Any row may show that a model's own label is not its top score. Models that have one are quick.
-    are_all_needed = is_earlier and any(model.own_label for model in task.setup.models)
     try:
-        for shard in score(sampling.finished(are_all_needed)):
-            report(*(each._replace(severity="wrong") for each in shard.findings if is_earlier and each.code in MENDED))
-            state.add_checks(shard)
+        for shards in (partial(sampling.finished, is_earlier), sampling.extremes):
+            for shard in score(list(shards())):
+                report(
+                    *(each._replace(severity="wrong") for each in shard.findings if is_earlier and each.code in MENDED)
+                )
+                state.add_checks(shard)
     except OnnxceError as error:
         if error.findings:
             error.args = (checkpoint.was_wrong(error),)
@@ -99,7 +101,7 @@ def _score_the_rest(task: Task, state: State, score: ScoreShards, sampling: Samp
             _report_so_far(state)  # At once, since the rest may take hours.
             outputs.record(shard)
             progress(int(state.totals.examples), task.length)
-        for shard in score(list(sampling.extremes())):
+        for shard in score(list(sampling.extremes()) if setup.checked else ()):
             state.add_checks(shard)
     except DeviceError as error:  # It may have spoilt the shards before, too.
         state.findings.merge(error.findings)
@@ -135,6 +137,7 @@ def _workers(task: Task, state: State) -> AbstractContextManager[ScoreShards]:
         task.side_by_side(state.batch_size),
         keep_losses=options.save_rows is not None,
         keep_predictions=options.save_predictions is not None,
+        keep_extremes=bool(setup.off_cpu),
         trials=tuple(task.trials) if options.check else (),
         indices=setup.indices,
         checked=setup.checked,

@@ -7,7 +7,9 @@ from itertools import accumulate, islice
 
 import numpy as np
 
+from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.scored import Scored
+from onnxce.evaluation.model.unpadding import most_padding
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Shard, Task
 
@@ -17,20 +19,20 @@ SPREAD = 16
 _FREE_SECONDS, _PART_OF_THE_RUN = 2.0, 1 / 8
 
 
-def extremes_of(scored: Scored) -> dict[str, float]:
-    """The batches in which one of these is largest are checked too. Of tokens, the size is the longest row's.
+def extremes_of(batch: Batch, scored: Scored | None = None) -> dict[str, float]:
+    """The batches in which one of these is largest are checked too. Of tokens, the input's size is the longest row's.
 
-    The row is for an iterable, which does not say which batch is its last.
+    The row is for an iterable, which does not say which batch is its last. A batch that is only read has no loss.
     """
-    batch, models = scored.batch, (scored, *scored.beside.values())
-    numbers = [
-        array for name, array in batch.arrays.items() if name not in batch.roles and array.dtype.kind not in "OSU"
-    ]
-    size = max((max(float(each.max(initial=0)), -float(each.min(initial=0))) for each in numbers), default=None)
-    if size is None and batch.mask is not None:
+    numbers = [each for name, each in batch.arrays.items() if name not in batch.roles and each.dtype.kind not in "OSU"]
+    size = max((max(float(each.max(initial=0)), -float(each.min(initial=0))) for each in numbers), default=0.0)
+    if not numbers and batch.mask is not None:
         size = float(batch.mask.sum(axis=1).max())
-    loss = max(float(each.loss[np.isfinite(each.loss)].max(initial=0)) for each in models)
-    return {"input": size if size and math.isfinite(size) else 0.0, "loss": loss, "row": batch.start}
+    extremes = {"input": size if math.isfinite(size) else 0.0}
+    if scored is None:
+        return extremes | {"padding": most_padding(batch)}
+    losses = (each.loss[np.isfinite(each.loss)] for each in (scored, *scored.beside.values()))
+    return extremes | {"loss": max(float(each.max(initial=0)) for each in losses), "row": batch.start}
 
 
 class Sampling:
@@ -74,16 +76,23 @@ class Sampling:
                 shard.number: shard
             }
 
-    def finished(self, are_all_needed: bool) -> Iterator[Shard]:
-        """Those of a checkpoint that was written without the checks."""
-        done = int(self._state.totals.examples)
+    def finished(self, is_earlier: bool) -> Iterator[Shard]:
+        """Those of a checkpoint that was written without the checks.
+
+        An earlier release recorded no extremes, so all of its data is read for them. And any row may show that a
+        model's own label is not its top score; models that have one are quick.
+        """
+        setup, done = self._task.setup, int(self._state.totals.examples)
+        scores_all = is_earlier and any(model.own_label for model in setup.models)
+        reads_all = is_earlier and (self._task.may_pad or bool(setup.off_cpu))
         for shard in islice(self._task.shards(self._state.shard_size, 0), self._state.shards):
-            if checked := shard.examples if are_all_needed else self._spread(shard, done, SPREAD):
-                yield shard._replace(checked=checked, is_rerun=True)
+            checked = shard.examples if scores_all else self._spread(shard, done, SPREAD)
+            if checked or reads_all:
+                yield shard._replace(checked=checked, is_rerun=True, is_scanned=reads_all)
 
     def extremes(self) -> Iterator[Shard]:
         """Those that are left to check, once all the data has been seen."""
         places = {(each.shard, each.example) for each in self._state.extremes.values() if not each.is_checked}
-        for number, example in sorted(places) if self._task.setup.checked else ():
+        for number, example in sorted(places):
             shard = self._kept.get(number) or next(self._task.shards(self._state.shard_size, number))
             yield shard._replace(checked=[example], is_rerun=True)

@@ -3,6 +3,7 @@
 import os
 import socket
 from bisect import bisect_left
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -21,7 +22,7 @@ from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.tiles import Halves, suits_tiles
 from onnxce.evaluation.model.trying import Trial, Trying, of
-from onnxce.evaluation.model.unpadding import without_padding
+from onnxce.evaluation.model.unpadding import Unpadding
 from onnxce.evaluation.running.job import Account, Extreme, Job, ShardResult, keep_larger
 from onnxce.evaluation.running.lanes import Lanes
 from onnxce.evaluation.running.sampling import extremes_of
@@ -37,7 +38,7 @@ class Worker:
     """Holds one session for each model, and the file that it last read."""
 
     def __init__(self, job: Job, provider: Provider) -> None:
-        self.job, self._tried, self._is_wrong = job, set[Trial](), False
+        self.job, self._tried, self._is_wrong = job, defaultdict[Trial, int](int), False
         other = job.baseline_provider and replace(job.baseline_provider, threads=provider.threads, spin=provider.spin)
         self._lanes, self._files = Lanes(provider, 1 if other else job.side_by_side.most), LastOpened()
         # A device that computes in 16 bits has more noise than the KL of a well quantised model.
@@ -65,6 +66,7 @@ class Worker:
             scorers, kl_on_host, halves if len(halves) == len(scorers) else {}, checked, job.of_baseline
         )
         self._trying = self._for_trials({whose: each.score for whose, each in references.items()})
+        self._without_padding = Unpadding(self._trying)
 
     def _for_trials(self, on_cpu: Mapping[str, Callable[[Batch], Scored]]) -> Trying:
         job, first = self.job, next(iter(self.job.models.values()))
@@ -96,7 +98,7 @@ class Worker:
                 yield done
                 done = self._nothing()
                 continue
-            for account, later in zip(done.accounts, of_batch.accounts, strict=True):
+            for account, later in zip(done.accounts, of_batch.accounts, strict=not shard.is_rerun):
                 account.metrics.merge(later.metrics)
             done.losses += of_batch.losses
             done.predictions += of_batch.predictions
@@ -114,7 +116,7 @@ class Worker:
             with blaming(shard.name):
                 for batch in shard.part(self.job.side_by_side.examples, self._files):
                     batch, start = replace(batch, start=start), start + len(batch.label)
-                    if _is_checked(shard, batch) or not shard.is_rerun:
+                    if _is_checked(shard, batch) or shard.is_scanned or not shard.is_rerun:
                         yield shard, batch
             yield shard, None
 
@@ -123,6 +125,11 @@ class Worker:
         if batch is None:
             return shard, None
         is_checked, result = bool(job.checked) and _is_checked(shard, batch), ShardResult([], shard.file)
+        if shard.is_rerun and not _is_checked(shard, batch):
+            result.extremes = {
+                kind: Extreme(value, shard.number, batch.start, False) for kind, value in extremes_of(batch).items()
+            }
+            return shard, result
         with blaming(shard.name):
             self._add_findings(result, batch.findings)
             score = partial(self._lineup.score, is_checked=is_checked)
@@ -133,7 +140,7 @@ class Worker:
                 self._add_findings(
                     result, self._trials(scored, is_first=not shard.number and batch.start == shard.examples.start)
                 )
-            scored = without_padding(scored, self._trying, score)
+            scored = self._without_padding(scored, score)
             self._add_findings(result, _findings_of(scored))
         for whose, metrics in job.metrics.items():
             own = of(whose, scored)
@@ -142,7 +149,7 @@ class Worker:
         if BASELINE in job.models and BASELINE not in job.metrics:  # Else its own metrics say so.
             result.findings.merge(_infinite_loss(of(BASELINE, scored), shard.name))
         result.checks = [(job.indices[whose], each) for whose in job.checked for each in of(whose, scored).checks]
-        for kind, value in extremes_of(scored).items() if job.checked else ():
+        for kind, value in extremes_of(batch, scored).items() if job.keep_extremes else ():
             result.extremes[kind] = Extreme(value, shard.number, batch.start, is_checked)
         if job.keep_losses:
             result.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))
@@ -160,9 +167,9 @@ class Worker:
 
     def _trials(self, scored: Scored, is_first: bool) -> Iterator[Finding]:
         for trial in self.job.trials:
-            is_due = is_first if trial.suits is None else trial not in self._tried and trial.suits(scored.batch)
-            if is_due:
-                self._tried.add(trial)
+            fitness = is_first if trial.suits is None else trial.suits(scored.batch)
+            if fitness > 2 * self._tried[trial]:
+                self._tried[trial] = fitness
                 yield from trial.run(scored, self._trying)
 
     def close(self) -> None:

@@ -23,7 +23,7 @@ from onnxce.evaluation.metrics.metric import Metric, Metrics
 from onnxce.evaluation.metrics.plausibility import Truncation
 from onnxce.evaluation.model.behaviour import ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS
 from onnxce.evaluation.model.causality import CAUSALITY, FORGOTTEN_SHIFT
-from onnxce.evaluation.model.unpadding import FIXED_PADDING
+from onnxce.evaluation.model.unpadding import FIXED_PADDING, OWN_PADDING
 from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.alike import require_alike
@@ -72,7 +72,7 @@ class Classification(Task):
             self._format = table.precedent
         format.side.refuse_unused()
         require_alike(setup, format.side, format.labels.named is not None and format.labels.named.origin == "--classes")
-        self.trials = [ALONE, FIXED_PADDING, PIXELS, CAUSALITY]
+        self.trials = [ALONE, FIXED_PADDING, OWN_PADDING, PIXELS, CAUSALITY]
         is_open = {FORGOTTEN_SHIFT: setup.shift is None, BATCH_AXIS: setup.batch_axis is None}
         is_open[CLASS_AXIS] = "axis" not in setup.scoring.loss.stated and not format.is_binary
         self.trials += filter(is_open.get, is_open)
@@ -103,6 +103,7 @@ class Classification(Task):
             self.settings["tokens"] = table.assembly.most_tokens, format.side.pad_id, format.side.first_position
         self._columns |= dict.fromkeys(each.name for each in table.plan.columns if not table.is_turned)
         self._labels_tokens |= table.labels_tokens
+        self.may_pad |= bool(table.assembly.padded_inputs or table.plan.roles)
         self._has_many_labels |= format.is_binary and are_many_labels(self.setup, table.labels.shape)
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
 

@@ -39,7 +39,8 @@ class Shard(NamedTuple):
     """The `number`-th run of consecutive `examples`, of the `file`-th source. An error in them is put down to `name`.
 
     The batches that hold one of the examples in `checked` run on the CPU too. One that `is_rerun` has been scored
-    already, so only those batches run, and only their findings count.
+    already, so only those batches run, and only their findings count. If it `is_scanned` too, the other
+    batches are read for their extremes.
     """
 
     number: int
@@ -49,6 +50,7 @@ class Shard(NamedTuple):
     part: Part
     checked: Sequence[int] = ()
     is_rerun: bool = False
+    is_scanned: bool = False
 
 
 class SideBySide(NamedTuple):
@@ -62,12 +64,14 @@ class Task(ABC):
     """`settings` are those of its own that decide the figures, and `side_files` its tokenizer or preprocessor.
 
     Its `unit` is what the data has independent samples of. `telling_size` examples show what the data is like.
+    `may_pad` says that padding could reach a model that minds it.
     """
 
     sources: list[Source]
     settings: dict[str, Any]
     batch_size: int
     telling_size = 1
+    may_pad = False
     side_files = Snapshot()
     unit = "example"
     trials: list[Trial]

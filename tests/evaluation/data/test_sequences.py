@@ -193,3 +193,39 @@ def test_tags_of_rows_that_are_padded_on_the_left(length, target):
     )
     logits = np.concatenate([EMBEDDING[row].cumsum(0) for row in ROWS])
     assert_figures(onnxce.evaluate(model, data, target=target), logits, np.concatenate(TAGS))
+
+
+def without_a_mask(*pooling, inputs=(), **weights):
+    ports = [tensor("input_ids", "i8", ["n", "s"]), *inputs], [tensor("logits", "f4", ["n", 3])]
+    return build([node("Gather", "embedding input_ids", "word"), *pooling], *ports, {"embedding": EMBEDDING, **weights})
+
+
+def test_a_maximum_that_feels_the_padding_of_only_some_rows(cli):
+    beyond_padding = next(word for word in range(1, len(WORDS)) if (EMBEDDING[word] > EMBEDDING[0]).any())
+    embedding = EMBEDDING.copy()
+    embedding[beyond_padding] = EMBEDDING[0] + 1
+    rows, label = (
+        [np.array([beyond_padding]), *(row for row in ROWS if len(row) > 1)],
+        LABEL[: sum(len(row) > 1 for row in ROWS) + 1],
+    )
+    model = without_a_mask(node("ReduceMax", "word", "logits", axes=[1], keepdims=0), embedding=embedding)
+    result = onnxce.evaluate(model, write_json_lines("d.jsonl", input_ids=rows, label=label))
+    assert_figures(result, np.array([embedding[row].max(0) for row in rows]), label)
+
+
+def test_rows_run_without_padding_beside_an_input_of_fixed_width(cli):
+    nodes = node("ReduceMean", "word", "mean", axes=[1], keepdims=0), node("Add", "mean extra", "logits")
+    extra, model = RANDOM.normal(size=(40, 3)), without_a_mask(*nodes, inputs=[tensor("extra", "f4", ["n", 3])])
+    result = onnxce.evaluate(model, write_json_lines("d.jsonl", input_ids=ROWS, extra=extra, label=LABEL))
+    assert_figures(result, np.array([EMBEDDING[row].mean(0) for row in ROWS]) + extra, LABEL)
+
+
+def test_the_datas_own_padding_that_a_classifier_without_a_mask_may_have_been_trained_on():
+    model = without_a_mask(node("ReduceMean", "word", "logits", axes=[1], keepdims=0))
+    left, right = (np.array([np.pad(row, (10 - len(row), 0)[::side]) for row in ROWS]) for side in (1, -1))
+    with pytest.raises(onnxce.InputError, match=r"padding on the left changes.*leave out the data's mask"):
+        onnxce.evaluate(model, {"input_ids": left, "attention_mask": left > 0, "label": LABEL})
+    assert_figures(onnxce.evaluate(model, {"input_ids": left, "label": LABEL}), EMBEDDING[left].mean(1), LABEL)
+    with pytest.warns(onnxce.OnnxceWarning, match="the data's own padding changes"):
+        result = onnxce.evaluate(model, {"input_ids": right, "attention_mask": right > 0, "label": LABEL})
+    assert_figures(result, EMBEDDING[right].mean(1), LABEL)

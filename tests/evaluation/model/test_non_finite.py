@@ -116,6 +116,7 @@ def test_kl_across_providers_is_that_within_one(loss):
 def test_the_baselines_provider_belongs_to_a_checkpoints_job(cli, tmp_path):
     np.savez("data.npz", **data([1, 2, 3]))
     flags = ["eval", save(PLAIN, tmp_path / "model.onnx"), "data.npz", "--checkpoint", "state", "--json"]
-    assert cli(*flags, "--baseline-provider", "cpu").json["kl"] == 0
+    assert cli(*flags, "--baseline-provider", "cpu").refused("compared with itself on cpu")
+    assert onnxce.evaluate("model.onnx", "data.npz", checkpoint="state", baseline_provider=ELSEWHERE).kl == 0
     assert cli(*flags).refused("another job")
     assert cli(*flags, "--baseline-provider", "nonsense").refused("'nonsense' is not available")

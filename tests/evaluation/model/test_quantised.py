@@ -63,3 +63,17 @@ def test_real_numbers_are_quantised_by_the_inputs_own_scale(cli, scale, zero_poi
 def test_whole_numbers_within_the_inputs_range_are_real_numbers():
     whole = np.round(X * 2)
     assert_figures(onnxce.evaluate(with_quantised_input("i1", 1 / 8, 0), (whole, Y)), whole @ WEIGHTS, Y)
+
+
+def test_the_inputs_own_integers_in_a_table_of_few_large_values():
+    steps = np.where(np.arange(360).reshape(90, 4) % 31, 0, 200)
+    assert_figures(onnxce.evaluate(with_quantised_input("u1", 1 / 255, 0), (steps, Y)), steps / 255 @ WEIGHTS, Y)
+
+
+def test_whole_numbers_that_could_be_either_are_settled_by_their_type_or_the_float_model():
+    model, whole = with_quantised_input("u1", 14 / 255, 0), np.arange(360).reshape(90, 4) % 17
+    with pytest.raises(onnxce.InputError, match="may be real numbers or that input's own uint8"):
+        onnxce.evaluate(model, (whole, Y))
+    assert_figures(onnxce.evaluate(model, (whole.astype("u1"), Y)), whole * 14 / 255 @ WEIGHTS, Y)
+    rounded = np.rint(whole.astype("f4") / np.float32(14 / 255)).clip(0, 255) * 14 / 255
+    assert_figures(onnxce.evaluate(model, (whole, Y), baseline=linear()), rounded @ WEIGHTS, Y)

@@ -49,6 +49,22 @@ def test_eval_and_attach_score_probabilities_as_such(model, probabilities):
     assert_close(onnxce.Session(onnxce.attach(model)).run(X=X32, label=Y)["loss"], result.loss)
 
 
+def test_scores_that_are_divided_by_their_sum():
+    model, x = (
+        after_the_head(node("ReduceSum", "z one", "s"), node("Div", "z s", "out"), one=[1], w=abs(WEIGHTS)),
+        abs(X32) + 1,
+    )
+    want = losses(np.log(x @ abs(WEIGHTS)), Y).mean()
+    assert_close(onnxce.Session(onnxce.attach(model)).run(X=x, label=Y)["loss"], want)
+
+
+def test_percentages_are_not_taken_as_logits():
+    model = after_the_head(node("Softmax", "z", "p"), node("Mul", "p k", "out"), k=np.float32(100))
+    with pytest.raises(onnxce.InputError, match=r"sums to 100.*--logits"):
+        onnxce.evaluate(model, (X, Y))
+    assert_figures(onnxce.evaluate(model, (X, Y), logits="z"), LOGITS, Y)
+
+
 def test_eval_and_attach_take_no_second_sigmoid():
     yes, p = (LOGITS > 1).astype(int), (1 / (1 + np.exp(-LOGITS)) + 1 / (1 + np.exp(-2 * LOGITS))) / 2
     want, model = -np.log(np.where(yes, p, 1 - p)).mean(), ensemble("Sigmoid")
@@ -79,6 +95,12 @@ def test_a_label_output_with_a_threshold_of_its_own():
     assert_close(
         sum(each["count"] * each["confidence"] for each in result.reliability), p[np.arange(90), answers].sum()
     )
+
+
+def test_a_label_output_that_only_names_the_top_class_otherwise():
+    nodes = node("Relu", "z", "out"), node("ArgMax", "out", "top", axis=1, keepdims=0), node("Add", "top one", "label")
+    model = after_the_head(*nodes, outputs=[tensor("label", "i8", ["n"])], one=np.int64(1))
+    assert_figures(onnxce.evaluate(model, (X, Y)), np.maximum(LOGITS, 0), Y)
 
 
 @pytest.fixture

@@ -222,3 +222,20 @@ def test_what_the_own_loss_reads_comes_before_an_output():
     assert_close(onnxce.evaluate(doubled, (X, Y), logits="out").loss, WANT)
     features = parsed(f"{{ out = Concat<axis = 1>(x, x) z = Max(x, x) {own} }}", inputs, "float loss, float[n, 10] out")
     assert onnxce.evaluate(features, (X, Y)).logits == "z"
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        "z = Sin(x)",
+        "five = Constant<value_int = 5>() values = Constant<value_floats = [0.0, 2.0]>() "
+        "margin = OneHot(y, five, values) z = Sub(out, margin)",
+    ],
+    ids=["second head", "margin"],
+)
+def test_an_own_loss_that_reads_other_scores_than_the_output_leaves_the_choice(read):
+    text = f"{{ out = Max(x, x) {read} loss = SoftmaxCrossEntropyLoss(z, y) }}"
+    model = parsed(text, "float[n, 5] x, int64[n] y", "float loss, float[n, 5] out")
+    with pytest.raises(onnxce.InputError, match=r"reads 'z', and not its output 'out'.*--logits"):
+        onnxce.evaluate(model, (X, Y))
+    assert_close(onnxce.evaluate(model, (X, Y), logits="out").loss, WANT)
