@@ -17,7 +17,7 @@ from onnxce.findings import as_keys, collected, collecting, note, stop
 from onnxce.graph.model_files import ModelLike, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.runtime.engine import runtime_version
-from onnxce.runtime.providers import Provider, ProviderLike, as_provider, find_backend
+from onnxce.runtime.providers import Provider, ProviderLike, as_provider, as_reference, find_backend
 from onnxce.runtime.versions import versions
 
 
@@ -51,6 +51,7 @@ def diff(
         label, tokenizer, context, column: As for `evaluate` and `perplexity`.
     """
     device, reference = as_provider(provider), as_provider(baseline_provider)
+    reference = reference if device.is_cpu else as_reference(reference)
     reading = Reading(batch_size, row, label, tokenizer, context, column)
     if not isinstance(data, str | os.PathLike | Mapping):
         raise InputError(f"expected the path of a data file, or a mapping of arrays, not {brief(data)}")

@@ -16,7 +16,7 @@ from onnxce.findings import Finding, note, stop
 from onnxce.graph.model_files import ModelLike
 from onnxce.graph.own_options import own_options
 from onnxce.loss import Loss, describe_options
-from onnxce.runtime.providers import Provider, ProviderLike, as_provider
+from onnxce.runtime.providers import Provider, ProviderLike, as_provider, as_reference
 from onnxce.targets import TargetLike, load_target
 
 MAX_BATCH_SIZE = 2**20
@@ -132,6 +132,7 @@ class Setup:
         provider, other = options.providers[0], options.baseline_provider
         target = provider.target if options.target is None else load_target(options.target)
         other = None if other is None else as_provider(other)
+        other = other if other is None or provider.is_cpu else as_reference(other)
         self.baseline_provider = elsewhere = None if other is None or (other,) == options.providers else other
         if other is not None and elsewhere is None and options.baseline is None:
             found = f"the model would be compared with itself on {provider.short_name}"

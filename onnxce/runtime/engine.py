@@ -20,7 +20,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import ProviderError, brief
 from onnxce.files import writing
 from onnxce.runtime.native_output import silenced
-from onnxce.runtime.providers import CPU, Provider, find_backend
+from onnxce.runtime.providers import CPU, ExactCpu, Provider, find_backend
 
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so the log would only repeat them.
 _BFLOAT16 = "tensor(bfloat16)"
@@ -83,6 +83,9 @@ class Engine:
             entries["ep.context_file_path"] = str(Path(self._folder, "model.onnx"))  # A binary is sought beside this.
         if self.backend.full_name != CPU and not allow_fallback:
             entries["session.disable_cpu_ep_fallback"] = "1"
+        # The nodes that fall back are checked against the reference, so they compute as it does.
+        if isinstance(self._provider, ExactCpu) or (self.backend.full_name != CPU and allow_fallback):
+            entries["session.x64quantprecision"] = "1"
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
         return options

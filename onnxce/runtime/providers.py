@@ -108,6 +108,14 @@ class Provider:
         return self.target if self.short_name in KNOWN else lowered_for
 
 
+class ExactCpu(Provider):
+    """The CPU as a device's reference. On x86 without VNNI, its usual kernels saturate sums of 8-bit products."""
+
+
+def as_reference(provider: Provider) -> Provider:
+    return ExactCpu(**vars(provider)) if provider.is_cpu else provider
+
+
 ProviderLike = Provider | str
 
 

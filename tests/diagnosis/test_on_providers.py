@@ -172,13 +172,11 @@ def test_qnn_is_checked_on_the_batch_of_highest_loss_and_says_how_much(qnn, cli,
 
 
 @slow
-def test_qnn_stops_where_the_loss_is_lowered_without_a_remedy_that_it_needs(qnn):
-    careless = onnxce.load_target("qnn").model_copy(
-        update={"name": "careless", "precision": "float32", "hazards": ("gather_order",)}
-    )
-    x = np.random.default_rng(0).normal(0, 100, (16, 100))
+def test_qnn_stops_where_a_lowering_spoils_only_the_loss_of_widely_spread_logits(qnn, monkeypatch):
+    monkeypatch.setattr("onnxce.exporters.ops.safe._EXP_FLOOR", -11.0)
+    x = np.c_[np.zeros(4), np.full((4, 4999), -100.0)]
     with pytest.raises(onnxce.DeviceError, match="scores are right, but its loss"):
-        onnxce.evaluate(identity(["n", 100]), (x, x.argmax(1)), provider="qnn", target=careless)
+        onnxce.evaluate(identity(["n", 5000]), (x, np.zeros(4, int)), provider="qnn", batch_size=4)
 
 
 @pytest.mark.parametrize("whose", ["the model", "the baseline"])

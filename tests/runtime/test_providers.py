@@ -355,8 +355,11 @@ def test_qnn_evaluates_a_statically_quantised_model(qnn, tmp_path):
     for value in (*fixed.graph.input, *fixed.graph.output):
         value.type.tensor_type.shape.dim[0].dim_value = 360
     logits = onnxce.Session(fixed, "qnn").run(pixels=data["pixels"])["logits"]
-    result = onnxce.evaluate(model, data, provider="qnn", batch_size=360)
-    assert_close(result.loss, onnxce.reference(Loss(), logits, data["label"])["loss"], "float16")
+    # A CPU without VNNI saturates this model's sums, which as a reference it must not.
+    for options in ({}, {"baseline_provider": "cpu"}):
+        result = onnxce.evaluate(model, data, provider="qnn", batch_size=360, strict=True, **options)
+        assert_close(result.loss, onnxce.reference(Loss(), logits, data["label"])["loss"], "float16")
+    assert onnxce.diff(model, data, "qnn", batch_size=360).agrees
 
 
 @slow

@@ -23,7 +23,7 @@ from onnxce.evaluation.model.scored import DeviceCheck, Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.scoring_graph import Scoring
 from onnxce.findings import DEVICE, Finding, stop
-from onnxce.runtime.providers import Provider
+from onnxce.runtime.providers import ExactCpu, Provider
 
 UNCHECKED = "device_unchecked"
 
@@ -40,7 +40,7 @@ class CpuReference:
     ) -> None:
         self._model, self._scoring, self._provider, self._whose, self._index = model, scoring, provider, whose, index
         self._loss = replace(scoring.loss, input_kind=model.input_kind)
-        self._cpu = Provider(threads=provider.threads, spin=False)  # It idles for most of the run.
+        self._cpu = ExactCpu(threads=provider.threads, spin=False)  # It idles for most of the run.
         # With the head apart, as on a device: fusing would round a float16 model's hidden states.
         on_cpu = replace(scoring.on(self._cpu), fuse=False, gives_logits=True)
         self._scorer = Scorer(model, on_cpu, (mass,), self._cpu, batch_size, whose)
