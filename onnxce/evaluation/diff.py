@@ -11,9 +11,10 @@ from onnxce.diagnosis.reproducer import check_reproducer, write_reproducer
 from onnxce.errors import InputError, blaming, brief
 from onnxce.evaluation.data.batches import name_of
 from onnxce.evaluation.first_batch import Reading, first_inputs
+from onnxce.evaluation.options import refuse_comparing_with_itself
 from onnxce.evaluation.result import Result, UnsavedError, Verdict
 from onnxce.files import PathLike
-from onnxce.findings import as_keys, collected, collecting, note, stop
+from onnxce.findings import as_keys, collected, collecting, note
 from onnxce.graph.model_files import ModelLike, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.runtime.engine import runtime_version
@@ -70,7 +71,8 @@ def diff(
         check_reproducer(Path(reproducer), [*files, *([source] if isinstance(source, Path) else [])])
     is_static = device.target.static_shapes or reference.target.static_shapes
     inputs, examples, mask = first_inputs(opened, files[0] if files else None, source, reading, is_static)
-    _refuse_comparing_with_itself(model, baseline, device, reference)
+    if _are_the_same(model, baseline, device, reference):
+        refuse_comparing_with_itself(device)
     comparison = Comparison(list(map(Dissection, opened, inputs)), device, reference, examples, mask)
     departure, first, tensors, suspect = comparison.run()
     if reproducer is not None and suspect is None:
@@ -98,14 +100,8 @@ def diff(
     return result
 
 
-def _refuse_comparing_with_itself(model: ModelLike, baseline: ModelLike | None, *providers: Provider) -> None:
-    """Any model at all would pass."""
+def _are_the_same(model: ModelLike, baseline: ModelLike | None, *providers: Provider) -> bool:
     paths = [os.path.realpath(each) for each in (model, baseline) if isinstance(each, str | os.PathLike)]
     is_same_model = baseline is None or baseline is model or (len(paths) == 2 and paths[0] == paths[1])
     ours, theirs = ((find_backend(each), each.threads) for each in providers)
-    if is_same_model and ours == theirs:
-        stop(
-            "no_effect",
-            f"the model would be compared with itself on {providers[0].short_name}; "
-            "name a device with --provider, or another model with --baseline",
-        )
+    return is_same_model and ours == theirs

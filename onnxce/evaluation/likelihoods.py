@@ -102,10 +102,8 @@ class Likelihoods:
 
         first, later = copy(model), copy(model)
         first.kept, later.has_past = frozenset(model.presents.values() if self._after_cache else ()), True
-        self._reference, self._coverage = (
-            CpuReference(model, setup.scoring, provider, self._batch_size, MODEL, 0),
-            Coverage(),
-        )
+        self._reference = CpuReference(model, setup.scoring, provider, self._batch_size, MODEL, 0)
+        self._coverage = Coverage()
         scoring = replace(setup.scoring, gives_logits=bool(setup.checked))
         explain = None if provider.is_cpu else self._reference.refuse_what_is_not_finite
         with closing(self._lanes()) as lanes:

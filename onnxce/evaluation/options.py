@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from onnxce.errors import InputError, flag_of, whole_number
 from onnxce.evaluation.data.batches import Batch
@@ -135,8 +135,7 @@ class Setup:
         other = other if other is None or provider.is_cpu else as_reference(other)
         self.baseline_provider = elsewhere = None if other is None or (other,) == options.providers else other
         if other is not None and elsewhere is None and options.baseline is None:
-            found = f"the model would be compared with itself on {provider.short_name}"
-            stop("no_effect", f"{found}; name a device with --provider, or another model with --baseline")
+            refuse_comparing_with_itself(provider)
         self.providers = [provider, *filter(None, [elsewhere])]
         self.logits = options.logits, options.baseline_logits or options.logits
         self.candidates = model if isinstance(model, Candidates) else None
@@ -245,6 +244,12 @@ class Setup:
                 model.index,
             )
         return size
+
+
+def refuse_comparing_with_itself(provider: Provider) -> NoReturn:
+    """Any model at all would pass."""
+    found = f"the model would be compared with itself on {provider.short_name}"
+    stop("no_effect", f"{found}; name a device with --provider, or another model with --baseline")
 
 
 def _opened(sources: Mapping[str, ModelLike | ModelFile]) -> dict[str, ModelFile]:

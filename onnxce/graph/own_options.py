@@ -6,20 +6,18 @@ import onnx_ir as ir
 
 from onnxce.errors import flag_of
 from onnxce.findings import stop
-from onnxce.graph.activations import activation_behind, way_back
 from onnxce.graph.host import upstream
 from onnxce.graph.own_loss import OwnLoss, own_losses, refuse_merged_losses
-from onnxce.graph.scores import chosen_tensor, forms_read_by
+from onnxce.graph.scores import chosen_tensor, forms_read_by, origins_of
 from onnxce.graph.shapes import infer_shapes
 from onnxce.loss import WEIGHTS, Loss
 
 
 def losses_of(model: ir.Model, scores: ir.Value) -> list[OwnLoss]:
     """The model's own losses that are computed from these scores, or from the logits before them."""
-    owns = list(own_losses(model))
-    activation = activation_behind(model, scores) if owns else None
-    sources = {way_back(each)[0] for each in (scores, activation.logits if activation else scores)}
-    return [own for own in owns if own.scores is None or sources & upstream([own.scores])]
+    return [
+        own for own in own_losses(model) if own.scores is None or origins_of(model, scores) & upstream([own.scores])
+    ]
 
 
 def own_options(model: ir.Model, name: str | None, loss: Loss, flag: str, whose: str) -> dict[str, Any] | None:

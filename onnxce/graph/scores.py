@@ -140,12 +140,13 @@ def _read_in_its_place(model: ir.Model, given: ir.Value) -> ir.Value | None:
     owns = list(own_losses(model))
     if len(owns) != 1 or owns[0].scores is None:
         return None
+    return None if origins_of(model, given) & origins_of(model, owns[0].scores) else way_back(owns[0].scores)[0]
 
-    def sources(value: ir.Value) -> set[ir.Value]:
-        activation = activation_behind(model, value)
-        return {way_back(each)[0] for each in (value, activation.logits if activation else value)}
 
-    return None if sources(given) & sources(owns[0].scores) else way_back(owns[0].scores)[0]
+def origins_of(model: ir.Model, scores: ir.Value) -> set[ir.Value]:
+    """These scores, and the logits before their activation, each as it was before it was rearranged."""
+    activation = activation_behind(model, scores)
+    return {way_back(each)[0] for each in (scores, activation.logits if activation else scores)}
 
 
 def _is_form_of(value: ir.Value, other: ir.Value) -> bool:

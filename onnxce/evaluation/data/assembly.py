@@ -114,12 +114,10 @@ class Assembly:
         side = self._side
         if not (side.pad_id_is_given or (self._pads_as_trained and side.pad_id is not None)):
             return batch
-        length = batch.arrays[str(self._tokens)].shape[1]
-        if not self.has_fixed_length:
-            return replace(batch, padding_is_meant=True)
-        batch.findings.add(
-            "fixed_length", "note", f"rows are padded on the right with {side.pad_id}, to {length} tokens"
-        )
+        if self.has_fixed_length:
+            length = batch.arrays[str(self._tokens)].shape[1]
+            taken = f"rows are padded on the right with {side.pad_id}, to {length} tokens"
+            batch.findings.add("fixed_length", "note", taken)
         return replace(batch, padding_is_meant=True)
 
     def _read(self, name: str, columns: list[Column], batch: TableBatch) -> Values:

@@ -60,10 +60,8 @@ class CpuReference:
         try:
             want = want or self.score(filled)
         except (ProviderError, InputError) as error:  # Bad data has been refused on the device.
-            message, self._fails_on_cpu = (
-                f"{self._whose} is unchecked on {where}, since it fails on the CPU: {error}",
-                True,
-            )
+            self._fails_on_cpu = True
+            message = f"{self._whose} is unchecked on {where}, since it fails on the CPU: {error}"
             got.findings.append(Finding(UNCHECKED, "unverified", message, self._index))
             return
         assert got.logits is not None

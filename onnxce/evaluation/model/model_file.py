@@ -144,9 +144,8 @@ class Model:
         is_quantised = any("Quantize" in node.op_type or "NBits" in node.op_type for node in graph.all_nodes())
         self.is_coarse = is_quantised or any(value.dtype in _HALVES for value in all_values(graph))
         self.has_training_norm = any(map(_is_training_norm, graph.all_nodes()))
-        tokens = [
-            value for value in graph.inputs if roles_of(data_inputs(self.inputs)).get(str(value.name)) == "tokens"
-        ]
+        roles = roles_of(data_inputs(self.inputs))
+        tokens = [value for value in graph.inputs if roles.get(str(value.name)) == "tokens"]
         self.fixed_length = fixed_size({str(value.name): self.inputs[str(value.name)] for value in tokens}, 1)
         self.finds_padding = any(node.op_type in _COMPARISONS for value in tokens for node in _past_casts(value))
         self.is_precompiled, self.why_apart = bool(compiled_parts(parsed)), _why_apart(parsed)

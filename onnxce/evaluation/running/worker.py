@@ -126,9 +126,7 @@ class Worker:
             return shard, None
         is_checked, result = bool(job.checked) and _is_checked(shard, batch), ShardResult([], shard.file)
         if shard.is_rerun and not _is_checked(shard, batch):
-            result.extremes = {
-                kind: Extreme(value, shard.number, batch.start, False) for kind, value in extremes_of(batch).items()
-            }
+            result.extremes = _extremes(shard, batch)
             return shard, result
         with blaming(shard.name):
             self._add_findings(result, batch.findings)
@@ -149,8 +147,8 @@ class Worker:
         if BASELINE in job.models and BASELINE not in job.metrics:  # Else its own metrics say so.
             result.findings.merge(_infinite_loss(of(BASELINE, scored), shard.name))
         result.checks = [(job.indices[whose], each) for whose in job.checked for each in of(whose, scored).checks]
-        for kind, value in extremes_of(batch, scored).items() if job.keep_extremes else ():
-            result.extremes[kind] = Extreme(value, shard.number, batch.start, is_checked)
+        if job.keep_extremes:
+            result.extremes = _extremes(shard, batch, scored, is_checked)
         if job.keep_losses:
             result.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))
         if job.keep_predictions:
@@ -181,6 +179,11 @@ class Worker:
 def _is_checked(shard: Shard, batch: Batch) -> bool:
     place = bisect_left(shard.checked, batch.start)
     return place < len(shard.checked) and shard.checked[place] < batch.start + len(batch.label)
+
+
+def _extremes(shard: Shard, batch: Batch, scored: Scored | None = None, is_checked: bool = False) -> dict[str, Extreme]:
+    values = extremes_of(batch, scored)
+    return {kind: Extreme(value, shard.number, batch.start, is_checked) for kind, value in values.items()}
 
 
 def _findings_of(scored: Scored) -> Iterator[Finding]:
