@@ -76,6 +76,14 @@ JOBS = [
     "compare encoder/model.onnx unmasked/model.onnx --data reviews.csv",
     "compare matmul/model.onnx int8/model.onnx float16/model.onnx --text book.txt --context 32 --max-kl 0.01",
     "compare matmul/model.onnx int8/model.onnx --text rows.jsonl --documents",
+    *(f"diff per_batch.onnx {data} --baseline linear/model.onnx" for data in ("iris.npz", "iris.csv --row 7")),
+    "diff digits/int4.onnx digits/test.npz --baseline digits/model.onnx --batch-size 16",
+    "diff own_loss.onnx iris.npz --baseline linear/model.onnx",
+    "diff unmasked/model.onnx reviews.csv --baseline encoder/model.onnx",
+    *(
+        f"diff int8/model.onnx {data} --baseline matmul/model.onnx"
+        for data in ("book.txt --context 32", "rows.jsonl", "stream.npy", "same.npz")
+    ),
 ]
 
 

@@ -78,10 +78,10 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
     ) -> bool:
         """Call `job` with the opened models and the options that the flags stand for, and show what it returns."""
         from onnxce.errors import blaming
-        from onnxce.evaluation.model.model_file import BASELINE, ModelFile
+        from onnxce.evaluation.model.model_file import ModelFile
 
         opened = list(map(ModelFile, models))
-        with blaming(BASELINE):
+        with blaming("the baseline"):
             options["baseline"] = ModelFile(baseline) if baseline else None
         if self.report is not None:
             self._check_report(self.report, [*opened, *filter(None, [options["baseline"]])], data, options)

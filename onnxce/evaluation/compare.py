@@ -6,24 +6,27 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from onnxce.errors import InputError
+from onnxce.errors import InputError, from_keywords
 from onnxce.evaluation.evaluate import Data as LabelledData
-from onnxce.evaluation.evaluate import evaluate
+from onnxce.evaluation.evaluate import evaluate_all
 from onnxce.evaluation.gates import check_gates, checked_limits
-from onnxce.evaluation.model.model_file import BASELINE, ModelFile
-from onnxce.evaluation.options import Candidates
+from onnxce.evaluation.model.model_file import ModelFile
+from onnxce.evaluation.opening import open_candidates
+from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import Data as Text
-from onnxce.evaluation.perplexity import perplexity
+from onnxce.evaluation.perplexity import perplexity_of_all
 from onnxce.evaluation.result import Result, Verdict
-from onnxce.findings import Finding, as_keys
+from onnxce.evaluation.running.conclusion import delivered
+from onnxce.findings import as_keys, collected, collecting
 from onnxce.graph.model_files import ModelLike
 
 MAX_CANDIDATES = 64
 
 _Model = ModelLike | ModelFile
-_JOBS: dict[str, Callable[..., Result]] = {"data": evaluate, "text": perplexity}
+_JOBS: dict[str, Callable[..., list[Result]]] = {"data": evaluate_all, "text": perplexity_of_all}
 
 
+@collecting()
 def compare(
     baseline: _Model,
     *models: _Model | Sequence[_Model],
@@ -60,8 +63,12 @@ def compare(
             raise InputError(f"{name} goes with {other} (--{other}), but {kind} was given")
         if name in ("save_rows", "save_predictions") and value is not None:
             raise InputError(f"{name} keeps the rows of one model; evaluate that one alone")
-    candidates = Candidates(_named(models), partial(_verdict, limits))
-    return _JOBS[kind](candidates, data if text is None else text, baseline=baseline, **options)
+    candidates = _named(models)
+    reading = {name: options.pop(name) for name in ours if name in options}
+    chosen = from_keywords(Options, options | {"baseline": baseline})
+    open_models = partial(open_candidates, candidates, chosen)
+    results = _JOBS[kind](open_models, data if text is None else text, chosen, **reading)
+    return delivered(_verdict(limits, results[0], dict(zip(candidates, results[1:], strict=True))), chosen.strict)
 
 
 def _named(given: Sequence[_Model | Sequence[_Model]]) -> dict[str, _Model]:
@@ -78,14 +85,13 @@ def _named(given: Sequence[_Model | Sequence[_Model]]) -> dict[str, _Model]:
     return named
 
 
-def _verdict(limits: dict[str, float], results: dict[str, Result], findings: list[Finding]) -> Result:
+def _verdict(limits: dict[str, float], baseline: Result, results: dict[str, Result]) -> Result:
     """No gate passes on a device that is wrong, and a verdict says if it rests on what is unverified."""
-    baseline = results.pop(BASELINE)
     for name, result in results.items():
         severities = {finding["severity"] for finding in result["findings"]}
         gates = check_gates(result, limits, is_wrong="wrong" in severities)
         passed = "wrong" not in severities and all(gate["passed"] for gate in gates)
         result.update(model=name, passed=passed, verified=severities.isdisjoint(["wrong", "unverified"]), gates=gates)
     passed = all(result["passed"] for result in results.values())
-    keys = as_keys(findings)
+    keys = as_keys(collected())
     return Verdict(passed=passed, limits=limits, **keys, baseline=baseline, candidates=list(results.values()))

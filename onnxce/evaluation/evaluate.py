@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,14 @@ from onnxce.evaluation.data.layout import BatchAxes
 from onnxce.evaluation.data.readers import sources_of
 from onnxce.evaluation.data.side_files import SideFiles
 from onnxce.evaluation.data.tables import TableFormat
-from onnxce.evaluation.options import Evaluated, Options, Setup
+from onnxce.evaluation.opening import Openable, Opener, open_one
+from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result
+from onnxce.evaluation.running.conclusion import delivered
 from onnxce.evaluation.running.run import run
 from onnxce.evaluation.tasks.classification import Classification, StreamedClassification
 from onnxce.evaluation.tasks.naming import classes_of, label_count
+from onnxce.evaluation.tasks.task import Setup
 from onnxce.files import PathLike
 from onnxce.findings import collecting
 from onnxce.loss import Loss, flag, require_loss
@@ -29,7 +33,7 @@ _MOST_OFFSET = 2**31
 
 @collecting()
 def evaluate(
-    model: Evaluated,
+    model: Openable,
     data: Data,
     loss: Loss | None = None,
     *,
@@ -66,9 +70,32 @@ def evaluate(
             `target`, `fuse`, `check`, `strict`, `save_rows`, `save_predictions`, `workers`, `scheduler`,
             `checkpoint` and `progress`; docs/reference.md explains them.
     """
-    chosen, loss = from_keywords(Options, options), _checked(Loss() if loss is None else loss)
+    chosen = from_keywords(Options, options)
+    reading = (label, shift, column, tokenizer, preprocessor, classes, label_offset, upsample, batch_axis, pad_id)
+    results = evaluate_all(partial(open_one, model, chosen), data, chosen, loss, *reading)
+    return delivered(results[-1], chosen.strict)
+
+
+def evaluate_all(
+    open_models: Opener,
+    data: Data,
+    options: Options,
+    loss: Loss | None = None,
+    label: str | None = None,
+    shift: bool | None = None,
+    column: str | Sequence[str] | None = None,
+    tokenizer: PathLike | None = None,
+    preprocessor: PathLike | None = None,
+    classes: ClassesLike | None = None,
+    label_offset: int = 0,
+    upsample: bool = False,
+    batch_axis: int | None = None,
+    pad_id: int | None = None,
+) -> list[Result]:
+    loss = _checked(Loss() if loss is None else loss)
     axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, 0)
-    setup = Setup(chosen, model, loss, shift, flag("upsample", upsample), axis)
+    models = open_models(loss, axis)
+    setup = Setup(options, models, shift, flag("upsample", upsample), axis)
     loss = setup.scoring.loss
     if whole_number("label_offset", label_offset, -_MOST_OFFSET, _MOST_OFFSET) and loss.soft_label:
         raise InputError(f"label_offset {label_offset} moves class numbers, but the labels are soft")
@@ -101,11 +128,11 @@ def evaluate(
     if first is None:
         raise InputError("nothing was scored: no data was given")
     if isinstance(data, Mapping):
-        return run(Classification(setup, format, [data]))
+        return run(models, Classification(setup, format, [data]), options)
     if isinstance(first, str | os.PathLike):
         paths = [source for path in chain([first], items) for source in sources_of(Path(path))]
-        return run(Classification(setup, format, paths))
-    return run(StreamedClassification(setup, format, chain([first], items)))
+        return run(models, Classification(setup, format, paths), options)
+    return run(models, StreamedClassification(setup, format, chain([first], items)), options)
 
 
 def _checked(loss: Loss) -> Loss:

@@ -25,7 +25,8 @@ from onnxce.evaluation.data.tables import Table, TableFormat, longest
 from onnxce.evaluation.data.windows import Windows
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
-from onnxce.evaluation.options import MAX_BATCH_SIZE, settled_batch_size
+from onnxce.evaluation.opening import fixed_or_asked
+from onnxce.evaluation.options import MAX_BATCH_SIZE
 from onnxce.evaluation.perplexity import window_format
 from onnxce.evaluation.tasks.classification import usual_batch_size
 from onnxce.files import PathLike
@@ -91,7 +92,7 @@ def first_inputs(
     feeders = [Feeder(each, notes, input_grids(model)) for each, model in zip(specs, models, strict=True)]
     with blaming(data if isinstance(data, Path) else "the data"):
         if isinstance(data, Path) and _is_text(data, specs[0], reading):
-            size = settled_batch_size(fixed, reading.batch_size, _WINDOWS)
+            size = fixed_or_asked(fixed, reading.batch_size) or _WINDOWS
             batch = _windows(data, specs, notes, reading, size, is_static)
         else:
             batch = _examples(data, [each.data_specs for each in feeders], notes, reading, fixed, is_static)
@@ -159,7 +160,7 @@ def _examples(
         if is_static:  # Padded as in an evaluation, since a compiler's faults come and go with shapes.
             table = Table(replace(format, lengths=longest([table])), openers, resources)
         side.refuse_unused()
-        size = settled_batch_size(fixed, reading.batch_size, usual_batch_size(table))
+        size = fixed_or_asked(fixed, reading.batch_size) or usual_batch_size(table)
         start, stop = reading.rows(len(table), size)
         if own_label is None:
             return replace(table.assembly.inputs(start, stop), label=np.zeros(stop - start))

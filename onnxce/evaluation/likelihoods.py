@@ -19,14 +19,15 @@ from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.model.cpu_reference import UNCHECKED, CpuReference
 from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.measurements import prediction
-from onnxce.evaluation.model.model_file import MODEL
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.trying import Trying, gap
-from onnxce.evaluation.options import Options, Setup
+from onnxce.evaluation.opening import open_one, settled
+from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import MAX_CONTEXT, NEXT_TOKEN_LOSS, window_format
 from onnxce.evaluation.running.lanes import Lanes
 from onnxce.evaluation.running.state import Coverage
+from onnxce.evaluation.tasks.task import Setup
 from onnxce.files import PathLike
 from onnxce.findings import WAIVED, Finding, collecting, note, report, warn
 from onnxce.graph.model_files import ModelLike
@@ -76,24 +77,27 @@ class Likelihoods:
     ) -> None:
         provider = as_provider(where)
         with collecting() as self.findings:
-            self._setup = setup = Setup(Options(provider, **options), source, NEXT_TOKEN_LOSS, shift=True)
+            chosen = Options(provider, **options)
+            self._setup = setup = Setup(chosen, open_one(source, chosen, NEXT_TOKEN_LOSS), shift=True)
+            self._is_checked = chosen.check and not provider.is_cpu
             self._batch_size, model = setup.batch_size(_USUAL_BATCH), setup.model
             if not setup.options.check:
-                report(Finding(UNCHECKED if setup.off_cpu else WAIVED, "unverified", "check=False waived the checks"))
+                report(Finding(WAIVED if provider.is_cpu else UNCHECKED, "unverified", "check=False waived the checks"))
         self.side = side = SideFiles(model.notes, tokenizer)
         limit = min(side.most_positions or side.most_tokens or _CONTEXT_IF_UNSTATED, MAX_CONTEXT)
         format = window_format([model.inputs], side, context, None, setup.is_static, limit)
         self._inputs, self.context = format.inputs, format.context
         find_backend(provider)
         with collecting(self.findings):
-            setup.settle(lambda: self._inputs.batch([self._window(0, [0, 1], [0])]), 1)
+            settled(setup.models, lambda: self._inputs.batch([self._window(0, [0, 1], [0])]), 1)
         self._lanes = partial(Lanes, provider, _MOST_LANES)
         self._trying = Trying(
-            lambda batch: self._scorer.score(batch),
-            setup.named,
-            setup.is_on_cpu,
+            lambda batch: [self._scorer.score(batch)],
+            setup.models,
+            provider.is_cpu,
             self._batch_size if setup.is_static else None,
             IGNORED,
+            lambda _, batch: self._reference.score(batch),
         )
         takes_parts = self._trying.takes_any_length and (model.fixed_batch_size or 1) == 1 and not model.mixes_examples
         # How many continuations run at once after the cache, if it is used. The first that could use it settle that.
@@ -102,9 +106,9 @@ class Likelihoods:
 
         first, later = copy(model), copy(model)
         first.kept, later.has_past = frozenset(model.presents.values() if self._after_cache else ()), True
-        self._reference = CpuReference(model, setup.scoring, provider, self._batch_size, MODEL, 0)
+        self._reference = CpuReference(model, setup.scoring, provider, self._batch_size)
         self._coverage = Coverage()
-        scoring = replace(setup.scoring, gives_logits=bool(setup.checked))
+        scoring = replace(setup.scoring, gives_logits=self._is_checked)
         explain = None if provider.is_cpu else self._reference.refuse_what_is_not_finite
         with closing(self._lanes()) as lanes:
             scorer = partial(
@@ -136,7 +140,7 @@ class Likelihoods:
     def prepare(self, text: Sequence[int]) -> None:
         """Load and try the model on a few tokens, where they show as much as the first requests would."""
         text = text[: self.context]
-        if self._setup.is_on_cpu and self._trying.takes_any_length and len(text) > _TRIED_CONTINUATION:
+        if self._trying.is_on_cpu and self._trying.takes_any_length and len(text) > _TRIED_CONTINUATION:
             context, rest = text[:-_TRIED_CONTINUATION], text[-_TRIED_CONTINUATION:]
             self.of([Request(context, rest), Request(context, rest[-2::-1])])
 
@@ -186,7 +190,7 @@ class Likelihoods:
 
     def _batched(self, windows: list[Window]) -> Iterator[list[Window]]:
         is_rigid = self._setup.is_static or self._setup.model.fixed_batch_size or self._setup.options.batch_size
-        most_tokens = math.inf if is_rigid else _TOKENS_A_BATCH[self._setup.is_on_cpu]
+        most_tokens = math.inf if is_rigid else _TOKENS_A_BATCH[self._trying.is_on_cpu]
         return of_like_length(
             windows, self._batch_size, most_tokens, math.inf if self._inputs.padded_length else MOST_PADDING
         )
@@ -210,12 +214,12 @@ class Likelihoods:
             return
         scored = self._checked(windows)
         if CAUSALITY.suits is None or CAUSALITY.suits(scored.batch):
-            report(*CAUSALITY.run(scored, self._trying))
+            report(*CAUSALITY.run([scored], self._trying))
         self._tried_lengths.add(self._inputs.padded_length)
 
     def _check_more(self, windows: list[Window], results: dict[int, Likelihood]) -> None:
         """On a device, batches from the longest window to the shortest, and the one of highest loss."""
-        if self._setup.checked:
+        if self._is_checked:
             worst = min(range(len(windows)), key=lambda place: results[windows[place].row].log_likelihood)
             spread = ((len(windows) - 1) * step // _CHECKED_SPREAD for step in range(_CHECKED_SPREAD + 1))
             for place in sorted({worst, *spread}):
@@ -225,7 +229,7 @@ class Likelihoods:
         """The first batch of these, which a device runs beside the CPU."""
         batch = self._inputs.batch(next(self._batched(windows)))
         scored = self._scorer.score(batch, keeps_logits=True)
-        if self._setup.checked:
+        if self._is_checked:
             self._reference.check(scored, self._scorer.filled(batch))
         for check in scored.checks:
             self._coverage.add(check)

@@ -1,23 +1,20 @@
-"""The options that `evaluate`, `perplexity` and `compare` share, and the models that they name."""
+"""The options that `evaluate`, `perplexity` and `compare` share."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NoReturn
 
-from onnxce.errors import InputError, flag_of, whole_number
-from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.feeding import data_inputs
-from onnxce.evaluation.model.model_file import BASELINE, MODEL, Model, ModelFile, blaming_model, logits_flag
-from onnxce.evaluation.model.notes import ModelNotes
+from onnxce.errors import InputError, whole_number
+from onnxce.evaluation.model.model_file import ModelFile
 from onnxce.evaluation.model.scoring_graph import Scoring
-from onnxce.evaluation.result import Result
+from onnxce.exporters.ops.limits import needs_static_shapes
 from onnxce.files import PathLike
-from onnxce.findings import Finding, note, stop
+from onnxce.findings import stop
 from onnxce.graph.model_files import ModelLike
-from onnxce.graph.own_options import own_options
-from onnxce.loss import Loss, describe_options
+from onnxce.loss import Loss
 from onnxce.runtime.providers import Provider, ProviderLike, as_provider, as_reference
-from onnxce.targets import TargetLike, load_target
+from onnxce.targets import Target, TargetLike, load_target
 
 MAX_BATCH_SIZE = 2**20
 MAX_WORKERS = 256
@@ -93,6 +90,39 @@ class Options:
         several = [self.provider] if isinstance(self.provider, str | Provider) else self.provider
         return tuple(map(as_provider, several))
 
+    @cached_property
+    def other_provider(self) -> Provider | None:
+        """Where the baseline runs, if that is not where the models do."""
+        if self.baseline_provider is None:
+            return None
+        other = as_provider(self.baseline_provider)
+        if not self.providers[0].is_cpu:
+            other = as_reference(other)
+        return None if (other,) == self.providers else other
+
+    @property
+    def all_providers(self) -> list[Provider]:
+        return [self.providers[0], *filter(None, [self.other_provider])]
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return all(provider.is_cpu for provider in self.all_providers)
+
+    @cached_property
+    def loaded_target(self) -> Target:
+        return self.providers[0].target if self.target is None else load_target(self.target)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether some model is compiled for one shape of batch."""
+        if self.other_provider is not None and needs_static_shapes(self.other_provider.target):
+            return True
+        return needs_static_shapes(self.loaded_target)
+
+    def scoring(self, loss: Loss, upsample: bool = False) -> Scoring:
+        device = self.providers[0].profile(self.loaded_target)
+        return Scoring(loss, self.loaded_target, device, self.fuse, self.check, upsample)
+
     @property
     def processes(self) -> int:
         return self.workers or len(self.providers)
@@ -102,166 +132,7 @@ class Options:
         return self.scheduler is not None or self.processes > 1
 
 
-class Candidates(NamedTuple):
-    """Several models in place of one. `judge` makes one result of theirs and the baseline's, and the findings."""
-
-    models: Mapping[str, ModelLike | ModelFile]
-    judge: Callable[[dict[str, Result], list[Finding]], Result]
-
-
-Evaluated = ModelLike | ModelFile | Candidates
-
-
-class Setup:
-    """The options, with the target loaded and the models read. `named` has those by what messages call them.
-
-    `model` is the one whose files and layout say how data is read: among candidates, their baseline. `indices` number
-    the models for findings. Those in `checked` run off the CPU, and are compared with it.
-    """
-
-    def __init__(
-        self,
-        options: Options,
-        model: Evaluated,
-        loss: Loss,
-        shift: bool | None,
-        upsample: bool = False,
-        batch_axis: int | None = None,
-    ) -> None:
-        self.options, self.shift, self.batch_axis = options, shift, batch_axis
-        provider, other = options.providers[0], options.baseline_provider
-        target = provider.target if options.target is None else load_target(options.target)
-        other = None if other is None else as_provider(other)
-        other = other if other is None or provider.is_cpu else as_reference(other)
-        self.baseline_provider = elsewhere = None if other is None or (other,) == options.providers else other
-        if other is not None and elsewhere is None and options.baseline is None:
-            refuse_comparing_with_itself(provider)
-        self.providers = [provider, *filter(None, [elsewhere])]
-        self.logits = options.logits, options.baseline_logits or options.logits
-        self.candidates = model if isinstance(model, Candidates) else None
-        judged = model.models if isinstance(model, Candidates) else {MODEL: model}
-        has_baseline = options.baseline is not None or other is not None
-        self.indices = {whose: index for index, whose in enumerate([BASELINE, *judged] if has_baseline else judged)}
-        files = _opened(judged if options.baseline is None else {**judged, BASELINE: options.baseline})
-        loss = self._with_own_options(files, loss)
-        self.loss_options = describe_options(loss)
-        self.scoring = Scoring(loss, target, provider.profile(target), options.fuse, options.check, upsample)
-        self.named: dict[str, Model] = {}
-        for whose, file in files.items():
-            with blaming_model(whose):
-                name = self.logits[whose == BASELINE]
-                self.named[whose] = Model(file, name, loss, batch_axis, whose, self.indices[whose])
-        if other is not None and BASELINE not in self.named:
-            self.named[BASELINE] = self.named[MODEL]
-        self.baseline, self.model = self.named.get(BASELINE), self.named[BASELINE if self.candidates else MODEL]
-        self.models = list(dict.fromkeys([self.model, *self.named.values()]))
-        self.reported = list(self.named) if self.candidates else [MODEL]
-        self.is_on_cpu = all(each.is_cpu for each in self.providers)
-        self.off_cpu = [whose for whose in self.named if not self.provider_of(whose).is_cpu]
-        # The CPU cannot run a precompiled model, so its original there is the only check that there can be.
-        is_against_cpu = elsewhere is not None and elsewhere.is_cpu
-        originals = (
-            whose for whose in self.off_cpu if self.named[whose] is self.baseline or self.named[whose].is_precompiled
-        )
-        self.of_baseline = list(originals) if is_against_cpu else []
-        self.checked = self.off_cpu if options.check else self.of_baseline
-        self.checks_everything = is_against_cpu and bool(self.checked)
-        self.is_static = self.scoring.is_static or (elsewhere is not None and self.scoring.on(elsewhere).is_static)
-
-    def _with_own_options(self, files: Mapping[str, ModelFile], loss: Loss) -> Loss:
-        """All models are held to one loss, so those that have one of their own must agree on it."""
-        taken: dict[str, Any] | None = None
-        for whose, file in files.items():
-            with blaming_model(whose):
-                name, flag = self.logits[whose == BASELINE], logits_flag(whose)
-                own = own_options(file.parsed, name, loss, flag, whose)
-            if own is None:
-                continue
-            for key in (
-                key for key in {**own, **(taken or {})} if taken is not None and own.get(key) != taken.get(key)
-            ):
-                stop("own_loss", f"the models' own losses differ in their {key}; choose with {flag_of(key)}")
-            if own and taken is None:
-                note(
-                    "own_loss",
-                    f"the options of {whose}'s own loss are kept: {describe_options(own)}",
-                    self.indices[whose],
-                )
-            taken = own
-        return loss.with_defaults(**taken or {})
-
-    def provider_of(self, whose: str) -> Provider:
-        return self.providers[-1 if whose == BASELINE else 0]
-
-    def settle(self, first: Callable[[], Batch | None], batch_size: int) -> None:
-        """Let the data's first batch answer what the models' graphs leave open."""
-        unsettled = [model for model in self.models if model.needs_a_batch]
-        if unsettled and (batch := first()) is not None:
-            is_beside_float = any(model.feeder.takes_floats for model in self.models)
-            for model in unsettled:
-                with blaming_model(model.whose):
-                    model.settle(batch, self.provider_of(model.whose), is_beside_float, batch_size)
-
-    def is_paired(self, whose: str) -> bool:
-        return self.baseline is not None and whose != BASELINE
-
-    @property
-    def notes(self) -> ModelNotes:
-        """A candidate's files serve where the baseline has none."""
-        return self.model.notes.joined(each.notes for each in self.models[1:] if self.candidates)
-
-    def ignore(self, label: int) -> None:
-        """Have the loss ignore this label, in place of the data's own."""
-        if label != self.scoring.loss.ignore_index:
-            self.scoring = replace(self.scoring, loss=self.scoring.loss.changed(ignore_index=label))
-
-    def input_names(self, with_own_labels: bool = False) -> tuple[str, ...]:
-        """What the data must provide, and if asked also the label inputs of the models' own losses."""
-        specs = (model.declared_inputs if with_own_labels else model.inputs for model in self.models)
-        return tuple(dict.fromkeys(name for each in specs for name in data_inputs(each)))
-
-    @property
-    def can_regroup(self) -> bool:
-        """Whether examples give the same figures, and need no other graph, in batches of any size."""
-        rigid = (model.fixed_batch_size or model.mixes_examples for model in self.models)
-        return not self.is_static and not any(rigid)
-
-    @property
-    def required_batch_size(self) -> int | None:
-        """The one that the figures depend on, if they do and the user named none, or else the user's."""
-        is_free = not any(model.fixed_batch_size for model in self.models)
-        return self.options.batch_size or (
-            1 if is_free and any(model.mixes_examples for model in self.models) else None
-        )
-
-    def batch_size(self, suitable: int) -> int:
-        size = settled_batch_size([each.fixed_batch_size for each in self.models], self.required_batch_size, suitable)
-        for model in (model for model in self.models if model.mixes_examples):
-            taken = f"its figures are those of batches of {size}" if size > 1 else "each example runs alone"
-            note(
-                "per_batch",
-                f"{model.whose} is quantised anew for each batch, so {taken}; see --batch-size",
-                model.index,
-            )
-        return size
-
-
 def refuse_comparing_with_itself(provider: Provider) -> NoReturn:
     """Any model at all would pass."""
     found = f"the model would be compared with itself on {provider.short_name}"
     stop("no_effect", f"{found}; name a device with --provider, or another model with --baseline")
-
-
-def _opened(sources: Mapping[str, ModelLike | ModelFile]) -> dict[str, ModelFile]:
-    files = {}
-    for whose, source in sources.items():
-        with blaming_model(whose):
-            files[whose] = source if isinstance(source, ModelFile) else ModelFile(source)
-    return files
-
-
-def settled_batch_size(of_models: Sequence[int | None], asked: int | None, suitable: int) -> int:
-    fixed = min(filter(None, of_models), default=None)
-    if fixed is not None and asked not in (None, fixed):
-        raise InputError(f"the model has a fixed batch size of {fixed}, so batch_size cannot be {asked}")
-    return fixed or asked or suitable

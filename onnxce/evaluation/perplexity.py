@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -18,10 +19,13 @@ from onnxce.evaluation.data.sequences import ROLES, roles_of
 from onnxce.evaluation.data.side_files import MAX_TOKEN_ID, SideFiles
 from onnxce.evaluation.data.windows import IGNORED, WindowFormat, WindowInputs
 from onnxce.evaluation.model.feeding import data_inputs, fixed_size
-from onnxce.evaluation.options import Evaluated, Options, Setup
+from onnxce.evaluation.opening import Openable, Opener, open_one
+from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result
+from onnxce.evaluation.running.conclusion import delivered
 from onnxce.evaluation.running.run import run
 from onnxce.evaluation.tasks.language_modelling import LanguageModelling
+from onnxce.evaluation.tasks.task import Setup
 from onnxce.files import PathLike
 from onnxce.findings import collecting
 from onnxce.graph.signature import TensorSpec
@@ -41,7 +45,7 @@ Specs = Sequence[Mapping[str, TensorSpec]]
 
 @collecting()
 def perplexity(
-    model: Evaluated,
+    model: Openable,
     data: Data,
     *,
     tokenizer: PathLike | None = None,
@@ -73,8 +77,28 @@ def perplexity(
         pad_id: The token that rows of ids are padded with; by default the one that the model's files name.
         options: As for `evaluate`.
     """
-    chosen, sources = from_keywords(Options, options), _sources(data)
-    setup = Setup(chosen, model, NEXT_TOKEN_LOSS, shift=True)
+    chosen = from_keywords(Options, options)
+    reading = (tokenizer, context, stride, bos, column, documents, prompt, bos_each_window, pad_id)
+    results = perplexity_of_all(partial(open_one, model, chosen), data, chosen, *reading)
+    return delivered(results[-1], chosen.strict)
+
+
+def perplexity_of_all(
+    open_models: Opener,
+    data: Data,
+    options: Options,
+    tokenizer: PathLike | None = None,
+    context: int | None = None,
+    stride: int | None = None,
+    bos: bool | int | None = None,
+    column: str | None = None,
+    documents: bool = False,
+    prompt: str | None = None,
+    bos_each_window: bool | None = None,
+    pad_id: int | None = None,
+) -> list[Result]:
+    sources, models = _sources(data), open_models(NEXT_TOKEN_LOSS, None)
+    setup = Setup(options, models, shift=True)
     if column is not None and not any(map(has_columns, sources)):
         raise InputError(f"column {column!r} was given, but no file is a table")
     side = SideFiles(setup.notes, tokenizer, pad_id=pad_id)
@@ -86,7 +110,7 @@ def perplexity(
     format = replace(format, bos=first, bos_each_window=is_in_each, has_prompts=prompt is not None)
     corpus = Corpus(side, column, prompt, flag("documents", documents) or prompt is not None, first)
     with TemporaryFile() as spool:  # The system removes it, even after a kill.
-        return run(LanguageModelling(setup, format, corpus, sources, uses_tokenizer, spool))
+        return run(models, LanguageModelling(setup, format, corpus, sources, uses_tokenizer, spool), options)
 
 
 def _bos(side: SideFiles, bos: bool | int | None, each_window: bool | None) -> tuple[int | None, bool]:

@@ -11,7 +11,7 @@ from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.model.measurements import prediction
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import Trial, Trying, gap, of
+from onnxce.evaluation.model.trying import Trial, Trying, gap
 from onnxce.findings import Finding
 from onnxce.graph.builder import fixed
 
@@ -20,53 +20,54 @@ _LEAST_PIXELS, _BRIGHT = 16, 32
 _IN_TRAINING = "export it in inference mode, as after model.eval()"
 
 
-def _examples_alone(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _examples_alone(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """Those whose loss is highest, since a loss near 0 hardly moves."""
-    for whose, model in trying.models.items():
+    scored = scores[-1]
+    for model in trying.models:
         if model.has_training_norm:  # In batches of one, no trial can show it.
-            found = f"{whose} has batch normalisation in training mode; {_IN_TRAINING}"
+            found = f"{model.name} has batch normalisation in training mode; {_IN_TRAINING}"
             yield Finding("training_mode", "wrong", found, model.index)
     counted = scored.counts.reshape(len(scored.counts), -1)
     losses = np.where(counted, scored.figures["loss"].reshape(counted.shape), -np.inf).max(axis=1)
     for example in np.argsort(-losses, kind="stable")[:_TRIED_ALONE]:
         if counted[example].any():
-            yield from _alone(scored, int(example), trying)
+            yield from _alone(scores, int(example), trying)
 
 
-def _alone(scored: Scored, example: int, trying: Trying) -> Iterator[Finding]:
+def _alone(scores: list[Scored], example: int, trying: Trying) -> Iterator[Finding]:
     """Beside a copy of itself, since a batch of one has faults of its own."""
+    scored = scores[-1]
     one, size = scored.batch.alone(example), len(scored.counts)
-    models = {whose: model for whose, model in trying.models.items() if not model.mixes_examples}
+    models = [model for model in trying.models if not model.mixes_examples]
     try:
         pair = trying.score(one.padded(min(size, 2)))
-        if not any(
-            gap(of(whose, scored), example, of(whose, pair), trying.tolerance(m)) for whose, m in models.items()
-        ):
+        if not any(gap(scores[model.index], example, pair[model.index], trying.tolerance(model)) for model in models):
             return
     except (InputError, ProviderError):
         pass
     # Another size of batch takes other kernels. In one of the same size, only the other examples can be the cause.
     copies = trying.score(one.padded(size))
-    for whose, model in models.items():
-        losses = gap(of(whose, scored), example, of(whose, copies), trying.tolerance(model), example)
+    for model in models:
+        losses = gap(scores[model.index], example, copies[model.index], trying.tolerance(model), example)
         if losses and size == 1:
-            found = f"{whose} gives other losses each time that it runs; {_IN_TRAINING}"
+            found = f"{model.name} gives other losses each time that it runs; {_IN_TRAINING}"
             yield Finding("training_mode", "wrong", found, model.index)
         elif losses:
             yield Finding(
                 "mixes_examples",
                 "wrong",
-                f"{whose} gives row {one.rows[0]} a loss of {losses[0]:.4g} in its batch, and {losses[1]:.4g} alone. "
-                f"If it has a layer in training mode, {_IN_TRAINING}. If its batch is another axis than 0, say which "
-                "with --batch-axis. If it is made for one example at a time, use --batch-size 1",
+                f"{model.name} gives row {one.rows[0]} a loss of {losses[0]:.4g} in its batch, and {losses[1]:.4g} "
+                f"alone. If it has a layer in training mode, {_IN_TRAINING}. If its batch is another axis than 0, "
+                "say which with --batch-axis. If it is made for one example at a time, use --batch-size 1",
                 model.index,
             )
 
 
-def _batch_axis(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _batch_axis(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """In batches of one, a model that takes time first gives each step alone. Behind another row, it shows."""
+    scored = scores[-1]
     batch = scored.batch
-    models = {whose: model for whose, model in trying.models.items() if _may_take_time_first(model, scored)}
+    models = [model for model in trying.models if _may_take_time_first(model, scored)]
     if len(scored.counts) > 1 or not models or not trying.takes_two:
         return
     pair = batch.padded(2)
@@ -75,12 +76,12 @@ def _batch_axis(scored: Scored, trying: Trying) -> Iterator[Finding]:
         behind = trying.score(replace(pair, arrays=arrays))
     except (InputError, ProviderError):
         return
-    for whose, model in models.items():
-        if losses := gap(of(whose, scored), 0, of(whose, behind), trying.tolerance(model), 1):
+    for model in models:
+        if losses := gap(scores[model.index], 0, behind[model.index], trying.tolerance(model), 1):
             yield Finding(
                 "batch_axis",
                 "wrong",
-                f"{whose} gives row {batch.rows[0]} a loss of {losses[0]:.4g} alone, and {losses[1]:.4g} behind "
+                f"{model.name} gives row {batch.rows[0]} a loss of {losses[0]:.4g} alone, and {losses[1]:.4g} behind "
                 "another, so its first axis may be time; say which axis is the batch with --batch-axis",
                 model.index,
             )
@@ -92,8 +93,9 @@ def _may_take_time_first(model: Model, scored: Scored) -> bool:
     return is_open and scored.counts.ndim > 1 and not (model.batch_axes or model.mixes_examples)
 
 
-def _class_axis(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _class_axis(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """Hard labels whose every axis is as long as the classes fit any class axis."""
+    scored = scores[-1]
     model = trying.primary
     declared = model.declared_logits or ()
     is_only_last_fixed = len(declared) > 2 and fixed(declared[-1]) and not fixed(declared[1])
@@ -108,18 +110,19 @@ def _class_axis(scored: Scored, trying: Trying) -> Iterator[Finding]:
         )
 
 
-def _pixels(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _pixels(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """Some models scale their input themselves, and some are just bad. So scaled pixels must give a good result."""
+    scored = scores[-1]
     batch, model = scored.batch, trying.primary
     floats = (name for name, spec in model.inputs.items() if is_float(spec.dtype) or name in model.feeder.quantised)
     name = next((name for name in floats if name in batch.arrays and _are_bytes(batch.arrays[name])), None)
     if name is None:
         return
     try:
-        scaled = trying.score(replace(batch, arrays=batch.arrays | {name: batch.arrays[name] / np.float32(255)}))
+        of_scaled = trying.score(replace(batch, arrays=batch.arrays | {name: batch.arrays[name] / np.float32(255)}))
     except (InputError, ProviderError):
         return
-    scored, scaled = (of(model.whose, each) for each in (scored, scaled))
+    scored, scaled = scores[model.index], of_scaled[model.index]
     raw, better = (float(each.loss.sum() / (each.share.sum() or 1)) for each in (scored, scaled))
     gained, lost = (
         np.count_nonzero(scaled.correct & ~scored.correct),

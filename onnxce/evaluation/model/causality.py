@@ -9,7 +9,7 @@ import numpy as np
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import EXACT, Trial, Trying, gap, of
+from onnxce.evaluation.model.trying import EXACT, Trial, Trying, gap
 from onnxce.findings import Finding
 
 _TOKENS_TRIED = 30
@@ -19,8 +19,9 @@ def _can_show_it(batch: Batch) -> bool:
     return batch.predicts_next and batch.mask is not None and batch.mask.sum(axis=1).max() > 1
 
 
-def _causality(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _causality(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """The later half of a row is changed, and the earlier half must keep its losses."""
+    scored = scores[-1]
     batch, name = scored.batch, str(scored.batch.with_role("tokens"))
     assert batch.mask is not None
     example = int(batch.mask.sum(axis=1).argmax())
@@ -41,43 +42,44 @@ def _causality(scored: Scored, trying: Trying) -> Iterator[Finding]:
 
 def _compared(both: Batch, trying: Trying) -> list[Finding]:
     together = None
-    if trying.takes_two and any(model.mixes_examples for model in trying.models.values()):
+    if trying.takes_two and any(model.mixes_examples for model in trying.models):
         with suppress(InputError, ProviderError):  # In one batch they share the ranges that are quantised for it.
             together = trying.score(both)
     first, second = [together] * 2 if together else (trying.score(both.alone(example)) for example in (0, 1))
     findings = []
-    for whose, model in trying.models.items():
+    for model in trying.models:
         compared, tolerance = (
-            partial(gap, of(whose, first), 0, of(whose, second), other=int(bool(together))),
+            partial(gap, first[model.index], 0, second[model.index], other=int(bool(together))),
             trying.tolerance(model),
         )
         if (losses := compared(EXACT if trying.is_on_cpu else tolerance)) is None:
             continue
         found = f"changing later tokens moves a loss from {losses[0]:.4g} to {losses[1]:.4g}"
         if (model.mixes_examples and not together) or not compared(tolerance):
-            doubt = f"in {whose}, {found}; unless its rounding is the cause, it is not causal"
+            doubt = f"in {model.name}, {found}; unless its rounding is the cause, it is not causal"
             findings.append(Finding("not_causal", "unverified", doubt, model.index))
-        elif gap(of(whose, trying.score(both.alone(0))), 0, of(whose, trying.score(both.alone(0))), tolerance):
-            cause = f"{whose} gives other losses each time that it runs; export it in inference mode"
+        elif gap(trying.score(both.alone(0))[model.index], 0, trying.score(both.alone(0))[model.index], tolerance):
+            cause = f"{model.name} gives other losses each time that it runs; export it in inference mode"
             findings.append(Finding("training_mode", "wrong", cause, model.index))
         else:
             cause = (
-                f"{whose} is not causal: {found}, so it sees what it is to predict; "
+                f"{model.name} is not causal: {found}, so it sees what it is to predict; "
                 "a masked language model, such as BERT, has no perplexity of this kind"
             )
             findings.append(Finding("not_causal", "wrong", cause, model.index))
     return findings
 
 
-def _forgotten_shift(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _forgotten_shift(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """A model that sees all its input may be meant to give it back, as an autoencoder is."""
+    scored = scores[-1]
     batch, found = scored.batch, "the labels equal the input, so each token is scored against itself"
     remedy = "use --shift, or --no-shift to score each position against its own label"
     if batch.predicts_next:
         return
-    if any(model.own_loss_shifts for model in trying.models.values()):
+    if any(model.own_loss_shifts for model in trying.models):
         yield Finding("shift", "wrong", f"the model's own loss cuts its labels, as a language model's does; {remedy}")
-    elif batch.repeats_input and any(each.severity == "wrong" for each in _causality(scored, trying)):
+    elif batch.repeats_input and any(each.severity == "wrong" for each in _causality(scores, trying)):
         yield Finding("shift", "warning", f"{found}, which the model can see")
     elif batch.repeats_input:
         yield Finding("shift", "wrong", f"{found}, but a causal language model predicts the next; {remedy}")

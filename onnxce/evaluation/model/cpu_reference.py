@@ -35,15 +35,19 @@ _PRECOMPILED = "it is precompiled; give its original as --baseline, with --basel
 class CpuReference:
     """Its session is started when it is first needed. `scoring` and `provider` are the device's."""
 
-    def __init__(
-        self, model: Model, scoring: Scoring, provider: Provider, batch_size: int, whose: str, index: int
-    ) -> None:
-        self._model, self._scoring, self._provider, self._whose, self._index = model, scoring, provider, whose, index
+    def __init__(self, model: Model, scoring: Scoring, provider: Provider, batch_size: int) -> None:
+        self._model, self._scoring, self._provider, self._whose, self._index = (
+            model,
+            scoring,
+            provider,
+            model.name,
+            model.index,
+        )
         self._loss = replace(scoring.loss, input_kind=model.input_kind)
         self._cpu = ExactCpu(threads=provider.threads, spin=False)  # It idles for most of the run.
         # With the head apart, as on a device: fusing would round a float16 model's hidden states.
         on_cpu = replace(scoring.on(self._cpu), fuse=False, gives_logits=True)
-        self._scorer = Scorer(model, on_cpu, (mass,), self._cpu, batch_size, whose)
+        self._scorer = Scorer(model, on_cpu, (mass,), self._cpu, batch_size)
         self._has_seen_infinity = self._has_seen_fault = self._fails_on_cpu = False
         self._put_down_to_rounding = 0.0
 

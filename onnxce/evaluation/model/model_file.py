@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -18,7 +18,7 @@ from onnxce.evaluation.model.cache import CACHE_SWITCH, let_cache_grow, presents
 from onnxce.evaluation.model.feeding import Feeder, data_inputs, fixed_size
 from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.files import Snapshot
-from onnxce.findings import report
+from onnxce.findings import Finding, Severity, report
 from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis, put_batch_first
 from onnxce.graph.branches import take_branch
 from onnxce.graph.builder import all_values, is_standard, shape_of
@@ -39,21 +39,34 @@ from onnxce.models.score_kind import needs_a_run, settled_by_a_run, what_the_run
 from onnxce.runtime.providers import Provider
 from onnxce.targets.target import FIRST_OPSET
 
-# What messages call the two. Candidates go by their files' names.
-MODEL, BASELINE = "the model", "the baseline"
-
 # Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
 _COMPARISONS = ("Equal", "Greater", "Sign")
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 
 
-def blaming_model(whose: str) -> AbstractContextManager[None]:
-    return nullcontext() if whose == MODEL else blaming(whose)
+class Role(NamedTuple):
+    """A model's place in a run. `index` counts from 0, with the baseline first, and messages call it by `name`.
 
+    The files and layout of the one that `is_primary` say how the data is read.
+    """
 
-def logits_flag(whose: str) -> str:
-    return "--baseline-logits" if whose == BASELINE else "--logits"
+    index: int  # type: ignore[assignment]
+    name: str
+    is_baseline: bool
+    is_primary: bool
+
+    @property
+    def is_sole_subject(self) -> bool:
+        """Whether a message that names no model is about this one."""
+        return self.is_primary and not self.is_baseline
+
+    @property
+    def logits_flag(self) -> str:
+        return "--baseline-logits" if self.is_baseline else "--logits"
+
+    def blamed(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.is_sole_subject else blaming(self.name)
 
 
 class ModelFile:
@@ -98,26 +111,27 @@ class Model:
 
     `inputs`, `declared_logits` and `editable` have the batch first. `batch_axes` says where the file has it otherwise.
     A copy that works with its cache has the names of the outputs that are `kept`, or says that it `has_past` tokens.
-    `index` is its number in findings, and `own_label` the output that holds its own answers, if it has one.
+    `own_label` is the output that holds its own answers, if it has one.
     """
 
     kept: frozenset[str] = frozenset()
     has_past = False
+    is_copy = False
 
     def __init__(
         self,
         file: ModelFile,
         logits: str | None,
         loss: Loss,
-        batch_axis: int | None = None,
-        whose: str = MODEL,
-        index: int = 0,
+        batch_axis: int | None,
+        role: Role,
+        provider: Provider,
     ) -> None:
-        self.file, self.whose, self.index = file, whose, index
+        self.file, self.role, self.provider, self.loss = file, role, provider, loss
         self.notes = ModelNotes.beside(self.file.path)
-        parsed, self._asked = self.file.parsed, (logits, loss, logits_flag(whose))
+        parsed, self._asked = self.file.parsed, (logits, loss, role.logits_flag)
         graph, scores = parsed.graph, find_scores(parsed, *self._asked)
-        report(*(finding._replace(model=index) for finding in what_was_taken(parsed, scores, whose)))
+        report(*(finding._replace(model=role.index) for finding in what_was_taken(parsed, scores, role.name)))
         self.logits_name, self.input_kind, self.displaced = scores.name, scores.input_kind, scores.displaced
         self.activation = scores.activation and scores.activation.op_type
         self.factor: tuple[float, ...] | None = None
@@ -158,11 +172,22 @@ class Model:
         self.kind_is_assumed = False
 
     @property
+    def index(self) -> int:
+        return self.role.index
+
+    @property
+    def name(self) -> str:
+        return self.role.name
+
+    def finding(self, code: str, severity: Severity, message: str) -> Finding:
+        return Finding(code, severity, message, self.index)
+
+    @property
     def needs_a_batch(self) -> bool:
         """Whether it has a question left for `settle`."""
         return self._needs_a_run or bool(self.feeder.grids)
 
-    def settle(self, first: Batch, provider: Provider, is_beside_float: bool, most: int) -> None:
+    def settle(self, first: Batch, is_beside_float: bool, most: int) -> None:
         """Answer from the data's first batch what the graph leaves open: what it takes, and what it gives.
 
         It runs on the `most` examples that a batch will have.
@@ -171,13 +196,13 @@ class Model:
         if self._needs_a_run:
             inputs = self.feeder.inputs(first.padded(self.fixed_batch_size or min(len(first.label), most)))
             inputs |= {name: np.moveaxis(inputs[name], 0, axis) for name, axis in self.batch_axes.items()}
-            where = provider if self.is_precompiled else Provider()
+            where = self.provider if self.is_precompiled else Provider()
             scores = settled_by_a_run(*self._copy(), self._asked[1], [inputs], where)
             self.input_kind, self.factor, self.gives_margins = scores.input_kind, scores.factor, scores.are_margins
             self.kind_is_assumed = not (scores.is_certain or "input_kind" in self._asked[1].stated)
             if self.factor is not None:
                 self.declared_logits = (None, len(self.factor))
-            findings += what_the_run_showed(scores, self.whose)
+            findings += what_the_run_showed(scores, self.name)
         report(*(finding._replace(model=self.index) for finding in findings))
 
     @cached_property

@@ -30,5 +30,5 @@ def take_own_answers(scored: Scored, answers: Array, scores: Array, model: Model
         own, highest = scores[rows, places].astype(np.float64), scores[rows, top]
         ratio = own / highest if model.input_kind == "probs" else np.exp(own - highest)
         figures[confidence.__name__] = figures[confidence.__name__] * ratio
-    taken = f"{model.whose}'s output {model.own_label!r} is its prediction, also where another class has the top score"
+    taken = f"{model.name}'s output {model.own_label!r} is its prediction, also where another class has the top score"
     scored.findings.append(Finding(OWN_LABEL, "note", taken, model.index))

@@ -26,8 +26,8 @@ class DeviceCheck(NamedTuple):
 class Scored:
     """`counts` marks the positions that are not ignored. Properties give one value for each of those, in order.
 
-    `soft_label` has its classes last. `baseline` is the same batch as the baseline scored it, and `beside` as
-    every other model did. `seconds` were spent in the model's sessions.
+    `soft_label` has its classes last. `baseline` is the same batch as the baseline scored it.
+    `seconds` were spent in the model's sessions.
     `logits` are the model's scores, of its `input_kind`, where they were asked for.
     `checks` are its comparisons with the CPU.
     """
@@ -39,7 +39,6 @@ class Scored:
     soft_label: Array | None
     baseline: "Scored | None" = None
     seconds: float = 0.0
-    beside: "dict[str, Scored]" = field(default_factory=dict)
     logits: Array | None = None
     input_kind: str = "logits"
     checks: list[DeviceCheck] = field(default_factory=list)

@@ -16,7 +16,7 @@ from onnxce.evaluation.model.checks import checked_label, refuse_other_shape
 from onnxce.evaluation.model.compiling import Compiled, trial_run
 from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes
 from onnxce.evaluation.model.measurements import peak
-from onnxce.evaluation.model.model_file import MODEL, Model
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.non_finite import broken_positions, cause_in_model, refuse_nan_in_data
 from onnxce.evaluation.model.own_answers import OWN_LABEL, take_own_answers
 from onnxce.evaluation.model.scored import Scored
@@ -30,7 +30,7 @@ from onnxce.runtime.providers import Provider
 class Scorer:
     """The graph is compiled at the first batch, whose shapes settle what the model leaves open.
 
-    `whose` is what messages call the model. Off the CPU, `explain` is told of figures that are not finite.
+    Off the CPU, `explain` is told of figures that are not finite.
     """
 
     def __init__(
@@ -40,14 +40,14 @@ class Scorer:
         measurements: tuple[Measurement, ...],
         provider: Provider,
         batch_size: int,
-        whose: str = MODEL,
         explain: Callable[[Batch, Array, Array], None] | None = None,
     ) -> None:
         loss = replace(scoring.loss, input_kind=model.input_kind)
         self._scoring = scoring = replace(
             scoring, loss=loss, gives_logits=scoring.gives_logits or bool(model.own_label)
         )
-        self._model, self._provider, self._whose, self._explain = model, provider, whose, explain
+        self.model = self._model = model
+        self._provider, self._whose, self._explain = provider, model.name, explain
         self._batch_size, self._least_size = batch_size, 1
         self._measurements = tuple(dict.fromkeys([*measurements, peak]))
         self._feeder = model.feeder

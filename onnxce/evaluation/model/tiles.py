@@ -3,7 +3,7 @@
 import gc
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.checks import checked_label
 from onnxce.evaluation.model.compiling import conditions_of
 from onnxce.evaluation.model.measurements import kl, log_prob, peak
-from onnxce.evaluation.model.model_file import BASELINE, Model
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.non_finite import broken_positions, refuse_nan_in_data
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scoring_graph import Scoring, ScoringGraph
@@ -125,20 +125,19 @@ def suits_tiles(model: Model, scoring: Scoring, provider: Provider) -> bool:
     return is_plain and provider.is_cpu and model.input_kind == "logits" and not (model.why_apart or model.own_label)
 
 
-def score_in_tiles(batch: Batch, models: Mapping[str, Halves]) -> dict[str, Scored]:
+def score_in_tiles(batch: Batch, models: Sequence[Halves]) -> list[Scored]:
     """Its errors do not name their cause; scoring the batch whole does."""
-    baseline, rows, scores = models[BASELINE], {}, {}
-    for whose, model in models.items():
+    baseline, rows, scores = models[0], {}, {}
+    for whose, model in enumerate(models):
         rows[whose], seconds = model.rows(batch)
         label = checked_label(model.scoring.loss, batch, (*batch.label.shape, model.classes))
         counts = label != model.scoring.loss.ignore_index
         scores[whose] = Scored(batch, counts, {"label": label}, model.classes, None, seconds=seconds)
     refuse_nan_in_data(batch, counts)
     places = np.flatnonzero(counts) if counts.any() else np.zeros(1, np.int64)
-    others = [whose for whose in models if whose != BASELINE]
     for tile in np.array_split(places, -(-len(places) // head_rows(baseline.classes))):
         at, log_p = np.unravel_index(tile, label.shape), None
-        for whose in (BASELINE, *others):
+        for whose in scores:
             started, scored = time.perf_counter(), scores[whose]
             part = models[whose].figures(rows[whose][at], label[at], log_p)
             log_p, scored.seconds = part.pop(log_prob.__name__, log_p), scored.seconds + time.perf_counter() - started
@@ -150,5 +149,5 @@ def score_in_tiles(batch: Batch, models: Mapping[str, Halves]) -> dict[str, Scor
         broken = broken_positions(scored.figures, "logits", baseline.scoring.device)
         if (counts & (broken | np.isnan(scored.figures.get(kl.__name__, 0)))).any():
             raise InputError("a loss or KL is NaN")
-        scored.baseline = None if whose == BASELINE else scores[BASELINE]
-    return scores
+        scored.baseline = scores[0] if whose else None
+    return list(scores.values())

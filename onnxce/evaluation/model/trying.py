@@ -1,6 +1,6 @@
 """What the trials of a model's behaviour share."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,30 +17,30 @@ EXACT, COARSE = 1e-3, 5e-2
 
 
 class Trying(NamedTuple):
-    """`models` go by what messages call them. `score` gives the first's. A static target has one `static_size`.
+    """`score` gives each model's scores, by its index. A static target has one `static_size`.
 
     `on_cpu` scores one of them there, at any shape.
     """
 
-    score: Callable[[Batch], Scored]
-    models: Mapping[str, Model]
+    score: Callable[[Batch], list[Scored]]
+    models: Sequence[Model]
     is_on_cpu: bool
     static_size: int | None
     ignore_index: int | None
-    on_cpu: Mapping[str, Callable[[Batch], Scored]] = {}
+    on_cpu: Callable[[Model, Batch], Scored]
 
     @property
     def primary(self) -> Model:
         """The one that the data is meant for: the baseline, if there is one."""
-        return min(self.models.values(), key=lambda model: model.index)
+        return self.models[0]
 
     @property
     def takes_any_length(self) -> bool:
-        return not self.static_size and not any(model.fixed_length for model in self.models.values())
+        return not self.static_size and not any(model.fixed_length for model in self.models)
 
     @property
     def takes_two(self) -> bool:
-        return 1 not in (self.static_size, *(model.fixed_batch_size for model in self.models.values()))
+        return 1 not in (self.static_size, *(model.fixed_batch_size for model in self.models))
 
     def tolerance(self, model: Model) -> float:
         return EXACT if self.is_on_cpu and not model.is_coarse else COARSE
@@ -52,12 +52,8 @@ class Trial(NamedTuple):
     `suits` may give a number. The trial then runs again on each batch that suits it over twice as well.
     """
 
-    run: Callable[[Scored, Trying], Iterator[Finding]]
+    run: Callable[[list[Scored], Trying], Iterator[Finding]]
     suits: Callable[[Batch], int] | None = None
-
-
-def of(whose: str, scored: Scored) -> Scored:
-    return scored.beside.get(whose, scored)
 
 
 def gap(first: Scored, example: int, second: Scored, tolerance: float, other: int = 0) -> tuple[float, float] | None:

@@ -13,9 +13,9 @@ from onnxce.dtypes import Array
 from onnxce.errors import DeviceError, InputError, ProviderError
 from onnxce.evaluation.data.assembly import TableBatch
 from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.model.model_file import BASELINE
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.trying import COARSE, EXACT, Trial, Trying, has_moved, of
+from onnxce.evaluation.model.trying import COARSE, EXACT, Trial, Trying, has_moved
 from onnxce.findings import Finding, stop
 
 UNPADDED = "unpadded"
@@ -30,27 +30,28 @@ class Unpadding:
         self._trying, self._lock = trying, threading.Lock()
         self._tried, self._matters, self._can_be_left_out = 0, False, True
 
-    def __call__(self, scored: Scored, score: Callable[[Batch], Scored]) -> Scored:
+    def __call__(self, scores: list[Scored], score: Callable[[Batch], list[Scored]]) -> list[Scored]:
+        scored = scores[-1]
         batch, trying = scored.batch, self._trying
         if not isinstance(batch, TableBatch):
-            return scored
+            return scores
         rows = _Rows(batch, scored.counts, trying.takes_any_length)
         if not rows.padding.any():
-            return scored
+            return scores
         with self._lock:  # No batch may pass while the answer is still open.
             is_due = rows.padding.max() > 2 * self._tried
             self._tried = rows.padding.max() if is_due else self._tried
             with self._giving_up_on_failure():
-                self._matters = self._matters or (is_due and self._can_be_left_out and self._may_matter(scored, rows))
+                self._matters = self._matters or (is_due and self._can_be_left_out and self._may_matter(scores, rows))
         if self._matters and self._can_be_left_out:
             with self._giving_up_on_failure():
                 parts = [(each, rows.places(each[0]), score(rows.unpadded(each))) for each in rows.groups()]
             if self._can_be_left_out:
-                return self._with_findings(_joined(scored, parts), scored, rows)
+                return self._with_findings(_joined(scores, parts), scores, rows)
             is_due = True
         if is_due and not self._can_be_left_out:
-            scored.findings += _other_padding(scored, trying)
-        return scored
+            scored.findings += _other_padding(scores, trying)
+        return scores
 
     @contextmanager
     def _giving_up_on_failure(self) -> Iterator[None]:
@@ -62,29 +63,29 @@ class Unpadding:
         except (InputError, ProviderError):
             self._can_be_left_out = False
 
-    def _may_matter(self, scored: Scored, rows: "_Rows") -> bool:
+    def _may_matter(self, scores: list[Scored], rows: "_Rows") -> bool:
         """A maximum over a row feels some padding and not other. So other values are tried in its place too."""
         batch, trying, example = rows.batch, self._trying, int(rows.padding.argmax())
         if batch.with_role("mask") is None and not batch.predicts_next:
             return True
         unpadded = trying.score(rows.unpadded(np.array([example])))
-        if _moved(scored, example, unpadded, trying):
+        if _moved(scores, example, unpadded, trying):
             return True
         sees_under_mask = _moved(trying.score(_refilled(batch, example)), 0, unpadded, trying)
-        return any(not trying.models[whose].finds_padding for whose in sees_under_mask)
+        return any(not model.finds_padding for model in sees_under_mask)
 
-    def _with_findings(self, joined: Scored, padded: Scored, rows: "_Rows") -> Scored:
+    def _with_findings(self, joined: list[Scored], padded: list[Scored], rows: "_Rows") -> list[Scored]:
         """A model without a mask may have been trained on the padding that the data came with."""
         may_be_meant = rows.batch.with_role("mask") is None and not rows.is_by_token
         for example in np.flatnonzero(rows.padding).tolist():
-            for whose in _moved(padded, example, joined, self._trying, example):
-                index = self._trying.models[whose].index
+            for model in _moved(padded, example, joined, self._trying, example):
+                index = model.index
                 if may_be_meant and rows.leading[example]:
-                    found = f"the data's padding on the left changes {whose}'s answers, and it takes no mask"
+                    found = f"the data's padding on the left changes {model.name}'s answers, and it takes no mask"
                     remedy = "take that padding off, or leave out the data's mask if the model was trained with it"
                     stop("padding", f"{found}; {remedy}", index)
-                taken = f"padding changes {whose}'s answers, so rows run without it"
-                joined.findings.append(Finding(UNPADDED, "note", taken, index))
+                taken = f"padding changes {model.name}'s answers, so rows run without it"
+                joined[-1].findings.append(Finding(UNPADDED, "note", taken, index))
         return joined
 
 
@@ -128,12 +129,12 @@ class _Rows:
         return some if places is None else some.cut(places)
 
 
-def _moved(padded: Scored, example: int, second: Scored, trying: Trying, other: int = 0) -> list[str]:
+def _moved(padded: list[Scored], example: int, second: list[Scored], trying: Trying, other: int = 0) -> list[Model]:
     """The models that score the `other` example of the `second` batch otherwise."""
     return [
-        whose
-        for whose, model in trying.models.items()
-        if has_moved(of(whose, padded), example, of(whose, second), trying.tolerance(model), other)
+        model
+        for model in trying.models
+        if has_moved(padded[model.index], example, second[model.index], trying.tolerance(model), other)
     ]
 
 
@@ -147,7 +148,7 @@ def _refilled(batch: TableBatch, example: int) -> Batch:
     return one
 
 
-def _joined(padded: Scored, parts: list[tuple[Array, Array | None, Scored]]) -> Scored:
+def _joined(padded: list[Scored], parts: list[tuple[Array, Array | None, list[Scored]]]) -> list[Scored]:
     """The parts' figures, each in its place in the padded batch."""
 
     def join(whole: Scored, own: list[Scored]) -> Scored:
@@ -163,12 +164,9 @@ def _joined(padded: Scored, parts: list[tuple[Array, Array | None, Scored]]) -> 
             whole, figures=figures, seconds=sum(part.seconds for part in own), checks=checks, findings=findings
         )
 
-    joined = join(padded, [part for *_, part in parts])
-    joined.beside = {
-        whose: join(each, [part.beside[whose] for *_, part in parts]) for whose, each in padded.beside.items()
-    }
-    for each in (joined, *joined.beside.values()):
-        each.baseline = each.baseline and joined.beside[BASELINE]
+    joined = [join(each, [part[index] for *_, part in parts]) for index, each in enumerate(padded)]
+    for each in joined[1:]:
+        each.baseline = joined[0]
     return joined
 
 
@@ -178,39 +176,41 @@ def most_padding(batch: Batch) -> int:
     return int(np.max(added + (0 if batch.mask is None else batch.mask.argmax(axis=1))))
 
 
-def _padding_to_one_length(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _padding_to_one_length(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """Where the model or the target takes just one length, padding cannot be left out, so it must not matter."""
+    scored = scores[-1]
     batch = scored.batch
     if trying.takes_any_length or not isinstance(batch, TableBatch) or batch.padding_is_meant:
         return
-    if any(model.fixed_length for model in trying.models.values()):
-        yield from _other_padding(scored, trying)
+    if any(model.fixed_length for model in trying.models):
+        yield from _other_padding(scores, trying)
         return
     rows = _Rows(batch, scored.counts, takes_any_length=True)
     tried = np.flatnonzero(rows.padding)[:_MOST_ROWS_TRIED, None]
     # Where each token has a label, the padding on the left is moved to the right.
     unpadded = batch.unpadded if rows.is_by_token else rows.unpadded
-    for (whose, model), example in product(trying.models.items(), tried):
+    for model, example in product(trying.models, tried):
         try:
-            with_it, without = map(trying.on_cpu[whose], (batch.only(example), unpadded(example)))
+            with_it, without = (trying.on_cpu(model, each) for each in (batch.only(example), unpadded(example)))
         except (InputError, ProviderError):
-            yield from _other_padding(scored, trying)
+            yield from _other_padding(scores, trying)
             return
         if has_moved(with_it, 0, without, COARSE if model.is_coarse else EXACT):
-            yield _refusal(batch, whose, model.index)
+            yield _refusal(batch, model)
 
 
-def _other_padding(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _other_padding(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """A model that minds what a row is padded with minds padding, unless it looks for its pad token."""
+    scored = scores[-1]
     batch = scored.batch
     assert isinstance(batch, TableBatch)
     padding = batch.padding() * scored.counts.reshape(len(scored.counts), -1).any(axis=1)
     if batch.padding_is_meant or not padding.any():
         return
     example = int(padding.argmax())
-    for whose in _moved(trying.score(batch.alone(example)), 0, trying.score(_refilled(batch, example)), trying):
-        if not (trying.models[whose].finds_padding and batch.with_role("mask")):
-            yield _refusal(batch, whose, trying.models[whose].index)
+    for model in _moved(trying.score(batch.alone(example)), 0, trying.score(_refilled(batch, example)), trying):
+        if not (model.finds_padding and batch.with_role("mask")):
+            yield _refusal(batch, model)
 
 
 def _own_padding(batch: Batch) -> Array:
@@ -225,28 +225,27 @@ def _has_own_padding(batch: Batch) -> bool:
     return bool(_own_padding(batch).max() > 0)
 
 
-def _padding_of_the_data(scored: Scored, trying: Trying) -> Iterator[Finding]:
+def _padding_of_the_data(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """Rows that came padded on the right are scored as they came, since a model may be trained and deployed so."""
+    scored = scores[-1]
     batch, example = scored.batch, int(_own_padding(scored.batch).argmax())
     if not (trying.takes_any_length and batch.mask is not None and scored.counts[example].any()):
         return
     with suppress(InputError, ProviderError):
         without = trying.score(batch.alone(example).cut(slice(np.flatnonzero(batch.mask[example])[-1] + 1)))
-        for whose in _moved(trying.score(batch.alone(example)), 0, without, trying):
-            found = f"the data's own padding changes {whose}'s answers; it stays, so save the rows without it"
-            yield Finding(
-                "padding", "warning", f"{found} unless the model was trained with it", trying.models[whose].index
-            )
+        for model in _moved(trying.score(batch.alone(example)), 0, without, trying):
+            found = f"the data's own padding changes {model.name}'s answers; it stays, so save the rows without it"
+            yield Finding("padding", "warning", f"{found} unless the model was trained with it", model.index)
 
 
-def _refusal(batch: TableBatch, whose: str, index: int) -> Finding:
+def _refusal(batch: TableBatch, model: Model) -> Finding:
     remedy = ", or give --pad-id if it was trained with that token on the right" if batch.roles else ""
     return Finding(
         "padding",
         "wrong",
-        f"padding changes {whose}'s answers, and rows cannot run without it here; "
+        f"padding changes {model.name}'s answers, and rows cannot run without it here; "
         f"pad the data to one length as in training{remedy}",
-        index,
+        model.index,
     )
 
 

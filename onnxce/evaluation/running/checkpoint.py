@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from itertools import islice
 from pathlib import Path
@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 
 from onnxce.errors import InputError, whole_number
 from onnxce.evaluation.metrics.loss import MeanLoss
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.opening import required_batch_size
 from onnxce.evaluation.running.earlier import faults, is_earlier, migrated
 from onnxce.evaluation.running.fingerprint import differences, fingerprint, flags_to_resume
+from onnxce.evaluation.running.job import checks_everything
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Task
 from onnxce.files import reading, write_atomically, writing
@@ -41,7 +44,7 @@ def companions(path: Path) -> Companions:
 class Checkpoint:
     """It is locked until `resources` is closed, or the process ends."""
 
-    def __init__(self, path: Path, task: Task, resources: ExitStack) -> None:
+    def __init__(self, path: Path, models: Sequence[Model], task: Task, resources: ExitStack) -> None:
         import filelock  # Slow to import, and only a checkpoint needs it.
 
         self.path, self._task, self._setup = path, task, task.setup
@@ -54,7 +57,7 @@ class Checkpoint:
                     f"the checkpoint {path} is in use by another run; wait for it, or choose another file"
                 ) from None
         resources.callback(_remove, lock)
-        self._fingerprint = fingerprint(task)
+        self._models, self._fingerprint = models, fingerprint(models, task)
         self._next_save = 0.0
 
     def load_into(self, state: State) -> None:
@@ -66,7 +69,7 @@ class Checkpoint:
             self._require_ours(stored)
             sizes = (whole_number(key, stored["fingerprint"][key], 1) for key in ("batch_size", "shard size"))
             state.batch_size, state.shard_size = sizes
-            content = migrated(stored["state"], self._setup) if is_earlier(stored) else stored["state"]
+            content = migrated(stored["state"], len(self._models) > 1) if is_earlier(stored) else stored["state"]
             lacking, state.row_checksum = state.restore(content), stored.get(_CHECKSUM)
         if MeanLoss.name in lacking:
             raise InputError(f"the checkpoint {self.path} is damaged: it lacks the totals of the loss")
@@ -74,7 +77,7 @@ class Checkpoint:
         if count not in (None, state.totals.count):
             counted = f"it counts {int(state.totals.count):,} labels where there are {count:,}"
             stop("checkpoint", self.was_wrong(f"it took other tokens for padding, so {counted}"))
-        for finding in state.findings if not self._setup.checks_everything else ():
+        for finding in state.findings if not checks_everything(self._models, self._setup.options.check) else ():
             if finding.severity == "wrong":
                 report(finding._replace(message=self.was_wrong(finding.message)))
         if lacking:
@@ -93,7 +96,7 @@ class Checkpoint:
             )
         if _digest(stored["state"]) != stored["sha256"]:
             raise InputError(f"the checkpoint {self.path} is damaged: its totals do not match their checksum")
-        size = self._setup.required_batch_size
+        size = required_batch_size(self._models, self._setup.options)
         changed = differences(self._fingerprint | ({"batch_size": size} if size else {}), stored["fingerprint"])
         flags = flags_to_resume(changed, stored["fingerprint"])
         other_job = f"the checkpoint {self.path} is from another job, with another {', '.join(changed)}"

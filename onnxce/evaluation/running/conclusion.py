@@ -4,12 +4,13 @@ from copy import deepcopy
 
 from onnxce.errors import InputError
 from onnxce.evaluation.model.cpu_reference import UNCHECKED
-from onnxce.evaluation.model.model_file import BASELINE, MODEL
-from onnxce.evaluation.result import Result
-from onnxce.evaluation.running.job import Account
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.result import Result, StrictError
+from onnxce.evaluation.running.job import Account, Job, baseline_of, reported
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Task
-from onnxce.findings import Finding, as_keys, collected, report
+from onnxce.findings import Finding, as_keys, collected, error_for, exit_status, report
+from onnxce.loss import describe_options
 from onnxce.runtime.versions import versions
 
 # What a model has only if its scores stand for probabilities; and what it has only if its baseline's do too.
@@ -20,9 +21,9 @@ _OF_PROBABILITIES = (
 _OF_BOTH = ("loss_change", "loss_change_interval", "kl", "kl_percentiles", "kl_histogram", "disagreements")
 
 
-def conclude(task: Task, state: State, seconds: float, resumed: int) -> Result:
+def conclude(job: Job, task: Task, state: State, seconds: float, resumed: int) -> list[Result]:
     """A model's own result leaves out the findings that are about another candidate."""
-    setup, names, count = task.setup, [source.name for source in task.sources], state.totals.count
+    names, count, models = [source.name for source in task.sources], state.totals.count, reported(job.models)
     if not count or not state.totals.share:
         why = "every scored label has weight 0" if count else "there are no rows, or every label is ignored"
         raise InputError(f"nothing was scored in {', '.join(names[:5])}: {why}")
@@ -31,41 +32,53 @@ def conclude(task: Task, state: State, seconds: float, resumed: int) -> Result:
         "batch_size": state.batch_size,
         **speed,
         "data": names,
-        "loss_options": setup.loss_options,
-        "versions": versions(each.name for each in setup.providers),
+        "loss_options": describe_options(models[0].loss),
+        "versions": versions(each.name for each in task.setup.options.all_providers),
     }
-    for whose in (whose for whose in setup.off_cpu if whose not in setup.checked):
-        message = f"{whose} is unchecked on {setup.provider_of(whose).short_name}, since --no-check was given"
-        report(Finding(UNCHECKED, "unverified", message, setup.indices[whose]))
-    results = {}
-    for whose, account in zip(setup.reported, state.accounts, strict=True):
-        result = _figures(task, whose, account, names)
-        model, baseline = setup.named[whose], None if whose == BASELINE else setup.baseline
-        result.update(account.conditions | state.coverage[setup.indices[whose]].as_keys(), logits=model.logits_name)
-        if baseline and BASELINE in setup.off_cpu:
+    for model in (model for model in job.off_cpu if model not in job.checked):
+        message = f"{model.name} is unchecked on {model.provider.short_name}, since --no-check was given"
+        report(model.finding(UNCHECKED, "unverified", message))
+    results = []
+    for model, account in zip(models, state.accounts, strict=True):
+        baseline = baseline_of(model, job.models)
+        result = _figures(task, model, baseline, account, names)
+        result.update(account.conditions | state.coverage[model.index].as_keys(), logits=model.logits_name)
+        if baseline in job.off_cpu:
             result.update({f"baseline_{key}": each for key, each in state.coverage[0].as_keys().items()})
         result.update(model=model.file.name, model_bytes=model.file.size)
         result.update({"baseline_model": baseline.file.name} if baseline else {})
         result.update({key: value for key, value in shared.items() if key not in result})
-        results[whose] = task.finish(result)
-        _drop_what_margins_lack(results[whose], model.gives_margins, baseline is not None and baseline.gives_margins)
+        results.append(task.finish(result))
+        _drop_what_margins_lack(results[-1], model.gives_margins, baseline is not None and baseline.gives_margins)
     findings = collected()
-    for whose, result in results.items():
-        result.update(as_keys([each for each in findings if each.model in (None, 0, setup.indices[whose])]))
-    return results[MODEL] if setup.candidates is None else setup.candidates.judge(results, findings)
+    for model, result in zip(models, results, strict=True):
+        result.update(as_keys([each for each in findings if each.model in (None, 0, model.index)]))
+    return results
 
 
-def _figures(task: Task, whose: str, account: Account, files: list[str]) -> Result:
+def delivered(result: Result, strict: bool) -> Result:
+    """Return the result, or raise an error that holds it if the job's findings fail it."""
+    findings = collected()
+    if not exit_status(findings, strict):
+        return result
+    wrong = [finding for finding in findings if finding.severity == "wrong"]
+    error = error_for(wrong[-1]) if wrong else StrictError(result)
+    error.result = result
+    raise error
+
+
+def _figures(task: Task, model: Model, baseline: Model | None, account: Account, files: list[str]) -> Result:
     metrics = deepcopy(account.metrics)  # Its records are yet to be changed.
     figures = metrics.compute(files)
-    for key in (key for metric in task.metrics(whose) for key in metric.null_if_lacking):
+    for key in (key for metric in task.metrics(model, baseline) for key in metric.null_if_lacking):
         figures.setdefault(key, None)
     result = Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
     of_metrics = (finding for metric in metrics for finding in metric.findings(result))
     for code, severity, message, index in (*of_metrics, *task.findings(metrics, result)):
-        if whose != MODEL:
-            message = whose + message.removeprefix(MODEL) if message.startswith(MODEL) else f"{whose}: {message}"
-        report(Finding(code, severity, message, task.setup.indices[whose] if index is None else index))
+        if not model.role.is_sole_subject:
+            rest = message.removeprefix("the model")
+            message = f"{model.name}: {message}" if rest == message else model.name + rest
+        report(Finding(code, severity, message, model.index if index is None else index))
     return result
 
 

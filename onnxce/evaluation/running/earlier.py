@@ -7,8 +7,8 @@ from onnxce.evaluation.metrics.intervals import moments_of_positions
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.own_answers import OWN_LABEL
 from onnxce.evaluation.model.unpadding import UNPADDED
-from onnxce.evaluation.options import Setup
 from onnxce.evaluation.running.state import CHECKS
+from onnxce.evaluation.tasks.task import Setup
 from onnxce.findings import Finding
 from onnxce.runtime.weights import PLAIN_WEIGHTS
 
@@ -21,7 +21,7 @@ def is_earlier(stored: Mapping[str, Any]) -> bool:
     return CHECKS not in stored["state"]
 
 
-def migrated(state: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
+def migrated(state: Mapping[str, Any], is_paired: bool) -> dict[str, Any]:
     """Its warnings are dropped, since the checks run again. Only the baseline's infinite loss could escape them."""
     findings = [Finding(EARLIER, "unverified", "the checkpoint is from an earlier onnxce")]
     if message := state.get("findings", {}).get("baseline_loss"):
@@ -29,7 +29,7 @@ def migrated(state: Mapping[str, Any], setup: Setup) -> dict[str, Any]:
     checks = {"findings": [each._asdict() for each in findings], "coverage": {}, "extremes": {}}
     sums = dict(state["totals"]["sums"])
     if "unit_moments" not in sums and "loss_loss" in sums and sums.get("count") == sums.get("examples"):
-        sums |= moments_of_positions(sums, is_paired=setup.baseline is not None)
+        sums |= moments_of_positions(sums, is_paired)
     return {**state, "totals": {**state["totals"], "sums": sums}, CHECKS: checks}
 
 
@@ -39,11 +39,11 @@ def faults(setup: Setup, is_first_release: bool) -> Iterator[str]:
     for model in setup.models:
         was_settled = model.is_classical and not is_first_release and not loss.binary
         if model.input_kind != loss.input_kind and not (model.activation or was_settled):
-            yield f"it took {model.whose}'s {model.input_kind} as logits"
+            yield f"it took {model.name}'s {model.input_kind} as logits"
         if model.factor is not None:
-            yield f"it took {model.whose}'s raw scores as logits"
+            yield f"it took {model.name}'s raw scores as logits"
         if model.displaced is not None:
-            yield f"it scored {model.displaced!r}, which {model.whose}'s own loss does not read"
+            yield f"it scored {model.displaced!r}, which {model.name}'s own loss does not read"
         if model.feeder.quantised:
             yield f"it did not quantise the data of {model.feeder.quantised[0]!r}"
         if is_first_release:
@@ -52,9 +52,9 @@ def faults(setup: Setup, is_first_release: bool) -> Iterator[str]:
 
 def _faults_of_first_release(setup: Setup, model: Model) -> Iterator[str]:
     if model.batch_axes:
-        yield f"it took axis 0 for {model.whose}'s batch"
-    if model.activation and (model.has_float16 or not setup.is_on_cpu):  # Else that is as good as its logits.
-        yield f"it scored the result of {model.whose}'s own {model.activation}, which float16 and devices spoil"
+        yield f"it took axis 0 for {model.name}'s batch"
+    if model.activation and (model.has_float16 or not setup.options.is_on_cpu):  # Else that is as good as its logits.
+        yield f"it scored the result of {model.name}'s own {model.activation}, which float16 and devices spoil"
     weights = setup.scoring.loss.weight
     is_narrow = setup.options.providers[0].target.precision == "float16"
     if is_narrow and isinstance(weights, tuple) and not PLAIN_WEIGHTS[0] <= max(map(abs, weights)) <= PLAIN_WEIGHTS[1]:

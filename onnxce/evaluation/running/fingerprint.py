@@ -27,7 +27,7 @@ _WITH_A_VALUE = (
 _SWITCHES = ("binary", "bos_each_window", "shift", "soft_label")
 
 
-def fingerprint(task: Task) -> dict[str, Any]:
+def fingerprint(models: Sequence[Model], task: Task) -> dict[str, Any]:
     """All that decides the figures, but for the sizes of batch and shard. Workers, devices and paths do not."""
     setup, options, target = task.setup, task.setup.options, task.setup.scoring.target
     loss = setup.scoring.loss.record()
@@ -37,16 +37,18 @@ def fingerprint(task: Task) -> dict[str, Any]:
         loss["input_kind"] = "probs"
     entries = {
         "model": _digest(setup.model.file.snapshot.files),
-        "baseline": _digest(setup.baseline.file.snapshot.files if setup.baseline else []),
-        "candidates": setup.candidates and [_digest(setup.named[each].file.snapshot.files) for each in setup.reported],
+        "baseline": _digest(models[0].file.snapshot.files if len(models) > 1 else []),
+        "candidates": [_digest(each.file.snapshot.files) for each in (*models[1:], models[0])]
+        if models[0].role.is_primary and len(models) > 1
+        else None,
         "data": [_digest(source.snapshot.files) for source in task.sources],
         "array names": [_names_in(source) for source in task.sources if source.is_folder],
         "tokenizer": _digest(task.side_files.files),
         "provider": _settings(options.providers[0]),
-        "baseline_provider": setup.baseline_provider and _settings(setup.baseline_provider),
+        "baseline_provider": options.other_provider and _settings(options.other_provider),
         "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
         _BUILT_IN: is_built_in(target),
-        "logits": setup.logits,
+        "logits": [options.logits, options.baseline_logits or options.logits],
         SCORING: [_scoring_of(model) for model in setup.models],
         "fuse": options.fuse,
         "top_k": options.top_k,

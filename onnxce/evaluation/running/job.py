@@ -18,27 +18,53 @@ from onnxce.runtime.providers import Provider
 
 @dataclass(frozen=True)
 class Job:
-    """Pickled, it holds paths and no weights. Each model that gets a result has `metrics`, which stay empty.
+    """Pickled, it holds paths and no weights. Each model that gets a result has `metrics`, which stay empty."""
 
-    `indices`, `checked`, `of_baseline` and `checks_everything` are as in `Setup`.
-    """
-
-    models: Mapping[str, Model]
+    models: Sequence[Model]
     scoring: Scoring
-    metrics: Mapping[str, Metrics]
+    metrics: Sequence[Metrics]
     providers: tuple[Provider, ...]
     baseline_provider: Provider | None
     batch_size: int
     side_by_side: SideBySide
     keep_losses: bool
     keep_predictions: bool
-    keep_extremes: bool
     trials: tuple[Trial, ...]
-    indices: Mapping[str, int]
-    checked: Sequence[str]
-    of_baseline: Sequence[str]
-    checks_everything: bool
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    @property
+    def off_cpu(self) -> list[Model]:
+        return [model for model in self.models if not model.provider.is_cpu]
+
+    @property
+    def of_baseline(self) -> list[Model]:
+        """Those whose original is the baseline on the CPU. For a precompiled one, that is the only check there is."""
+        if self.baseline_provider is None or not self.baseline_provider.is_cpu:
+            return []
+        return [model for model in self.off_cpu if self.models[0].is_copy or model.is_precompiled]
+
+    @property
+    def checked(self) -> list[Model]:
+        return self.off_cpu if self.scoring.check else self.of_baseline
+
+    @property
+    def checks_everything(self) -> bool:
+        return checks_everything(self.models, self.scoring.check)
+
+
+def checks_everything(models: Sequence[Model], wants_checks: bool) -> bool:
+    """Whether a device is compared with a baseline on the CPU, on all the data."""
+    if not (models[0].role.is_baseline and models[0].provider.is_cpu) or models[-1].provider.is_cpu:
+        return False
+    return wants_checks or models[0].is_copy or any(model.is_precompiled for model in models[1:])
+
+
+def reported(models: Sequence[Model]) -> list[Model]:
+    return [model for model in models if model.role.is_primary or not model.role.is_baseline]
+
+
+def baseline_of(model: Model, models: Sequence[Model]) -> Model | None:
+    return models[0] if models[0].role.is_baseline and not model.role.is_baseline else None
 
 
 @dataclass

@@ -1,13 +1,14 @@
 """The files that a run writes. A failure to write them never costs its figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from onnxce.errors import InputError
 from onnxce.evaluation.data.parquet import PARQUET_SUFFIXES
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.result import Result, UnsavedError
+from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.checkpoint import Checkpoint, companions
 from onnxce.evaluation.running.job import ShardResult
 from onnxce.evaluation.running.saved_losses import SavedLosses
@@ -15,7 +16,7 @@ from onnxce.evaluation.running.saved_predictions import SavedPredictions
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Task
 from onnxce.files import check_outputs
-from onnxce.findings import warn
+from onnxce.findings import Finding, record, warn
 
 _Saved = SavedLosses | SavedPredictions
 
@@ -34,7 +35,7 @@ def check_output_files(options: Options, inputs: list[str]) -> None:
 class Outputs:
     """Opening them brings `state` up to the checkpoint. A file that fails once is not written again."""
 
-    def __init__(self, task: Task, state: State, resources: ExitStack) -> None:
+    def __init__(self, models: Sequence[Model], task: Task, state: State, resources: ExitStack) -> None:
         options, self._state = task.setup.options, state
         self.checkpoint: Checkpoint | None = None
         self._saved: list[_Saved] = []
@@ -42,7 +43,7 @@ class Outputs:
         self._warned = 0
         path = None if options.checkpoint is None else Path(options.checkpoint)
         if path is not None:
-            self.checkpoint = Checkpoint(path, task, resources)
+            self.checkpoint = Checkpoint(path, models, task, resources)
             self.checkpoint.load_into(state)
         if options.save_rows is not None:
             self._add(SavedLosses(Path(options.save_rows), path, state), resources)
@@ -68,7 +69,7 @@ class Outputs:
             with self._given_up_on_failure(saved):
                 saved.finish(result)
         if self._failures:
-            raise UnsavedError("; ".join(self._failures), result)
+            record(Finding("unsaved", "wrong", "; ".join(self._failures)))
 
     def save_checkpoint(self) -> None:
         for saved in list(self._saved) if self.checkpoint is not None else ():

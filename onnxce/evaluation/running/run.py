@@ -2,67 +2,67 @@
 
 import gc
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 
 from onnxce.errors import DeviceError, InputError, OnnxceError
 from onnxce.evaluation.metrics.metric import Metrics
-from onnxce.evaluation.result import Result, StrictError
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.opening import settled, with_baseline
+from onnxce.evaluation.options import Options
+from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.checkpoint import Checkpoint
 from onnxce.evaluation.running.cluster import cluster
 from onnxce.evaluation.running.conclusion import conclude
 from onnxce.evaluation.running.earlier import EARLIER, MENDED
-from onnxce.evaluation.running.job import Account, Job, ScoreShards, ShardResult
+from onnxce.evaluation.running.job import Account, Job, ScoreShards, ShardResult, baseline_of, reported
 from onnxce.evaluation.running.local_workers import local_workers
 from onnxce.evaluation.running.outputs import Outputs, check_output_files
 from onnxce.evaluation.running.sampling import Sampling
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.running.worker import Worker
 from onnxce.evaluation.tasks.task import Task
-from onnxce.findings import WAIVED, Findings, collected, error_for, exit_status, record, report, stop
+from onnxce.findings import WAIVED, Findings, record, report, stop
 from onnxce.runtime.providers import find_backend
 
 
-def run(task: Task) -> Result:
-    """Shards depend on the data and the batch size alone, and merge in order, so the figures never vary."""
-    options = task.setup.options
-    models, data = [model.file.snapshot for model in task.setup.models], [source.snapshot for source in task.sources]
+def run(models: Sequence[Model], task: Task, options: Options) -> list[Result]:
+    """Score the data with each model. A baseline gets a result only if it is what the others are read for.
+
+    Shards depend on the data and the batch size alone, and merge in order, so the figures never vary.
+    """
+    snapshots = [*(model.file.snapshot for model in models), *(source.snapshot for source in task.sources)]
     # Only files can be sent to workers, or recognised again after an interruption.
-    if (options.is_spread or options.checkpoint is not None) and not all(each.files for each in (*models, *data)):
+    if (options.is_spread or options.checkpoint is not None) and not all(each.files for each in snapshots):
         raise InputError("workers and checkpoints need the model and the data as files, not as objects in memory")
-    inputs = [*models, *data, task.side_files]
-    check_output_files(options, [file for each in inputs for file in each.files])
+    snapshots.append(task.side_files)
+    check_output_files(options, [file for each in snapshots for file in each.files])
     if options.scheduler is None:
-        for provider in task.setup.providers:
+        for provider in options.all_providers:
             find_backend(provider)
 
-    task.setup.settle(task.first_batch, task.batch_size)
-    if options.save_rows is not None and task.setup.model.gives_margins:
+    models = with_baseline(settled(models, task.first_batch, task.batch_size), options)
+    if options.save_rows is not None and models[-1].gives_margins:
         stop("no_effect", "--save-rows writes each row's loss, but a model that gives margins has none")
 
     with ExitStack() as resources:
-        accounts = [Account(Metrics(task.metrics(whose))) for whose in task.setup.reported]
+        accounts = [Account(Metrics(task.metrics(each, baseline_of(each, models)))) for each in reported(models)]
         state = State(accounts, task.batch_size, task.shard_size(task.batch_size))
-        outputs = Outputs(task, state, resources)
-        for snapshot in inputs:
+        outputs = Outputs(models, task, state, resources)
+        for snapshot in snapshots:
             snapshot.require_unchanged()
         started, resumed = time.perf_counter(), int(state.totals.count)
-        with _workers(task, state) as score:
-            sampling = Sampling(task, state)
+        job = _job(models, task, state)
+        with _workers(job, options) as score:
+            sampling = Sampling(job, task, state)
             if outputs.checkpoint is not None:
                 _check_what_is_finished(task, state, score, sampling, outputs.checkpoint)
             _score_the_rest(task, state, score, sampling, outputs)
             seconds = time.perf_counter() - started
-        result = conclude(task, state, seconds, resumed)
-        outputs.finish(result)
-    findings = collected()
-    if exit_status(findings, options.strict):
-        wrong = next((finding for finding in findings if finding.severity == "wrong"), None)
-        error = StrictError(result) if wrong is None else error_for(wrong)
-        error.result = result
-        raise error
-    return result
+        results = conclude(job, task, state, seconds, resumed)
+        outputs.finish(results[-1])
+    return results
 
 
 def _check_what_is_finished(
@@ -101,7 +101,7 @@ def _score_the_rest(task: Task, state: State, score: ScoreShards, sampling: Samp
             _report_so_far(state)  # At once, since the rest may take hours.
             outputs.record(shard)
             progress(int(state.totals.examples), task.length)
-        for shard in score(list(sampling.extremes()) if setup.checked else ()):
+        for shard in score(list(sampling.extremes()) if sampling.job.checked else ()):
             state.add_checks(shard)
     except DeviceError as error:  # It may have spoilt the shards before, too.
         state.findings.merge(error.findings)
@@ -125,28 +125,26 @@ def _files_read(task: Task, state: State, shard: ShardResult) -> slice:
     return slice(start, start + state.shard_size)
 
 
-def _workers(task: Task, state: State) -> AbstractContextManager[ScoreShards]:
-    setup, options = task.setup, task.setup.options
-    job = Job(
-        setup.named,
-        setup.scoring,
-        {whose: account.metrics.fresh() for whose, account in zip(setup.reported, state.accounts, strict=True)},
+def _job(models: Sequence[Model], task: Task, state: State) -> Job:
+    options = task.setup.options
+    return Job(
+        models,
+        task.setup.scoring,
+        [account.metrics.fresh() for account in state.accounts],
         options.providers,
-        setup.baseline_provider,
+        options.other_provider,
         state.batch_size,
         task.side_by_side(state.batch_size),
         keep_losses=options.save_rows is not None,
         keep_predictions=options.save_predictions is not None,
-        keep_extremes=bool(setup.off_cpu),
         trials=tuple(task.trials) if options.check else (),
-        indices=setup.indices,
-        checked=setup.checked,
-        of_baseline=setup.of_baseline,
-        checks_everything=setup.checks_everything,
     )
+
+
+def _workers(job: Job, options: Options) -> AbstractContextManager[ScoreShards]:
     if not options.is_spread:
         return _this_process(job)
-    for model in setup.models:
+    for model in job.models:
         model.file.release()
     gc.collect()  # A graph refers to itself, and may hold the weights.
     return local_workers(options.processes, job) if options.scheduler is None else cluster(options.scheduler, job)

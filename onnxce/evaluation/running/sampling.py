@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.unpadding import most_padding
+from onnxce.evaluation.running.job import Job
 from onnxce.evaluation.running.state import State
 from onnxce.evaluation.tasks.task import Shard, Task
 
@@ -19,7 +20,7 @@ SPREAD = 16
 _FREE_SECONDS, _PART_OF_THE_RUN = 2.0, 1 / 8
 
 
-def extremes_of(batch: Batch, scored: Scored | None = None) -> dict[str, float]:
+def extremes_of(batch: Batch, scored: Sequence[Scored] = ()) -> dict[str, float]:
     """The batches in which one of these is largest are checked too. Of tokens, the input's size is the longest row's.
 
     The row is for an iterable, which does not say which batch is its last. A batch that is only read has no loss.
@@ -29,27 +30,27 @@ def extremes_of(batch: Batch, scored: Scored | None = None) -> dict[str, float]:
     if not numbers and batch.mask is not None:
         size = float(batch.mask.sum(axis=1).max())
     extremes = {"input": size if math.isfinite(size) else 0.0}
-    if scored is None:
+    if not scored:
         return extremes | {"padding": most_padding(batch)}
-    losses = (each.loss[np.isfinite(each.loss)] for each in (scored, *scored.beside.values()))
+    losses = (each.loss[np.isfinite(each.loss)] for each in scored)
     return extremes | {"loss": max(float(each.max(initial=0)) for each in losses), "row": batch.start}
 
 
 class Sampling:
     """Marks the examples whose batches are checked, in shards that are yet to run and in some that run again."""
 
-    def __init__(self, task: Task, state: State) -> None:
+    def __init__(self, job: Job, task: Task, state: State) -> None:
+        self.job = job
         self._task, self._state, self._started = task, state, time.perf_counter()
         self._firsts = [0, *accumulate(source.length for source in task.sources)]
         # An iterable cannot be read again, so the shards that may be wanted are kept.
         self._kept: dict[int, Shard] = {}
 
     def marked(self, shards: Iterable[Shard]) -> Iterator[Shard]:
-        setup = self._task.setup
         for shard in shards:
-            if setup.checks_everything:
+            if self.job.checks_everything:
                 shard = shard._replace(checked=shard.examples)
-            elif setup.checked:
+            elif self.job.checked:
                 self._keep(shard)
                 shard = shard._replace(checked=self._affordable(shard))
             yield shard
@@ -84,7 +85,7 @@ class Sampling:
         """
         setup, done = self._task.setup, int(self._state.totals.examples)
         scores_all = is_earlier and any(model.own_label for model in setup.models)
-        reads_all = is_earlier and (self._task.may_pad or bool(setup.off_cpu))
+        reads_all = is_earlier and (self._task.may_pad or bool(self.job.off_cpu))
         for shard in islice(self._task.shards(self._state.shard_size, 0), self._state.shards):
             checked = shard.examples if scores_all else self._spread(shard, done, SPREAD)
             if checked or reads_all:

@@ -85,8 +85,13 @@ class State:
         for kind, each in self.extremes.items():
             self.extremes[kind] = each._replace(is_checked=each.is_checked or (each.shard, each.example) in checked)
 
+    @property
+    def _as_stored(self) -> list[Account]:
+        """Format 1 has the baseline last."""
+        return [*self.accounts[1:], self.accounts[0]]
+
     def stored(self) -> dict[str, Any]:
-        first, *others = map(_stored, self.accounts)
+        first, *others = map(_stored, self._as_stored)
         rows = {"row_count": self.row_count, "row_shape": self.row_shape, "predictions": self.predictions}
         checks = {
             "findings": [finding._asdict() for finding in self.findings],
@@ -97,7 +102,7 @@ class State:
 
     def restore(self, stored: Mapping[str, Any]) -> list[str]:
         """Drops the metrics that `stored` lacks, since they would count from zero, and names those that matter."""
-        pairs = zip(self.accounts, [stored, *stored.get("other models", ())], strict=True)
+        pairs = zip(self._as_stored, [stored, *stored.get("other models", ())], strict=True)
         lacking = [name for account, its in pairs for name in _restore(account, its)]
         self.shards, self.row_count, self.row_shape = stored["shards"], stored["row_count"], stored["row_shape"]
         self.predictions = tuple(stored.get("predictions", self.predictions))

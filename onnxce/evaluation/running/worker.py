@@ -4,7 +4,7 @@ import os
 import socket
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,13 +17,12 @@ from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.model.cpu_reference import CpuReference
 from onnxce.evaluation.model.lineup import Lineup, for_kl_on_host
 from onnxce.evaluation.model.measurements import log_prob
-from onnxce.evaluation.model.model_file import BASELINE
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.tiles import Halves, suits_tiles
-from onnxce.evaluation.model.trying import Trial, Trying, of
+from onnxce.evaluation.model.trying import Trial, Trying
 from onnxce.evaluation.model.unpadding import Unpadding
-from onnxce.evaluation.running.job import Account, Extreme, Job, ShardResult, keep_larger
+from onnxce.evaluation.running.job import Account, Extreme, Job, ShardResult, keep_larger, reported
 from onnxce.evaluation.running.lanes import Lanes
 from onnxce.evaluation.running.sampling import extremes_of
 from onnxce.evaluation.running.saved_predictions import predictions_of
@@ -43,38 +42,37 @@ class Worker:
         self._lanes, self._files = Lanes(provider, 1 if other else job.side_by_side.most), LastOpened()
         # A device that computes in 16 bits has more noise than the KL of a well quantised model.
         kl_on_host = other is not None or job.scoring.device.precision in HALF_TYPES
-        scorers, halves, references = {}, {}, {}
-        for whose, model in job.models.items():
-            needs = tuple(need for metric in job.metrics.get(whose, ()) for need in metric.needs)
+        metrics = dict(zip(reported(job.models), job.metrics, strict=True))
+        scorers, halves, references = [], [], []
+        for model in job.models:
+            needs = tuple(need for metric in metrics.get(model, ()) for need in metric.needs)
             scoring, where = job.scoring, self._lanes.provider
-            if whose == BASELINE:
-                metrics = (metric for each in job.metrics.values() for metric in each)
-                needs = (*needs, *(need for metric in metrics for need in metric.needs_of_baseline), log_prob)
+            if model.role.is_baseline:
+                every = (metric for each in job.metrics for metric in each)
+                needs = (*needs, *(need for metric in every for need in metric.needs_of_baseline), log_prob)
                 scoring, where = (job.scoring.on(other), other) if other else (scoring, where)
-            references[whose] = reference = CpuReference(
-                model, scoring, where, job.batch_size, whose, job.indices[whose]
-            )
+            references.append(reference := CpuReference(model, scoring, where, job.batch_size))
             # The graph that is checked is the very one that gives the figures, so it always gives the logits.
-            gives_logits = whose in job.checked or (whose == BASELINE and bool(job.of_baseline))
+            gives_logits = model in job.checked or (model.role.is_baseline and bool(job.of_baseline))
             scoring, own = replace(scoring, gives_logits=gives_logits), for_kl_on_host(needs) if kl_on_host else needs
             explain = None if where.is_cpu else reference.refuse_what_is_not_finite
-            scorers[whose] = Scorer(model, scoring, own, where, job.batch_size, whose, explain)
-            if BASELINE in job.models and not kl_on_host and suits_tiles(model, scoring, provider):
-                halves[whose] = Halves(model, scoring, needs, where)
-        checked = {whose: references[whose] for whose in job.checked}
+            scorers.append(Scorer(model, scoring, own, where, job.batch_size, explain))
+            if len(job.models) > 1 and not kl_on_host and suits_tiles(model, scoring, provider):
+                halves.append(Halves(model, scoring, needs, where))
+        checked = {model: references[model.index] for model in job.checked}
         self._lineup = Lineup(
-            scorers, kl_on_host, halves if len(halves) == len(scorers) else {}, checked, job.of_baseline
+            scorers, kl_on_host, halves if len(halves) == len(scorers) else [], checked, job.of_baseline
         )
-        self._trying = self._for_trials({whose: each.score for whose, each in references.items()})
+        is_static = job.scoring.is_static or (other and job.scoring.on(other).is_static)
+        self._trying = Trying(
+            self._lineup.score_aside,
+            [model for model in job.models if not model.is_copy],
+            not job.off_cpu,
+            job.batch_size if is_static else None,
+            job.scoring.loss.ignore_index,
+            lambda model, batch: references[model.index].score(batch),
+        )
         self._without_padding = Unpadding(self._trying)
-
-    def _for_trials(self, on_cpu: Mapping[str, Callable[[Batch], Scored]]) -> Trying:
-        job, first = self.job, next(iter(self.job.models.values()))
-        models = {whose: model for whose, model in job.models.items() if whose != BASELINE or model is not first}
-        is_on_cpu = all(each.is_cpu for each in (*job.providers, job.baseline_provider) if each)
-        is_static = job.scoring.is_static or (job.baseline_provider and job.scoring.on(job.baseline_provider).is_static)
-        static_size = job.batch_size if is_static else None
-        return Trying(self._lineup.score_aside, models, is_on_cpu, static_size, job.scoring.loss.ignore_index, on_cpu)
 
     @classmethod
     def among_others(cls, job: Job, number: int) -> "Worker":
@@ -92,8 +90,8 @@ class Worker:
         done = self._nothing()
         for shard, of_batch in self._lanes.map(self._score, self._batches(shards)):
             if of_batch is None:
-                for whose, account in zip(self.job.metrics, done.accounts, strict=True):
-                    account.conditions = {} if shard.is_rerun else self._lineup.conditions(whose)
+                for model, account in zip(reported(self.job.models), done.accounts, strict=True):
+                    account.conditions = {} if shard.is_rerun else self._lineup.conditions(model)
                 done.file = shard.file
                 yield done
                 done = self._nothing()
@@ -107,7 +105,7 @@ class Worker:
             keep_larger(done.extremes, of_batch.extremes)
 
     def _nothing(self) -> ShardResult:
-        return ShardResult([Account(metrics.fresh()) for metrics in self.job.metrics.values()])
+        return ShardResult([Account(metrics.fresh()) for metrics in self.job.metrics])
 
     def _batches(self, shards: Iterable[Shard]) -> Iterator[tuple[Shard, Batch | None]]:
         """None marks the end of a shard."""
@@ -134,25 +132,25 @@ class Worker:
             scored = score(batch)
             self._add_findings(result, _findings_of(scored))
             # A device that is found wrong would make any trial blame the model.
-            if scored.count and not self._is_wrong:
+            if scored[0].count and not self._is_wrong:
                 self._add_findings(
                     result, self._trials(scored, is_first=not shard.number and batch.start == shard.examples.start)
                 )
             scored = self._without_padding(scored, score)
             self._add_findings(result, _findings_of(scored))
-        for whose, metrics in job.metrics.items():
-            own = of(whose, scored)
+        for model, metrics in zip(reported(job.models), job.metrics, strict=True):
+            own = scored[model.index]
             own.seconds /= self._lanes.count
             result.accounts.append(Account(metrics.of_batch(own, shard.file)))
-        if BASELINE in job.models and BASELINE not in job.metrics:  # Else its own metrics say so.
-            result.findings.merge(_infinite_loss(of(BASELINE, scored), shard.name))
-        result.checks = [(job.indices[whose], each) for whose in job.checked for each in of(whose, scored).checks]
-        if job.keep_extremes:
+        if len(job.metrics) < len(job.models):  # Else its own metrics say so.
+            result.findings.merge(_infinite_loss(scored[0], shard.name))
+        result.checks = [(model.index, each) for model in job.checked for each in scored[model.index].checks]
+        if job.off_cpu:
             result.extremes = _extremes(shard, batch, scored, is_checked)
         if job.keep_losses:
-            result.losses.append(batch.losses_to_save(scored.figures["loss"], scored.counts))
+            result.losses.append(batch.losses_to_save(scored[-1].figures["loss"], scored[-1].counts))
         if job.keep_predictions:
-            result.predictions.append(predictions_of(scored, shard.file))
+            result.predictions.append(predictions_of(scored[-1], shard.file))
         return shard, result
 
     def _add_findings(self, result: ShardResult, findings: Iterable[Finding]) -> None:
@@ -163,9 +161,9 @@ class Worker:
             self._is_wrong |= finding.severity == "wrong"
             result.findings.merge([finding])
 
-    def _trials(self, scored: Scored, is_first: bool) -> Iterator[Finding]:
+    def _trials(self, scored: list[Scored], is_first: bool) -> Iterator[Finding]:
         for trial in self.job.trials:
-            fitness = is_first if trial.suits is None else trial.suits(scored.batch)
+            fitness = is_first if trial.suits is None else trial.suits(scored[0].batch)
             if fitness > 2 * self._tried[trial]:
                 self._tried[trial] = fitness
                 yield from trial.run(scored, self._trying)
@@ -181,14 +179,16 @@ def _is_checked(shard: Shard, batch: Batch) -> bool:
     return place < len(shard.checked) and shard.checked[place] < batch.start + len(batch.label)
 
 
-def _extremes(shard: Shard, batch: Batch, scored: Scored | None = None, is_checked: bool = False) -> dict[str, Extreme]:
+def _extremes(
+    shard: Shard, batch: Batch, scored: Sequence[Scored] = (), is_checked: bool = False
+) -> dict[str, Extreme]:
     values = extremes_of(batch, scored)
     return {kind: Extreme(value, shard.number, batch.start, is_checked) for kind, value in values.items()}
 
 
-def _findings_of(scored: Scored) -> Iterator[Finding]:
+def _findings_of(scored: list[Scored]) -> Iterator[Finding]:
     """Of all the models, the baseline first."""
-    return (finding for each in (*scored.beside.values(), scored) for finding in each.findings)
+    return (finding for each in scored for finding in each.findings)
 
 
 def _infinite_loss(baseline: Scored, file: str) -> Iterator[Finding]:

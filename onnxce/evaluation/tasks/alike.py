@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from itertools import combinations
 
 from onnxce.evaluation.data.side_files import SideFiles
-from onnxce.evaluation.model.model_file import MODEL
-from onnxce.evaluation.options import Setup
 from onnxce.evaluation.tasks.naming import stated_classes
+from onnxce.evaluation.tasks.task import Setup
 from onnxce.findings import Finding, report
 
 
@@ -16,9 +15,10 @@ def require_alike(setup: Setup, side: SideFiles, has_given_classes: bool = False
 
 
 def _other_classes(setup: Setup, has_given_classes: bool) -> Iterator[Finding]:
-    stated = {whose: stated_classes(model) for whose, model in reversed(setup.named.items())}
+    stated = {model: stated_classes(model) for model in sorted(setup.models, key=lambda model: model.index)}
     named = {whose: classes for whose, classes in stated.items() if classes and not classes.are_placeholders}
-    for (first, ours), (whose, theirs) in combinations(named.items(), 2):
+    for (earlier, ours), (model, theirs) in combinations(named.items(), 2):
+        first, whose = earlier.name, model.name
         one, other = ([each.spellings(place) for place in range(len(each.names))] for each in (ours, theirs))
         odd = [pair for pair in zip(one, other, strict=False) if pair[0].isdisjoint(pair[1])]
         is_reordered = any(not spelt.isdisjoint(set().union(*other)) for spelt, _ in odd)
@@ -29,11 +29,12 @@ def _other_classes(setup: Setup, has_given_classes: bool) -> Iterator[Finding]:
             message = f"{whose} has other classes than {first}: {theirs}; {ours}; if they are the same, give --classes"
         else:
             continue
-        yield Finding("other_classes", "wrong", message, setup.indices[whose])
+        yield Finding("other_classes", "wrong", message, model.index)
 
 
 def _other_side_files(setup: Setup, side: SideFiles) -> Iterator[Finding]:
-    for whose, model in setup.named.items():
-        for kind, theirs, ours in side.others_beside(model.notes) if whose != MODEL else ():
+    for model in setup.models:
+        whose = model.name
+        for kind, theirs, ours in side.others_beside(model.notes) if not model.role.is_sole_subject else ():
             message = f"{whose} has another {kind}, {theirs}, than {ours}; name the one for all models with --{kind}"
             yield Finding(f"other_{kind}", "wrong", message, model.index)

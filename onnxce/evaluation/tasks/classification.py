@@ -23,12 +23,12 @@ from onnxce.evaluation.metrics.metric import Metric, Metrics
 from onnxce.evaluation.metrics.plausibility import Truncation
 from onnxce.evaluation.model.behaviour import ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS
 from onnxce.evaluation.model.causality import CAUSALITY, FORGOTTEN_SHIFT
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.unpadding import FIXED_PADDING, OWN_PADDING
-from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.alike import require_alike
 from onnxce.evaluation.tasks.naming import are_many_labels, by_value_or_by_place, label_count, name_classes
-from onnxce.evaluation.tasks.task import Shard, SideBySide, Task
+from onnxce.evaluation.tasks.task import Setup, Shard, SideBySide, Task
 from onnxce.files import Snapshot
 from onnxce.findings import Finding, note, report
 from onnxce.graph.builder import fixed
@@ -107,9 +107,13 @@ class Classification(Task):
         self._has_many_labels |= format.is_binary and are_many_labels(self.setup, table.labels.shape)
         self._most_tokens = self._most_tokens or table.assembly.most_tokens
 
-    def metrics(self, whose: str) -> list[Metric]:
+    def metrics(self, model: Model, baseline: Model | None) -> list[Metric]:
         setup, labels, loss = self.setup, self._format.labels, self.setup.scoring.loss
-        metrics = [*super().metrics(whose), PerClass(labels.classes.names if labels.classes else ()), Confusion()]
+        metrics = [
+            *super().metrics(model, baseline),
+            PerClass(labels.classes.names if labels.classes else ()),
+            Confusion(),
+        ]
         if self._has_many_labels:
             metrics.append(PerLabel(labels.named.names if labels.named else ()))
         declared = setup.model.declared_logits or ()

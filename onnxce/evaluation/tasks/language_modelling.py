@@ -17,10 +17,10 @@ from onnxce.evaluation.metrics.extremes import DisagreeingPassages, HardestPassa
 from onnxce.evaluation.metrics.loss import LossByPosition
 from onnxce.evaluation.metrics.metric import Metric
 from onnxce.evaluation.model.causality import CAUSALITY
-from onnxce.evaluation.options import Setup
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.tasks.alike import require_alike
-from onnxce.evaluation.tasks.task import SideBySide, Task
+from onnxce.evaluation.tasks.task import Setup, SideBySide, Task
 from onnxce.files import Snapshot
 from onnxce.findings import Finding, Findings, report
 
@@ -120,9 +120,9 @@ class LanguageModelling(Task):
                 "a model that relies on it, such as Gemma, needs --bos-each-window",
             )
 
-    def metrics(self, whose: str) -> list[Metric]:
-        compared = [DisagreeingPassages()] if self.setup.is_paired(whose) else []
-        return [*super().metrics(whose), LossByPosition(self._format.context), HardestPassages(), *compared]
+    def metrics(self, model: Model, baseline: Model | None) -> list[Metric]:
+        compared = [DisagreeingPassages()] if baseline else []
+        return [*super().metrics(model, baseline), LossByPosition(self._format.context), HardestPassages(), *compared]
 
     def shard_size(self, batch_size: int) -> int:
         return math.ceil(_WINDOWS_A_SHARD / batch_size) * batch_size
@@ -133,7 +133,7 @@ class LanguageModelling(Task):
         So a window on each core is quicker than a batch across all of them, and takes a fraction of the memory.
         """
         windows = math.ceil(_LEAST_TOKENS_A_THREAD / self._length)
-        if self.setup.can_regroup and self.setup.is_on_cpu and windows <= batch_size:
+        if self.setup.can_regroup and self.setup.options.is_on_cpu and windows <= batch_size:
             return SideBySide(batch_size // windows, windows)
         return super().side_by_side(batch_size)
 

@@ -7,8 +7,8 @@ from onnxce.errors import InputError
 from onnxce.evaluation.data.classes import Classes, ClassesLike
 from onnxce.evaluation.data.tables import Table, TableFormat
 from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.options import Setup
 from onnxce.evaluation.result import Result
+from onnxce.evaluation.tasks.task import Setup
 from onnxce.findings import note, stop
 from onnxce.graph.builder import fixed
 

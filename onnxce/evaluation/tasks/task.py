@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -28,8 +29,11 @@ from onnxce.evaluation.metrics.plausibility import (
     ScoreKind,
     SoftLabelSums,
 )
+from onnxce.evaluation.model.feeding import data_inputs
+from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.trying import Trial
-from onnxce.evaluation.options import Setup
+from onnxce.evaluation.opening import can_regroup, choose_batch_size, primary_first
+from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result
 from onnxce.files import Snapshot
 from onnxce.findings import Finding
@@ -60,6 +64,36 @@ class SideBySide(NamedTuple):
     examples: int
 
 
+class Setup:
+    """What a task reads its data for. `models` begin with `model`, whose files say how."""
+
+    def __init__(
+        self,
+        options: Options,
+        models: Sequence[Model],
+        shift: bool | None,
+        upsample: bool = False,
+        batch_axis: int | None = None,
+    ) -> None:
+        self.options, self.shift, self.batch_axis = options, shift, batch_axis
+        self.models = primary_first(models)
+        self.model = self.models[0]
+        self.scoring = options.scoring(self.model.loss, upsample)
+        self.is_static, self.can_regroup = options.is_static, can_regroup(models, options)
+        self.notes = self.model.notes.joined(each.notes for each in self.models[1:] if self.model.role.is_baseline)
+
+    def ignore(self, label: int) -> None:
+        if label != self.scoring.loss.ignore_index:
+            self.scoring = replace(self.scoring, loss=self.scoring.loss.changed(ignore_index=label))
+
+    def input_names(self, with_own_labels: bool = False) -> tuple[str, ...]:
+        specs = (model.declared_inputs if with_own_labels else model.inputs for model in self.models)
+        return tuple(dict.fromkeys(name for each in specs for name in data_inputs(each)))
+
+    def batch_size(self, suitable: int) -> int:
+        return choose_batch_size(self.models, self.options, suitable)
+
+
 class Task(ABC):
     """`settings` are those of its own that decide the figures, and `side_files` its tokenizer or preprocessor.
 
@@ -84,10 +118,10 @@ class Task(ABC):
         """The number of examples, if it is known."""
         return sum(source.length for source in self.sources)
 
-    def metrics(self, whose: str) -> list[Metric]:
+    def metrics(self, model: Model, baseline: Model | None) -> list[Metric]:
         """Of a model that gets a result."""
-        setup, is_paired = self.setup, self.setup.is_paired(whose)
-        model, baseline, is_binary = setup.named[whose], setup.baseline, setup.scoring.loss.binary
+        setup, is_paired = self.setup, baseline is not None
+        is_binary = setup.scoring.loss.binary
         check = setup.options.check
         metrics = [
             MeanLoss(),
@@ -100,16 +134,18 @@ class Task(ABC):
             metrics.append(
                 (BinaryScoreKind if is_binary else ScoreKind)(model.input_kind, check and model.kind_is_assumed)
             )
-        if model is setup.model:  # Labels are shared, so they are checked once.
+        if model.role.is_primary:  # Labels are shared, so they are checked once.
             metrics.append(SoftLabelSums())
         metrics.append(WorstPositions())
         if is_paired and baseline is not None:
             metrics += [KLDivergence(), Agreement(), LossChange(), BaselineAccuracy(), TurnedAnswers()]
-            if not (baseline.activation or baseline.gives_margins) and baseline is not setup.model:
+            if not (baseline.activation or baseline.gives_margins) and not (
+                baseline.role.is_primary or baseline.is_copy
+            ):
                 kind = BinaryBaselineScoreKind if is_binary else BaselineScoreKind
                 metrics.append(kind(baseline.input_kind, check and baseline.kind_is_assumed))
             metrics.append(Disagreements())
-        return metrics + [OwnSpeed()] * (setup.candidates is not None)
+        return metrics + [OwnSpeed()] * setup.model.role.is_baseline
 
     def findings(self, metrics: Metrics, result: Result) -> Iterable[Finding]:
         """Of one model's figures as a whole, beside those that its metrics give."""

@@ -37,7 +37,7 @@ def test_a_new_metric_is_one_class_and_older_checkpoints_leave_it_out(tmp_path, 
         return onnxce.evaluate(model, tmp_path / "data.npz", batch_size=3, checkpoint=tmp_path / checkpoint)
 
     evaluate("old")
-    monkeypatch.setattr(Classification, "metrics", lambda task, whose: [*usual(task, whose), ReciprocalRank()])
+    monkeypatch.setattr(Classification, "metrics", lambda *job: [*usual(*job), ReciprocalRank()])
     want = (1 / (SCORES[np.arange(100), LABEL, None] <= SCORES).sum(1)).mean()
     assert_close(evaluate("new").reciprocal_rank, want)
     assert_close(evaluate("new").reciprocal_rank, want)

@@ -11,10 +11,9 @@ from onnxce.evaluation.tasks.task import Task
 
 def checked(lengths, seconds_checking):
     sources = [SimpleNamespace(name="", length=length, part=lambda *_: None) for length in lengths]
-    task = SimpleNamespace(
-        sources=sources, length=sum(lengths), setup=SimpleNamespace(checked=[""], checks_everything=False)
-    )
-    marked = Sampling(task, State([], 4, 32, seconds_checking=seconds_checking)).marked(Task.shards(task, 32, 0))
+    task = SimpleNamespace(sources=sources, length=sum(lengths))
+    job = SimpleNamespace(checked=[""], checks_everything=False)
+    marked = Sampling(job, task, State([], 4, 32, seconds_checking=seconds_checking)).marked(Task.shards(task, 32, 0))
     return [sum(lengths[: shard.file]) + example for shard in marked for example in shard.checked]
 
 

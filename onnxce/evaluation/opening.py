@@ -1,0 +1,137 @@
+"""Opening the models of a run, as a list with the baseline first, and what follows from that list."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from typing import Any
+
+from onnxce.errors import InputError, flag_of
+from onnxce.evaluation.data.batches import Batch
+from onnxce.evaluation.model.model_file import Model, ModelFile, Role
+from onnxce.evaluation.options import Options, refuse_comparing_with_itself
+from onnxce.findings import note, stop
+from onnxce.graph.model_files import ModelLike
+from onnxce.graph.own_options import own_options
+from onnxce.loss import Loss, describe_options
+
+Openable = ModelLike | ModelFile
+# Opens a run's models for a loss, and a batch axis if one is given.
+Opener = Callable[[Loss, int | None], list[Model]]
+
+_BASELINE_NAME = "the baseline"
+
+
+def open_one(source: Openable, options: Options, loss: Loss, batch_axis: int | None = None) -> list[Model]:
+    """One model, after its baseline if the options name one."""
+    has_baseline = options.baseline is not None or options.baseline_provider is not None
+    if has_baseline and options.baseline is None and options.other_provider is None:
+        refuse_comparing_with_itself(options.providers[0])
+    sources = {Role(int(has_baseline), "the model", is_baseline=False, is_primary=True): source}
+    if options.baseline is not None:
+        sources[Role(0, _BASELINE_NAME, is_baseline=True, is_primary=False)] = options.baseline
+    return _opened(sources, options, loss, batch_axis)
+
+
+def open_candidates(
+    candidates: Mapping[str, Openable], options: Options, loss: Loss, batch_axis: int | None = None
+) -> list[Model]:
+    """The options' baseline, and then these, by what messages are to call them."""
+    assert options.baseline is not None
+    sources = {}
+    for index, (name, source) in enumerate(candidates.items(), 1):
+        sources[Role(index, name, is_baseline=False, is_primary=False)] = source
+    sources[Role(0, _BASELINE_NAME, is_baseline=True, is_primary=True)] = options.baseline
+    return _opened(sources, options, loss, batch_axis)
+
+
+def _opened(sources: Mapping[Role, Openable], options: Options, loss: Loss, batch_axis: int | None) -> list[Model]:
+    files = {}
+    for role, source in sources.items():
+        with role.blamed():
+            files[role] = source if isinstance(source, ModelFile) else ModelFile(source)
+    loss = _with_own_options(files, options, loss)
+    models = []
+    for role, file in files.items():
+        provider = options.all_providers[-1 if role.is_baseline else 0]
+        with role.blamed():
+            models.append(Model(file, _logits_name(role, options), loss, batch_axis, role, provider))
+    return sorted(models, key=lambda model: model.index)
+
+
+def _logits_name(role: Role, options: Options) -> str | None:
+    return (options.baseline_logits or options.logits) if role.is_baseline else options.logits
+
+
+def _with_own_options(files: Mapping[Role, ModelFile], options: Options, loss: Loss) -> Loss:
+    """All models are held to one loss, so those that have one of their own must agree on it."""
+    agreed: dict[str, Any] | None = None
+    for role, file in files.items():
+        with role.blamed():
+            own = own_options(file.parsed, _logits_name(role, options), loss, role.logits_flag, role.name)
+        if own is None:
+            continue
+        if agreed is None:
+            agreed = own
+            if own:
+                note("own_loss", f"the options of {role.name}'s own loss are kept: {describe_options(own)}", role.index)
+        for key in own | agreed:
+            if own.get(key) != agreed.get(key):
+                stop("own_loss", f"the models' own losses differ in their {key}; choose with {flag_of(key)}")
+    return loss.with_defaults(**agreed or {})
+
+
+def primary_first(models: Sequence[Model]) -> list[Model]:
+    """Each model once, beginning with the one that says how the data is read."""
+    return sorted((model for model in models if not model.is_copy), key=lambda model: not model.role.is_primary)
+
+
+def settled(models: Sequence[Model], first_batch: Callable[[], Batch | None], batch_size: int) -> list[Model]:
+    """The models, with what their graphs leave open answered by the data's first batch."""
+    batch = first_batch() if any(model.needs_a_batch for model in models) else None
+    if batch is not None:
+        is_beside_float = any(model.feeder.takes_floats for model in models)
+        for model in primary_first(models):
+            with model.role.blamed():
+                model.settle(batch, is_beside_float, batch_size)
+    return list(models)
+
+
+def with_baseline(models: Sequence[Model], options: Options) -> list[Model]:
+    """Without a baseline, `baseline_provider` runs the model itself as one."""
+    if options.other_provider is None or options.baseline is not None:
+        return list(models)
+    baseline = copy(models[0])
+    baseline.role = Role(0, _BASELINE_NAME, is_baseline=True, is_primary=False)
+    baseline.provider = options.other_provider
+    baseline.is_copy = True
+    return [baseline, *models]
+
+
+def can_regroup(models: Sequence[Model], options: Options) -> bool:
+    """Whether examples give the same figures, and need no other graph, in batches of any size."""
+    return not options.is_static and not any(model.fixed_batch_size or model.mixes_examples for model in models)
+
+
+def required_batch_size(models: Sequence[Model], options: Options) -> int | None:
+    """The user's, or else 1 if the figures would depend on it."""
+    if options.batch_size is not None or any(model.fixed_batch_size for model in models):
+        return options.batch_size
+    return 1 if any(model.mixes_examples for model in models) else None
+
+
+def choose_batch_size(models: Sequence[Model], options: Options, suitable: int) -> int:
+    fixed_sizes = [model.fixed_batch_size for model in models]
+    size = fixed_or_asked(fixed_sizes, required_batch_size(models, options)) or suitable
+    for model in primary_first(models):
+        if model.mixes_examples:
+            taken = f"its figures are those of batches of {size}" if size > 1 else "each example runs alone"
+            note(
+                "per_batch", f"{model.name} is quantised anew for each batch, so {taken}; see --batch-size", model.index
+            )
+    return size
+
+
+def fixed_or_asked(fixed_sizes: Sequence[int | None], asked: int | None) -> int | None:
+    fixed = min(filter(None, fixed_sizes), default=None)
+    if fixed is not None and asked not in (None, fixed):
+        raise InputError(f"the model has a fixed batch size of {fixed}, so batch_size cannot be {asked}")
+    return fixed or asked
