@@ -19,7 +19,7 @@ MODELS = {
 
 
 def requests(folder) -> list[SimpleNamespace]:
-    from onnxce.evaluation.data.tokenizer import load_tokenizer
+    from onnxce.data.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(folder / "tokenizer.json")
     ids = tokenizer.encode(" ".join(TEXT.read_text().split()))

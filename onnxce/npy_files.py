@@ -37,7 +37,9 @@ class StoredArray:
     where: Callable[[int], str] = "row {}".format
 
     @classmethod
-    def holding(cls, values: ArrayLike) -> "StoredArray":
+    def holding(cls, values: "ArrayLike | StoredArray") -> "StoredArray":
+        if isinstance(values, StoredArray):
+            return values
         try:
             array = as_array(values)
         except ValueError:  # Rows of different lengths.

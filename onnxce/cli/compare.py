@@ -7,7 +7,7 @@ from typer import Argument
 from onnxce.cli import options
 from onnxce.cli.options import Flags, RowLossFlags
 from onnxce.cli.quick_start import import_onnx_ir
-from onnxce.cli.reading import LabelledFlags, ReadingFlags, TextFlags
+from onnxce.cli.reading import ReadingFlags, ScoredLabelFlags, TextFlags
 from onnxce.cli.scoring import ScoringFlags
 from onnxce.errors import InputError, brief, flag_of
 
@@ -37,7 +37,7 @@ def run(
     text: Annotated[list[Path] | None, options.text("Text, as for perplexity; repeatable.", "FILE")] = None,
     gates: GateFlags,
     reading: ReadingFlags,
-    labelled: LabelledFlags,
+    labelled: ScoredLabelFlags,
     loss: RowLossFlags,
     windows: TextFlags,
     scoring: ScoringFlags,

@@ -8,6 +8,7 @@ from typer import Argument
 from onnxce.cli.delivery import deliver
 from onnxce.cli.options import Flags, Json, Model, ProviderFlags, ReportFile, text
 from onnxce.cli.quick_start import import_onnx_ir
+from onnxce.cli.reading import LabelledFlags, ReadingFlags, TextFlags
 from onnxce.cli.terminal import say, show_table
 from onnxce.reports.differences import TENSOR_HEADINGS, findings, lossiest, tensor_rows
 
@@ -22,10 +23,6 @@ class BatchFlags(Flags):
     title = "The batch"
     batch_size: Annotated[int | None, text("Examples in the batch (default: to suit the data).", "N")] = None
     row: Annotated[int, text("The batch's first example or window (default 0).", "N")] = 0
-    label: Annotated[str | None, text("The labels' array, for a model with a loss.")] = None
-    tokenizer: Annotated[str | None, text("A tokenizer.json or a hub name (default: beside the model).")] = None
-    context: Annotated[int | None, text("Tokens in a window (default 512, or the model's length).", "N")] = None
-    column: Annotated[str | None, text("The text column of JSON Lines or Parquet.")] = None
 
 
 def run(
@@ -37,6 +34,9 @@ def run(
     baseline_provider: Annotated[str | None, text("Where the reference runs (default cpu).")] = None,
     reproducer: Annotated[Path | None, text("Write the nodes at fault here, with test data.", "DIR")] = None,
     batch: BatchFlags,
+    reading: ReadingFlags,
+    labelled: LabelledFlags,
+    windows: TextFlags,
     report: ReportFile = None,
     json: Json = False,
 ) -> bool:
@@ -50,6 +50,7 @@ def run(
         check_report(report, [model, data, baseline])
     job = partial(diff, model, data, where.choose(), baseline=baseline, reproducer=reproducer)
     job = partial(job, baseline_provider=where.other(baseline_provider or "cpu"), **batch.given())
+    job = partial(job, **reading.given(), **labelled.given(), **windows.keywords())
     return bool(deliver(job, _show, json, report))
 
 

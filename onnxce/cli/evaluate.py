@@ -5,7 +5,7 @@ from typer import Argument
 
 from onnxce.cli.options import Model, RowLossFlags
 from onnxce.cli.quick_start import import_onnx_ir
-from onnxce.cli.reading import LabelledFlags, ReadingFlags
+from onnxce.cli.reading import ReadingFlags, ScoredLabelFlags
 from onnxce.cli.scoring import Baseline, RowFlags, ScoringFlags
 
 
@@ -18,7 +18,7 @@ def run(
     ],
     baseline: Baseline = None,
     reading: ReadingFlags,
-    labelled: LabelledFlags,
+    labelled: ScoredLabelFlags,
     loss: RowLossFlags,
     scoring: ScoringFlags,
     rows: RowFlags,

@@ -25,9 +25,13 @@ class LabelledFlags(Flags):
     classes: Annotated[str | None, text("The classes in the model's order: a,b,c or a file.", "LIST")] = None
     label_offset: Annotated[int | None, text("Add this to every label that is not ignored.", "N")] = None
     preprocessor: Annotated[Path | None, text("A preprocessor_config.json (default: the model's).", "FILE")] = None
-    upsample: Annotated[bool, Option("--upsample", help="Enlarge segmentation logits to the mask.")] = False
     batch_axis: Annotated[int | None, text("The axis along which the examples lie, if unclear.", "N")] = None
     shift: Shift = None
+
+
+@dataclass
+class ScoredLabelFlags(LabelledFlags):
+    upsample: Annotated[bool, Option("--upsample", help="Enlarge segmentation logits to the mask.")] = False
 
     def keywords(self, reading: ReadingFlags, loss: RowLossFlags) -> dict[str, Any]:
         from onnxce.loss import Loss
@@ -46,13 +50,13 @@ class TextFlags(Flags):
     bos_id: Annotated[int | None, text("Begin each sequence with this token.", "N")] = None
     bos_each_window: Annotated[bool | None, text("Begin every window with it (default: the same).")] = None
 
-    def keywords(self, reading: ReadingFlags) -> dict[str, Any]:
-        keywords = self.given() | reading.given()
-        if len(reading.column or ()) > 1:
-            raise InputError(f"a language model reads one column, not {reading.column}; see --prompt")
-        if reading.column:
-            (keywords["column"],) = reading.column
+    def keywords(self, reading: ReadingFlags | None = None) -> dict[str, Any]:
         if self.bos is False and self.bos_id is not None:
             raise InputError(f"--no-bos and --bos-id {self.bos_id} contradict each other")
+        keywords = self.given() | (reading.given() if reading else {})
         keywords["bos"] = keywords.pop("bos_id", self.bos)
+        if columns := keywords.get("column"):
+            if len(columns) > 1:
+                raise InputError(f"a language model reads one column, not {columns}; see --prompt")
+            keywords["column"] = columns[0]
         return keywords

@@ -101,7 +101,7 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
     def _check_report(
         self, report: Path, models: "list[ModelFile]", data: Sequence[Path], options: dict[str, Any]
     ) -> None:
-        from onnxce.evaluation.data.readers import files_of
+        from onnxce.data.readers import files_of
         from onnxce.files import check_outputs
         from onnxce.reports.pages import check_report
 

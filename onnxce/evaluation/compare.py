@@ -1,19 +1,19 @@
 """Several models against one baseline on the same data, with a verdict for each."""
 
-import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from onnxce.data.labelled import LabelledData
+from onnxce.data.spec import TableOptions, TextOptions
+from onnxce.data.text import TextData
 from onnxce.errors import InputError, from_keywords
-from onnxce.evaluation.evaluate import Data as LabelledData
 from onnxce.evaluation.evaluate import evaluate_all
 from onnxce.evaluation.gates import check_gates, checked_limits
 from onnxce.evaluation.model.model_file import ModelFile
 from onnxce.evaluation.opening import open_candidates
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.perplexity import Data as Text
 from onnxce.evaluation.perplexity import perplexity_of_all
 from onnxce.evaluation.result import Result, Verdict
 from onnxce.evaluation.running.conclusion import delivered
@@ -23,7 +23,7 @@ from onnxce.graph.model_files import ModelLike
 MAX_CANDIDATES = 64
 
 _Model = ModelLike | ModelFile
-_JOBS: dict[str, Callable[..., list[Result]]] = {"data": evaluate_all, "text": perplexity_of_all}
+_KEYWORDS = {"data": ("loss", *TableOptions.__annotations__), "text": tuple(TextOptions.__annotations__)}
 
 
 @collecting()
@@ -31,7 +31,7 @@ def compare(
     baseline: _Model,
     *models: _Model | Sequence[_Model],
     data: LabelledData | None = None,
-    text: Text | None = None,
+    text: TextData | None = None,
     max_kl: float | None = None,
     max_accuracy_drop: float | None = None,
     max_loss_increase: float | None = None,
@@ -57,17 +57,19 @@ def compare(
     if baseline is None:
         raise InputError("the baseline must be a model or a path, not None")
     kind, other = ("data", "text") if text is None else ("text", "data")
-    ours, theirs = (inspect.signature(_JOBS[each]).parameters for each in (kind, other))
     for name, value in options.items():
-        if name in theirs and name not in ours:
+        if name in _KEYWORDS[other] and name not in _KEYWORDS[kind]:
             raise InputError(f"{name} goes with {other} (--{other}), but {kind} was given")
         if name in ("save_rows", "save_predictions") and value is not None:
             raise InputError(f"{name} keeps the rows of one model; evaluate that one alone")
     candidates = _named(models)
-    reading = {name: options.pop(name) for name in ours if name in options}
+    reading = {name: options.pop(name) for name in _KEYWORDS[kind] if name in options}
     chosen = from_keywords(Options, options | {"baseline": baseline})
     open_models = partial(open_candidates, candidates, chosen)
-    results = _JOBS[kind](open_models, data if text is None else text, chosen, **reading)
+    if data is not None:
+        results = evaluate_all(open_models, data, reading.pop("loss", None), TableOptions(**reading), chosen)
+    elif text is not None:
+        results = perplexity_of_all(open_models, text, TextOptions(**reading), chosen)
     return delivered(_verdict(limits, results[0], dict(zip(candidates, results[1:], strict=True))), chosen.strict)
 
 

@@ -1,17 +1,18 @@
 """Does a model give on its device what it gives on the CPU, and if not, which node is at fault?"""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from onnxce.data.spec import TableOptions, TextOptions
+from onnxce.data.table import name_of
 from onnxce.diagnosis.comparison import Comparison
 from onnxce.diagnosis.dissection import Dissection
 from onnxce.diagnosis.reproducer import check_reproducer, write_reproducer
-from onnxce.errors import InputError, blaming, brief
-from onnxce.evaluation.data.batches import name_of
-from onnxce.evaluation.first_batch import Reading, first_inputs
-from onnxce.evaluation.options import refuse_comparing_with_itself
+from onnxce.errors import InputError, InputTypeError, blaming, brief, whole_number
+from onnxce.evaluation.diff_batch import read_batch
+from onnxce.evaluation.options import MAX_BATCH_SIZE, refuse_comparing_with_itself
 from onnxce.evaluation.result import Result, UnsavedError, Verdict
 from onnxce.files import PathLike
 from onnxce.findings import as_keys, collected, collecting, note
@@ -36,7 +37,8 @@ def diff(
     label: str | None = None,
     tokenizer: PathLike | None = None,
     context: int | None = None,
-    column: str | None = None,
+    column: str | Sequence[str] | None = None,
+    **reading: Any,
 ) -> Result:
     """Compare one batch, tensor by tensor. docs/diagnosis.md explains the result.
 
@@ -49,11 +51,11 @@ def diff(
         reproducer: A folder for the nodes at fault and their test data.
         batch_size: By default the model's own, or as in an evaluation; for text, 2 windows.
         row: The batch's first example or window.
-        label, tokenizer, context, column: As for `evaluate` and `perplexity`.
+        label, tokenizer, context, column, reading: The keywords by which `evaluate` and `perplexity` read data.
     """
     device, reference = as_provider(provider), as_provider(baseline_provider)
     reference = reference if device.is_cpu else as_reference(reference)
-    reading = Reading(batch_size, row, label, tokenizer, context, column)
+    given = _given(row, batch_size, label=label, tokenizer=tokenizer, context=context, column=column, **reading)
     if not isinstance(data, str | os.PathLike | Mapping):
         raise InputError(f"expected the path of a data file, or a mapping of arrays, not {brief(data)}")
     source = data if isinstance(data, Mapping) else Path(data)
@@ -70,7 +72,7 @@ def diff(
             raise InputError("a reproducer shows a device's fault in one model, so it cannot go with --baseline")
         check_reproducer(Path(reproducer), [*files, *([source] if isinstance(source, Path) else [])])
     is_static = device.target.static_shapes or reference.target.static_shapes
-    inputs, examples, mask = first_inputs(opened, files[0] if files else None, source, reading, is_static)
+    inputs, examples, mask = read_batch(opened, files[0] if files else None, source, given, is_static)
     if _are_the_same(model, baseline, device, reference):
         refuse_comparing_with_itself(device)
     comparison = Comparison(list(map(Dissection, opened, inputs)), device, reference, examples, mask)
@@ -86,8 +88,8 @@ def diff(
     result = Verdict(agrees=first is None, first=first, output=departure.output.name, output_error=departure.error)
     result.update(where, kl=departure.kl, simulated=backends[0].simulated, placement=comparison.placement)
     result.update(has_baseline=baseline is not None, batch_size=examples, row=row, reproducer=None)
-    given = {"model": model, "baseline_model": model if baseline is None else baseline}
-    result.update({key: str(each) if isinstance(each, str | os.PathLike) else None for key, each in given.items()})
+    models = {"model": model, "baseline_model": model if baseline is None else baseline}
+    result.update({key: str(each) if isinstance(each, str | os.PathLike) else None for key, each in models.items()})
     result.update(data=[name_of(source)], versions=versions([device.name, reference.name]))
     result.update(as_keys(collected()), tensors=tensors)
     if reproducer is not None and suspect is not None:
@@ -98,6 +100,18 @@ def diff(
             raise UnsavedError(str(error), result) from None
         result["reproducer"] = str(reproducer)
     return result
+
+
+def _given(row: int, batch_size: int | None, **reading: Any) -> dict[str, Any]:
+    """The keywords that say something."""
+    defaults = vars(TableOptions()) | vars(TextOptions())
+    del defaults["upsample"]  # It is about the loss.
+    if unknown := [name for name in reading if name not in defaults]:
+        raise InputTypeError(f"unknown option {unknown[0]!r}; choose from {', '.join(defaults)}")
+    given = {name: value for name, value in reading.items() if value is not None and value is not defaults[name]}
+    if batch_size is not None:
+        given["batch_size"] = whole_number("batch_size", batch_size, 1, MAX_BATCH_SIZE)
+    return given | ({"row": row} if whole_number("row", row, 0) else {})
 
 
 def _are_the_same(model: ModelLike, baseline: ModelLike | None, *providers: Provider) -> bool:

@@ -1,40 +1,41 @@
 """Loss, accuracy and calibration of a model on labelled data."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from onnxce.errors import InputError, from_keywords, whole_number
-from onnxce.evaluation.data.classes import ClassesLike
-from onnxce.evaluation.data.labels import LabelFormat
-from onnxce.evaluation.data.layout import BatchAxes
-from onnxce.evaluation.data.readers import sources_of
-from onnxce.evaluation.data.side_files import SideFiles
-from onnxce.evaluation.data.tables import TableFormat
-from onnxce.evaluation.opening import Openable, Opener, open_one
+from onnxce.data.assets import Assets
+from onnxce.data.classes import ClassesLike
+from onnxce.data.infer.tables import TableInference
+from onnxce.data.labelled import LabelledData, open_labelled
+from onnxce.data.spec import DataSpec, TableOptions
+from onnxce.errors import InputError, from_keywords
+from onnxce.evaluation.model.behaviour import ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS
+from onnxce.evaluation.model.causality import CAUSALITY, FORGOTTEN_SHIFT
+from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.trying import Trial
+from onnxce.evaluation.model.unpadding import FIXED_PADDING, OWN_PADDING
+from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, primary_first, signatures_of
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.conclusion import delivered
 from onnxce.evaluation.running.run import run
-from onnxce.evaluation.tasks.classification import Classification, StreamedClassification
-from onnxce.evaluation.tasks.naming import classes_of, label_count
-from onnxce.evaluation.tasks.task import Setup
 from onnxce.files import PathLike
 from onnxce.findings import collecting
-from onnxce.loss import Loss, flag, require_loss
-
-Data = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Mapping[str, Any] | Sequence[Any]]
-
-_MOST_OFFSET = 2**31
+from onnxce.graph.builder import fixed
+from onnxce.loss import Loss, require_loss
+from onnxce.metrics.accuracy import ClassNames, PerClass, PerLabel
+from onnxce.metrics.auroc import Auroc
+from onnxce.metrics.chance import AgainstChance
+from onnxce.metrics.confusion import Confusion
+from onnxce.metrics.metric import Metric
+from onnxce.metrics.plausibility import Truncation
 
 
 @collecting()
 def evaluate(
     model: Openable,
-    data: Data,
+    data: LabelledData,
     loss: Loss | None = None,
     *,
     label: str | None = None,
@@ -71,68 +72,23 @@ def evaluate(
             `checkpoint` and `progress`; docs/reference.md explains them.
     """
     chosen = from_keywords(Options, options)
-    reading = (label, shift, column, tokenizer, preprocessor, classes, label_offset, upsample, batch_axis, pad_id)
-    results = evaluate_all(partial(open_one, model, chosen), data, chosen, loss, *reading)
+    reading = TableOptions(
+        label, shift, column, tokenizer, preprocessor, classes, label_offset, upsample, batch_axis, pad_id
+    )
+    results = evaluate_all(partial(open_one, model, chosen), data, loss, reading, chosen)
     return delivered(results[-1], chosen.strict)
 
 
 def evaluate_all(
-    open_models: Opener,
-    data: Data,
-    options: Options,
-    loss: Loss | None = None,
-    label: str | None = None,
-    shift: bool | None = None,
-    column: str | Sequence[str] | None = None,
-    tokenizer: PathLike | None = None,
-    preprocessor: PathLike | None = None,
-    classes: ClassesLike | None = None,
-    label_offset: int = 0,
-    upsample: bool = False,
-    batch_axis: int | None = None,
-    pad_id: int | None = None,
+    open_models: Opener, data: LabelledData, loss: Loss | None, reading: TableOptions, options: Options
 ) -> list[Result]:
-    loss = _checked(Loss() if loss is None else loss)
-    axis = None if batch_axis is None else whole_number("batch_axis", batch_axis, 0)
-    models = open_models(loss, axis)
-    setup = Setup(options, models, shift, flag("upsample", upsample), axis)
-    loss = setup.scoring.loss
-    if whole_number("label_offset", label_offset, -_MOST_OFFSET, _MOST_OFFSET) and loss.soft_label:
-        raise InputError(f"label_offset {label_offset} moves class numbers, but the labels are soft")
-    named = classes_of(setup, classes)
-    are_of_labels = not loss.binary or (named and len(named.names) == 2 and not label_count(setup))
-    side = SideFiles(setup.notes, tokenizer, preprocessor, pad_id)
-    format = TableFormat(
-        tuple(each.feeder.data_specs for each in setup.models),
-        side,
-        label,
-        (column,) if isinstance(column, str) else tuple(column or ()),
-        LabelFormat(
-            loss.soft_label,
-            loss.ignore_index,
-            named if are_of_labels else None,
-            label_offset,
-            label_count(setup),
-            named,
-        ),
-        bool(shift),
-        loss.binary,
-        BatchAxes(setup.model.batch_axes, setup.model.logits_batch_axis, None if axis is None else axis > 0),
-        spellings=setup.model.spellings,
-        is_static=setup.is_static,
-    )
-
-    is_one_batch = isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data)
-    items: Iterator[Any] = iter([data] if is_one_batch or isinstance(data, str | os.PathLike | Mapping) else data)
-    first = next(items, None)
-    if first is None:
-        raise InputError("nothing was scored: no data was given")
-    if isinstance(data, Mapping):
-        return run(models, Classification(setup, format, [data]), options)
-    if isinstance(first, str | os.PathLike):
-        paths = [source for path in chain([first], items) for source in sources_of(Path(path))]
-        return run(models, Classification(setup, format, paths), options)
-    return run(models, StreamedClassification(setup, format, chain([first], items)), options)
+    models = open_models(_checked(Loss() if loss is None else loss), reading.batch_axis)
+    primary = primary_first(models)[0]
+    assets = Assets(folder_of(models), reading.tokenizer, reading.preprocessor, reading.pad_id)
+    inference = TableInference(signatures_of(models), reading, primary.loss, assets, options.is_static, options.check)
+    with open_labelled(data, inference, is_remote=options.scheduler is not None) as dataset:
+        metrics = _metrics(primary, dataset.spec, options.check)
+        return run(models, dataset, metrics, _checks(primary.loss, reading), options)
 
 
 def _checked(loss: Loss) -> Loss:
@@ -142,3 +98,37 @@ def _checked(loss: Loss) -> Loss:
     for name in loss.weight_inputs:
         raise InputError(f'an evaluation needs the class weights as numbers, not {name}="input"')
     return loss.changed(reduction="mean", keepdims=False)  # Labels are taken with and without the class axis.
+
+
+def _metrics(model: Model, spec: DataSpec, checks_labels: bool) -> list[Metric]:
+    labels, loss = spec.labels, model.loss
+    metrics: list[Metric] = [PerClass(labels.classes.names if labels.classes else ()), Confusion(), Auroc()]
+    if labels.count or (loss.binary and any(_are_many_labels(model, table.labels.shape) for table in spec.tables)):
+        metrics.append(PerLabel(labels.names.names if labels.names else ()))
+    if max_tokens := next(filter(None, (table.padding.max_tokens for table in spec.tables)), None):
+        metrics.append(Truncation(max_tokens))
+    if checks_labels:
+        metrics.append(AgainstChance(labels.offset))
+    in_rows = (table for table in spec.tables if not any(table.axes.values()))
+    return [*metrics, ClassNames(tuple(dict.fromkeys(name for table in in_rows for name in table.inputs.all_columns)))]
+
+
+def _are_many_labels(model: Model, shape: tuple[int, ...]) -> bool:
+    """Of binary labels, for a model that does not declare their number. A size that its input has too is a length."""
+    logits = model.declared_logits or ()
+    width = logits[1] if len(logits) > 1 else None
+    sizes = (size for spec in model.signature.inputs.values() for size in (spec.shape or (None, None))[1:])
+    free = [size for size in sizes if not fixed(size)]
+    return len(shape) == 2 and shape[1] > 1 and (not free or (width is not None and width not in free))
+
+
+def _checks(loss: Loss, reading: TableOptions) -> list[Trial]:
+    """What the user has stated is not checked."""
+    checks = [ALONE, FIXED_PADDING, OWN_PADDING, PIXELS, CAUSALITY]
+    if reading.shift is None:
+        checks.append(FORGOTTEN_SHIFT)
+    if reading.batch_axis is None:
+        checks.append(BATCH_AXIS)
+    if "axis" not in loss.stated and not loss.binary:
+        checks.append(CLASS_AXIS)
+    return checks

@@ -11,23 +11,24 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxce.data.assets import Assets
+from onnxce.data.infer.text import MAX_CONTEXT, infer_windows
+from onnxce.data.spec import TextOptions, fixed_size
+from onnxce.data.windows import MAX_PADDING, Window, batch_of, of_like_length
 from onnxce.errors import InputError, ProviderError
-from onnxce.evaluation.data.side_files import SideFiles
-from onnxce.evaluation.data.windows import IGNORED, MOST_PADDING, Window, of_like_length
+from onnxce.evaluation.batching import choose_batch_size
 from onnxce.evaluation.model.cache import CACHE_SWITCH
 from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.model.cpu_reference import UNCHECKED, CpuReference
-from onnxce.evaluation.model.feeding import fixed_size
 from onnxce.evaluation.model.measurements import prediction
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.trying import Trying, gap
 from onnxce.evaluation.opening import open_one, settled
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.perplexity import MAX_CONTEXT, NEXT_TOKEN_LOSS, window_format
+from onnxce.evaluation.perplexity import NEXT_TOKEN_LOSS
 from onnxce.evaluation.running.lanes import Lanes
 from onnxce.evaluation.running.state import Coverage
-from onnxce.evaluation.tasks.task import Setup
 from onnxce.files import PathLike
 from onnxce.findings import WAIVED, Finding, collecting, note, report, warn
 from onnxce.graph.model_files import ModelLike
@@ -78,25 +79,25 @@ class Likelihoods:
         provider = as_provider(where)
         with collecting() as self.findings:
             chosen = Options(provider, **options)
-            self._setup = setup = Setup(chosen, open_one(source, chosen, NEXT_TOKEN_LOSS), shift=True)
+            self._options, (model,) = chosen, open_one(source, chosen, NEXT_TOKEN_LOSS)
             self._is_checked = chosen.check and not provider.is_cpu
-            self._batch_size, model = setup.batch_size(_USUAL_BATCH), setup.model
-            if not setup.options.check:
+            self._batch_size = choose_batch_size([model], chosen, _USUAL_BATCH)
+            if not chosen.check:
                 report(Finding(WAIVED if provider.is_cpu else UNCHECKED, "unverified", "check=False waived the checks"))
-        self.side = side = SideFiles(model.notes, tokenizer)
+        self.side = side = Assets(model.signature.folder, tokenizer)
         limit = min(side.most_positions or side.most_tokens or _CONTEXT_IF_UNSTATED, MAX_CONTEXT)
-        format = window_format([model.inputs], side, context, None, setup.is_static, limit)
-        self._inputs, self.context = format.inputs, format.context
+        self._inputs = infer_windows([model.signature], side, TextOptions(context=context), chosen.is_static, limit)
+        self.context = self._inputs.context
         find_backend(provider)
         with collecting(self.findings):
-            settled(setup.models, lambda: self._inputs.batch([self._window(0, [0, 1], [0])]), 1)
+            (model,) = settled([model], lambda: batch_of([self._window(0, [0, 1], [0])], self._inputs), 1)
+        self._model = model
         self._lanes = partial(Lanes, provider, _MOST_LANES)
         self._trying = Trying(
             lambda batch: [self._scorer.score(batch)],
-            setup.models,
+            [model],
             provider.is_cpu,
-            self._batch_size if setup.is_static else None,
-            IGNORED,
+            self._batch_size if chosen.is_static else None,
             lambda _, batch: self._reference.score(batch),
         )
         takes_parts = self._trying.takes_any_length and (model.fixed_batch_size or 1) == 1 and not model.mixes_examples
@@ -106,16 +107,16 @@ class Likelihoods:
 
         first, later = copy(model), copy(model)
         first.kept, later.has_past = frozenset(model.presents.values() if self._after_cache else ()), True
-        self._reference = CpuReference(model, setup.scoring, provider, self._batch_size)
+        self._reference = CpuReference(model, chosen.scoring(model.loss), provider, self._batch_size)
         self._coverage = Coverage()
-        scoring = replace(setup.scoring, gives_logits=self._is_checked)
+        scoring = replace(chosen.scoring(model.loss), gives_logits=self._is_checked)
         explain = None if provider.is_cpu else self._reference.refuse_what_is_not_finite
         with closing(self._lanes()) as lanes:
             scorer = partial(
                 Scorer, scoring=scoring, measurements=(prediction,), provider=lanes.provider, explain=explain
             )
         self._scorer = scorer(first, batch_size=self._batch_size)
-        self._later = scorer(later, batch_size=self._batch_size) if CACHE_SWITCH in model.inputs else self._scorer
+        self._later = scorer(later, batch_size=self._batch_size) if CACHE_SWITCH in model.feeder.specs else self._scorer
         self.conditions: dict[str, Any] = self._coverage.as_keys() | {"uses_cache": False}
 
     def of(self, requests: Sequence[Request]) -> list[Likelihood]:
@@ -123,7 +124,7 @@ class Likelihoods:
         windows = [self._window(row, *request) for row, request in enumerate(requests) if request.continuation]
         windows.sort(key=lambda window: -len(window.tokens))  # So a trial has the longest, and memory fails early.
         results = dict.fromkeys(range(len(requests)), Likelihood(0.0, True))
-        if windows and self._setup.is_static and fixed_size(self._setup.model.inputs, 1) is None:
+        if windows and self._options.is_static and fixed_size(self._model.signature.inputs, 1) is None:
             longest = math.ceil(len(windows[0].tokens) / _LENGTH_STEP) * _LENGTH_STEP
             self._inputs = replace(self._inputs, padded_length=min(longest, self.context))
         with collecting(self.findings):
@@ -169,18 +170,17 @@ class Likelihoods:
                 f"more than the context of {self.context:,}"
             )
         tokens = np.array([*context, *continuation][-self.context - 1 :], np.int64)
-        label = tokens[1:].copy()
-        label[: -len(continuation)] = IGNORED
-        return Window(tokens[:-1], label, row, len(context) + len(continuation) - len(label))
+        valid = np.arange(1, len(tokens)) >= len(tokens) - len(continuation)
+        return Window(tokens[:-1], tokens[1:], valid, row, len(context) + len(continuation) - len(valid))
 
     def _planned(self, windows: list[Window]) -> Iterator[_Work]:
         by_context, alone = defaultdict(list), []
         for window in windows:
             # The context's last token predicts the first of each continuation, so it runs with each.
-            by_context[window.tokens[: np.count_nonzero(window.label == IGNORED)].tobytes()].append(window)
+            by_context[window.tokens[: np.count_nonzero(~window.valid)].tobytes()].append(window)
         for group in by_context.values():
             # A lone token takes other kernels, whose rounding a quantised model magnifies, so two at least are left.
-            shared = min(int(np.count_nonzero(group[0].label == IGNORED)), len(group[-1].tokens) - 2)
+            shared = min(int(np.count_nonzero(~group[0].valid)), len(group[-1].tokens) - 2)
             if (len(group) - 1) * shared >= _LEAST_TOKENS_SAVED and self._cache_works(_Work(group, shared)):
                 yield _Work(group, shared)
             else:
@@ -189,28 +189,26 @@ class Likelihoods:
         yield from map(_Work, self._batched(alone))
 
     def _batched(self, windows: list[Window]) -> Iterator[list[Window]]:
-        is_rigid = self._setup.is_static or self._setup.model.fixed_batch_size or self._setup.options.batch_size
+        is_rigid = self._options.is_static or self._model.fixed_batch_size or self._options.batch_size
         most_tokens = math.inf if is_rigid else _TOKENS_A_BATCH[self._trying.is_on_cpu]
         return of_like_length(
-            windows, self._batch_size, most_tokens, math.inf if self._inputs.padded_length else MOST_PADDING
+            windows, self._batch_size, most_tokens, math.inf if self._inputs.padded_length else MAX_PADDING
         )
 
     def _score(self, work: _Work) -> list[Scored]:
         windows, shared = work
         if not shared:
-            return [self._scorer.score(self._inputs.batch(windows))]
-        opening = windows[0]._replace(tokens=windows[0].tokens[:shared], label=windows[0].label[:shared])
-        past = self._scorer.past_after(self._inputs.batch([opening]))
-        rests = [
-            Window(each.tokens[shared:], each.label[shared:], each.row, each.first_token + shared) for each in windows
-        ]
+            return [self._scorer.score(batch_of(windows, self._inputs))]
+        opening = windows[0].cut(0, shared)
+        past = self._scorer.past_after(batch_of([opening], self._inputs))
+        rests = [each.cut(shared) for each in windows]
         size = max(min(self._after_cache, _MOST_CACHED_TOKENS // shared), 1)
-        batches = (self._inputs.batch(rests[start : start + size], shared) for start in range(0, len(rests), size))
-        return [self._later.score(replace(batch, past=past)) for batch in batches]
+        batches = (batch_of(rests[start : start + size], self._inputs, past) for start in range(0, len(rests), size))
+        return [self._later.score(batch) for batch in batches]
 
     def _try_model(self, windows: list[Window]) -> None:
         """Once, or on a static target once for each shape."""
-        if not self._setup.options.check or self._inputs.padded_length in self._tried_lengths:
+        if not self._options.check or self._inputs.padded_length in self._tried_lengths:
             return
         scored = self._checked(windows)
         if CAUSALITY.suits is None or CAUSALITY.suits(scored.batch):
@@ -227,7 +225,7 @@ class Likelihoods:
 
     def _checked(self, windows: list[Window]) -> Scored:
         """The first batch of these, which a device runs beside the CPU."""
-        batch = self._inputs.batch(next(self._batched(windows)))
+        batch = batch_of(next(self._batched(windows)), self._inputs)
         scored = self._scorer.score(batch, keeps_logits=True)
         if self._is_checked:
             self._reference.check(scored, self._scorer.filled(batch))
@@ -241,7 +239,7 @@ class Likelihoods:
         if self._tried_past or not self._after_cache:
             return bool(self._after_cache)
         work = work._replace(windows=[work.windows[0], work.windows[-1]])
-        whole = [self._scorer.score(self._inputs.batch([window])) for window in work.windows]
+        whole = [self._scorer.score(batch_of([window], self._inputs)) for window in work.windows]
         for size in dict.fromkeys([self._after_cache, 1]):
             self._after_cache = size
             try:
@@ -256,7 +254,7 @@ class Likelihoods:
 
     def _fault(self, cached: list[Scored], whole: list[Scored]) -> str | None:
         examples = ((scored, example) for scored in cached for example in range(len(scored.counts)))
-        tolerance = self._trying.tolerance(self._setup.model)
+        tolerance = self._trying.tolerance(self._model)
         gaps = (
             gap(scored, example, alone, tolerance) for (scored, example), alone in zip(examples, whole, strict=False)
         )

@@ -4,8 +4,10 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
-from onnxce.errors import InputError, flag_of
-from onnxce.evaluation.data.batches import Batch
+from onnxce.data.batch import Batch
+from onnxce.data.model_folder import ModelFolder
+from onnxce.data.spec import Signature
+from onnxce.errors import flag_of
 from onnxce.evaluation.model.model_file import Model, ModelFile, Role
 from onnxce.evaluation.options import Options, refuse_comparing_with_itself
 from onnxce.findings import note, stop
@@ -53,7 +55,7 @@ def _opened(sources: Mapping[Role, Openable], options: Options, loss: Loss, batc
     for role, file in files.items():
         provider = options.all_providers[-1 if role.is_baseline else 0]
         with role.blamed():
-            models.append(Model(file, _logits_name(role, options), loss, batch_axis, role, provider))
+            models.append(Model(file, role, provider, loss, _logits_name(role, options), batch_axis))
     return sorted(models, key=lambda model: model.index)
 
 
@@ -87,12 +89,24 @@ def primary_first(models: Sequence[Model]) -> list[Model]:
 def settled(models: Sequence[Model], first_batch: Callable[[], Batch | None], batch_size: int) -> list[Model]:
     """The models, with what their graphs leave open answered by the data's first batch."""
     batch = first_batch() if any(model.needs_a_batch for model in models) else None
-    if batch is not None:
-        is_beside_float = any(model.feeder.takes_floats for model in models)
-        for model in primary_first(models):
-            with model.role.blamed():
-                model.settle(batch, is_beside_float, batch_size)
-    return list(models)
+    if batch is None:
+        return list(models)
+    is_beside_float = any(model.feeder.takes_floats for model in models)
+    copies = []
+    for model in primary_first(models):
+        with model.role.blamed():
+            copies.append(model.settled(batch, is_beside_float, batch_size))
+    return sorted(copies, key=lambda model: model.index)
+
+
+def signatures_of(models: Sequence[Model]) -> list[Signature]:
+    return [model.signature for model in primary_first(models)]
+
+
+def folder_of(models: Sequence[Model]) -> ModelFolder:
+    """Where a tokenizer and its like are sought. In a comparison, a candidate's serve if the baseline has none."""
+    primary, *others = primary_first(models)
+    return primary.signature.folder.joined(each.signature.folder for each in others if primary.role.is_baseline)
 
 
 def with_baseline(models: Sequence[Model], options: Options) -> list[Model]:
@@ -104,34 +118,3 @@ def with_baseline(models: Sequence[Model], options: Options) -> list[Model]:
     baseline.provider = options.other_provider
     baseline.is_copy = True
     return [baseline, *models]
-
-
-def can_regroup(models: Sequence[Model], options: Options) -> bool:
-    """Whether examples give the same figures, and need no other graph, in batches of any size."""
-    return not options.is_static and not any(model.fixed_batch_size or model.mixes_examples for model in models)
-
-
-def required_batch_size(models: Sequence[Model], options: Options) -> int | None:
-    """The user's, or else 1 if the figures would depend on it."""
-    if options.batch_size is not None or any(model.fixed_batch_size for model in models):
-        return options.batch_size
-    return 1 if any(model.mixes_examples for model in models) else None
-
-
-def choose_batch_size(models: Sequence[Model], options: Options, suitable: int) -> int:
-    fixed_sizes = [model.fixed_batch_size for model in models]
-    size = fixed_or_asked(fixed_sizes, required_batch_size(models, options)) or suitable
-    for model in primary_first(models):
-        if model.mixes_examples:
-            taken = f"its figures are those of batches of {size}" if size > 1 else "each example runs alone"
-            note(
-                "per_batch", f"{model.name} is quantised anew for each batch, so {taken}; see --batch-size", model.index
-            )
-    return size
-
-
-def fixed_or_asked(fixed_sizes: Sequence[int | None], asked: int | None) -> int | None:
-    fixed = min(filter(None, fixed_sizes), default=None)
-    if fixed is not None and asked not in (None, fixed):
-        raise InputError(f"the model has a fixed batch size of {fixed}, so batch_size cannot be {asked}")
-    return fixed or asked

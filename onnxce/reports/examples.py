@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxce.data.readers import read_arrays
+from onnxce.data.readers.images import upright
 from onnxce.dtypes import Array
 from onnxce.errors import OnnxceError, import_extra
-from onnxce.evaluation.data.images import upright
-from onnxce.evaluation.data.readers import read_arrays
 from onnxce.reports.classes import example_in, shortened
 from onnxce.reports.figures import Figures
 

@@ -122,7 +122,7 @@ def test_smollm2_gives_the_same_through_its_cache():
 
 
 def test_a_tokenizer_that_adds_bos(tmp_path):
-    from onnxce.evaluation.data.tokenizer import load_tokenizer
+    from onnxce.data.tokenizer import load_tokenizer
 
     model = onnxce.lm_eval.Model(saved(tmp_path, adds_bos=True))
     encode = load_tokenizer(tmp_path / "tokenizer.json").encode

@@ -84,7 +84,7 @@ def test_a_model_against_itself_with_its_tokenizer_from_the_hub(opening):
 @pytest.mark.parametrize("model", [DISTILGPT2, INT8, SMOLLM2], ids=lambda path: path.parent.name)
 def test_the_token_ids_of_a_real_text_raise_no_alarm(model):
     """It opens with a long run of spaces."""
-    from onnxce.evaluation.data.tokenizer import load_tokenizer
+    from onnxce.data.tokenizer import load_tokenizer
 
     ids = np.array(load_tokenizer(model.with_name("tokenizer.json")).encode(TEXT.read_text())[:256])
     for data in (ids, ids.reshape(4, -1)):
@@ -94,7 +94,7 @@ def test_the_token_ids_of_a_real_text_raise_no_alarm(model):
 
 
 def test_a_long_text_gives_the_tokens_of_one_call():
-    from onnxce.evaluation.data.tokenizer import load_tokenizer
+    from onnxce.data.tokenizer import load_tokenizer
 
     text = TEXT.read_text() * 12
     for model in (DISTILGPT2, SMOLLM2):

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import onnxce
-from onnxce.evaluation.data.tokenizer import load_tokenizer
+from onnxce.data.tokenizer import load_tokenizer
 from tests.support import ROOT, assert_close, log_softmax
 from tests.tiny_models import VOCABULARY, classifier, language_model, save, save_tokenizer
 
@@ -142,7 +142,7 @@ def test_bos(tmp_path, model_file):
 @pytest.mark.parametrize("kind", ["byte_level", "metaspace"])
 @pytest.mark.parametrize("spaces", [True, False])
 def test_long_text_is_tokenised_in_pieces_as_if_whole(tmp_path, kind, spaces, monkeypatch):
-    monkeypatch.setattr("onnxce.evaluation.data.tokenizer._PIECE_CHARACTERS", 2000)
+    monkeypatch.setattr("onnxce.data.tokenizer._PIECE_CHARACTERS", 2000)
     text = (ROOT / "onnxce" / "loss.py").read_text(encoding="utf-8") * 4
     text = text if spaces else "".join(filter(str.isalpha, text))
     tokenizer = load_tokenizer(save_tokenizer(tmp_path, text, kind))

@@ -37,16 +37,16 @@ def _examples_alone(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
 def _alone(scores: list[Scored], example: int, trying: Trying) -> Iterator[Finding]:
     """Beside a copy of itself, since a batch of one has faults of its own."""
     scored = scores[-1]
-    one, size = scored.batch.alone(example), len(scored.counts)
+    one, size = scored.batch.take([example]), len(scored.counts)
     models = [model for model in trying.models if not model.mixes_examples]
     try:
-        pair = trying.score(one.padded(min(size, 2)))
+        pair = trying.score(one.filled(min(size, 2)))
         if not any(gap(scores[model.index], example, pair[model.index], trying.tolerance(model)) for model in models):
             return
     except (InputError, ProviderError):
         pass
     # Another size of batch takes other kernels. In one of the same size, only the other examples can be the cause.
-    copies = trying.score(one.padded(size))
+    copies = trying.score(one.filled(size))
     for model in models:
         losses = gap(scores[model.index], example, copies[model.index], trying.tolerance(model), example)
         if losses and size == 1:
@@ -70,10 +70,10 @@ def _batch_axis(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     models = [model for model in trying.models if _may_take_time_first(model, scored)]
     if len(scored.counts) > 1 or not models or not trying.takes_two:
         return
-    pair = batch.padded(2)
-    arrays = {name: np.stack([np.roll(array[0], 1, axis=0), array[1]]) for name, array in pair.arrays.items()}
+    pair = batch.filled(2)
+    arrays = {name: np.stack([np.roll(array[0], 1, axis=0), array[1]]) for name, array in pair.inputs.items()}
     try:
-        behind = trying.score(replace(pair, arrays=arrays))
+        behind = trying.score(replace(pair, inputs=arrays))
     except (InputError, ProviderError):
         return
     for model in models:
@@ -88,9 +88,9 @@ def _batch_axis(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
 
 
 def _may_take_time_first(model: Model, scored: Scored) -> bool:
-    shape = next(iter(model.feeder.data_specs.values())).shape or ()
+    shape = next(iter(model.signature.inputs.values())).shape or ()
     is_open = len(shape) > 1 and not fixed(shape[1]) and "batch" not in str(shape[0]).lower()
-    return is_open and scored.counts.ndim > 1 and not (model.batch_axes or model.mixes_examples)
+    return is_open and scored.counts.ndim > 1 and not (model.signature.batch_axes or model.mixes_examples)
 
 
 def _class_axis(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
@@ -99,7 +99,7 @@ def _class_axis(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     model = trying.primary
     declared = model.declared_logits or ()
     is_only_last_fixed = len(declared) > 2 and fixed(declared[-1]) and not fixed(declared[1])
-    is_known = model.activation or model.tail.classes_are_last or scored.batch.roles or is_only_last_fixed
+    is_known = model.activation or model.classes_are_last or scored.batch.roles or is_only_last_fixed
     if scored.soft_label is None and not is_known and set(scored.counts.shape[1:]) == {scored.classes}:
         shape = (*scored.counts.shape, scored.classes)
         yield Finding(
@@ -114,12 +114,14 @@ def _pixels(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """Some models scale their input themselves, and some are just bad. So scaled pixels must give a good result."""
     scored = scores[-1]
     batch, model = scored.batch, trying.primary
-    floats = (name for name, spec in model.inputs.items() if is_float(spec.dtype) or name in model.feeder.quantised)
-    name = next((name for name in floats if name in batch.arrays and _are_bytes(batch.arrays[name])), None)
+    floats = (
+        name for name, spec in model.feeder.specs.items() if is_float(spec.dtype) or name in model.feeder.quantised
+    )
+    name = next((name for name in floats if name in batch.inputs and _are_bytes(batch.inputs[name])), None)
     if name is None:
         return
     try:
-        of_scaled = trying.score(replace(batch, arrays=batch.arrays | {name: batch.arrays[name] / np.float32(255)}))
+        of_scaled = trying.score(replace(batch, inputs={**batch.inputs, name: batch.inputs[name] / np.float32(255)}))
     except (InputError, ProviderError):
         return
     scored, scaled = scores[model.index], of_scaled[model.index]
@@ -137,7 +139,7 @@ def _pixels(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
         yield Finding(
             "pixels",
             "wrong" if is_certain else "warning",
-            f"{name!r} holds integer pixels, up to {int(batch.arrays[name].max())}, but the model takes floating "
+            f"{name!r} holds integer pixels, up to {int(batch.inputs[name].max())}, but the model takes floating "
             f"point: divided by 255, the first batch has a loss of {better:.4g}, not {raw:.4g}; scale and normalise "
             "them as in training, or give a folder of images and --preprocessor; --no-check goes on",
             model.index,

@@ -6,8 +6,8 @@ from itertools import zip_longest
 
 import onnx_ir as ir
 
+from onnxce.data.model_folder import ModelFolder
 from onnxce.errors import InputError
-from onnxce.evaluation.model.notes import ModelNotes
 from onnxce.graph.builder import fixed
 from onnxce.graph.signature import TensorSpec
 
@@ -39,7 +39,7 @@ def presents_of(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]
     )
 
 
-def empty_cache(name: str, spec: TensorSpec, notes: ModelNotes) -> tuple[int | None, ...]:
+def empty_cache(name: str, spec: TensorSpec, notes: ModelFolder) -> tuple[int | None, ...]:
     """The shape of this input's zeros before the first token, with None for the batch."""
     shape, is_state = spec.shape or (), _STATE.match(name) is not None
     if not (2 if is_state else 3) <= len(shape) <= 5:

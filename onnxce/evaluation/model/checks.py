@@ -2,17 +2,17 @@
 
 import numpy as np
 
+from onnxce.data.batch import Batch
 from onnxce.divergence import is_distribution
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError, InputTypeError
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.upsampling import keeps_aspect
 from onnxce.loss import Loss
 
 
 def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
     """The labels with just the axes of size 1 that are needed, once they are known to fit logits of this shape."""
-    label, axis = batch.label, loss.class_axis(logits)
+    label, axis = batch.labels_or(loss.ignore_index), loss.class_axis(logits)
     if axis == 0 and (loss.weight_lengths or not loss.binary):
         raise InputError(f"axis {loss.axis} of the logits {logits} is the batch, so it cannot be the class axis")
     if batch.mask is not None and label.shape[1:] == batch.mask.shape[1:] != (1,) and _is_one_position(loss, logits):
@@ -39,12 +39,25 @@ def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
             f"from row {batch.rows[0]}, the soft labels sum to 1 along axis {other}, "
             f"and not along the class axis, {loss.axis}; they fit --axis {other}"
         )
-    batch.check_inputs(logits[axis])
+    _require_classes(batch, logits[axis])
     try:
         loss.check_label_range(label, logits[axis], int(batch.rows[0]))
     except InputError as error:
-        raise InputError(f"{error}{_offset_hint(loss, label, logits[axis], batch.label_offset)}") from None
+        raise InputError(f"{error}{_offset_hint(loss, label, logits[axis], batch.label_spec.offset)}") from None
     return label
+
+
+def _require_classes(batch: Batch, count: int) -> None:
+    """Refuse data that a model with this many classes cannot have."""
+    classes = batch.label_spec.classes
+    if classes is not None and batch.label_spec.needs_classes and len(classes.names) != count:
+        raise InputError(f"the logits have {count:,} classes, but {classes.origin} has {len(classes.names):,}")
+    if batch.first_token is not None and (bad := (batch.tokens < 0) | (batch.tokens >= count)).any():
+        example, index = first_position(bad)
+        raise InputError(
+            f"{batch.describe(example, [index - 1])} has the id {batch.tokens[example, index]}, "
+            f"outside the model's vocabulary of {count:,}"
+        )
 
 
 def _is_one_position(loss: Loss, logits: tuple[int, ...]) -> bool:

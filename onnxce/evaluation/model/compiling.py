@@ -111,6 +111,6 @@ def for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> t
     if not (scoring.trusts_shapes or model.is_precompiled):
         forget_shapes(edited)
     if scoring.is_static:
-        fix_shapes(edited, model.inputs, inputs)
+        fix_shapes(edited, model.feeder.specs, inputs)
         fold_empty_inputs(edited)
     return edited, logits

@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
+from onnxce.data.batch import Batch
 from onnxce.diagnosis.dissection import Dissection
 from onnxce.diagnosis.outputs import NOTICEABLE, Departure, Expected
 from onnxce.diagnosis.search import Search
 from onnxce.diagnosis.suspect import Suspect
 from onnxce.dtypes import Array, Tolerance, first_position
 from onnxce.errors import InputError, ProviderError, blaming
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.compiling import for_inputs
 from onnxce.evaluation.model.measurements import mass, peak
 from onnxce.evaluation.model.model_file import Model
@@ -69,8 +69,8 @@ class CpuReference:
             got.findings.append(Finding(UNCHECKED, "unverified", message, self._index))
             return
         assert got.logits is not None
-        right, scores = self._in_the_form_of(want, len(filled.label)), ir.Value(name=self._model.logits_name)
-        expected = Expected({scores: right}, scores, True, len(filled.label), filled.mask, self._loss)
+        right, scores = self._in_the_form_of(want, len(filled)), ir.Value(name=self._model.logits_name)
+        expected = Expected({scores: right}, scores, True, len(filled), filled.mask, self._loss)
         departure = expected.departure({scores: got.logits})
         got.checks.append(DeviceCheck(got.count, departure.kl or 0.0, departure.error, time.perf_counter() - started))
         if self._has_seen_fault:
@@ -78,7 +78,7 @@ class CpuReference:
         if self._is_fault(departure, filled):
             shows = "and the same --baseline shows that batch" if self._model.is_precompiled else "names the node"
             why = f"its scores are off by {departure.error:.1%}, with a KL of {departure.kl or 0:.3g}"
-            remedy = f"`onnxce diff` with --batch-size {len(filled.label)} --row {filled.start} {shows}"
+            remedy = f"`onnxce diff` with --batch-size {len(filled)} --row {filled.start} {shows}"
         elif self._loss.input_kind != "probs" and (losses := _losses_apart(got, want, right)):
             why = "its scores are right, but its loss is {:.4g} for {:.4g}".format(*losses)
             remedy = f"`onnxce verify` shows where target {self._scoring.target.name!r} does not suit the device"
@@ -122,7 +122,7 @@ class CpuReference:
             model = Dissection(edited, inputs)
             want, _ = model.run_whole(self._cpu)
             model.survey()
-            expected = Expected(want, model.outputs[0], True, len(batch.label), batch.mask, self._loss)
+            expected = Expected(want, model.outputs[0], True, len(batch), batch.mask, self._loss)
             return Search(model, expected, self._provider, self._cpu).run(severity)
         return None
 

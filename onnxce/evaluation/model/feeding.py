@@ -1,18 +1,24 @@
 """Turning a batch into the inputs that one model takes."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Mapping
+from copy import copy
 
 import numpy as np
+import onnx_ir as ir
 
+from onnxce.data.batch import Batch
+from onnxce.data.model_folder import ModelFolder
+from onnxce.data.spec import Signature
 from onnxce.dtypes import Array, convert, is_float
-from onnxce.errors import InputError
-from onnxce.evaluation.data.batches import Batch
+from onnxce.errors import InputError, brief
 from onnxce.evaluation.model.cache import CACHE_SWITCH, empty_cache, is_past
-from onnxce.evaluation.model.notes import ModelNotes
-from onnxce.findings import Finding, stop
+from onnxce.findings import note, stop
+from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis
 from onnxce.graph.builder import fixed
-from onnxce.graph.quantised import Grid
-from onnxce.graph.signature import TensorSpec
+from onnxce.graph.classical import class_labels, spaced_categories
+from onnxce.graph.quantised import input_grids
+from onnxce.graph.signature import TensorSpec, input_specs
+from onnxce.loss import Shape
 
 # Each is the number of tokens in a row, or a vector of their places. Only the last counts those in the cache too.
 _OF_LENGTH = ("num_logits_to_keep", "logits_to_keep", "cache_position")
@@ -24,42 +30,66 @@ def data_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     return {name: spec for name, spec in specs.items() if name not in (CACHE_SWITCH, *_OF_LENGTH) and not is_past(name)}
 
 
-def fixed_size(specs: Mapping[str, TensorSpec], axis: int) -> int | None:
-    """The size that the model insists on along an axis of its data inputs."""
-    sizes = (spec.shape[axis] for spec in data_inputs(specs).values() if spec.shape and len(spec.shape) > axis)
-    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
-
-
 class Feeder:
-    """`grids` are those of the quantised inputs. `quantised` names the ones whose data is real numbers."""
+    """Feeds all of a model's inputs but those that are `left_out`. Its `specs` have the batch first.
 
-    def __init__(self, specs: Mapping[str, TensorSpec], notes: ModelNotes, grids: Mapping[str, Grid]) -> None:
-        self._specs, self._data, self.grids = specs, data_inputs(specs), grids
-        self._past = {name: empty_cache(name, spec, notes) for name, spec in specs.items() if is_past(name)}
-        self.quantised: list[str] = []
-        self._are_real = False
+    `grids` are those of the quantised inputs, and `quantised` names the ones whose data is real numbers.
+    """
 
-    @property
-    def data_specs(self) -> dict[str, TensorSpec]:
-        """What the data is read as. That of a quantised input may be real numbers."""
-        real = np.dtype(np.float32)
-        return {name: spec._replace(dtype=real) if name in self.grids else spec for name, spec in self._data.items()}
+    quantised: tuple[str, ...] = ()
+    _are_real = False
+
+    def __init__(
+        self,
+        model: ir.Model,
+        folder: ModelFolder,
+        logits: Shape | None,
+        left_out: Collection[str],
+        asked_axis: int | None,
+    ) -> None:
+        declared = input_specs(model.graph)
+        self.specs = {name: spec for name, spec in declared.items() if name not in left_out}
+        axes, logits_axis = _batch_axes(self.specs, logits, asked_axis), 0
+        for name, axis in axes.items():
+            shape = self.specs[name].shape or ()
+            self.specs[name] = self.specs[name]._replace(shape=axis_first(shape, axis))
+            logits_axis = logits_batch_axis(logits, shape[axis], axis)
+        self._data, self.grids = data_inputs(self.specs), input_grids(model)
+        self._past = {name: empty_cache(name, spec, folder) for name, spec in self.specs.items() if is_past(name)}
+        real = np.dtype(np.float32)  # The data of a quantised input may be real numbers.
+        self.signature = Signature(
+            inputs={
+                name: spec._replace(dtype=real) if name in self.grids else spec for name, spec in self._data.items()
+            },
+            inputs_and_labels=tuple(data_inputs(declared)),
+            logits=logits and axis_first(logits, logits_axis),
+            batch_axes=axes,
+            logits_batch_axis=logits_axis,
+            classes=class_labels(model),
+            spellings=spaced_categories(model),
+            folder=folder,
+        )
 
     @property
     def takes_floats(self) -> bool:
         return not self.grids and any(is_float(spec.dtype) for spec in self._data.values())
 
-    def settle(self, first: Batch, are_real: bool) -> Iterator[Finding]:
-        """Tell the input's own integers from real numbers, by the first batch. `are_real`: a float model reads them."""
-        self._are_real = are_real
+    def settled(self, first: Batch, are_real: bool, index: int | None = None) -> "Feeder":
+        """A copy that has told each quantised input's own integers from real numbers, by the data's first batch.
+
+        `are_real` says that a float model reads the same data.
+        """
+        feeder = copy(self)
+        feeder._are_real = are_real
         for name in (name for name in self.grids if name in self._data):
             dtype = self._data[name].dtype
-            if are_real or not self._are_own_integers(name, first.arrays[name]):
-                self.quantised.append(name)
-                taken = f"the data of {name!r} is quantised to {dtype}, by that input's own scale and zero point"
+            if are_real or not self._are_own_integers(name, first.inputs[name]):
+                feeder.quantised += (name,)
+                taken = f"quantised to {dtype}, by that input's own scale and zero point"
             else:
-                taken = f"the data of {name!r} is taken as that input's own {dtype} values"
-            yield Finding("quantised_input", "note", taken)
+                taken = f"taken as that input's own {dtype} values"
+            note("quantised_input", f"the data of {name!r} is {taken}", index)
+        return feeder
 
     def _are_own_integers(self, name: str, values: Array) -> bool:
         """Whole numbers of another type may be either, so they go by how far they lie outside the real range."""
@@ -80,37 +110,53 @@ class Feeder:
         return bool(reach >= _FAR_OUTSIDE)
 
     def inputs(self, batch: Batch) -> dict[str, Array]:
-        inputs, examples = {}, len(batch.label)
+        inputs = {}
         for name, spec in self._data.items():
-            values = batch.arrays[name]
+            values = batch.inputs[name]
             if name in self.quantised and (self._are_real or values.dtype != spec.dtype):
                 limits = np.iinfo(spec.dtype)
                 values = self.grids[name].steps(values).clip(limits.min, limits.max)
-            inputs[name] = convert(name, values, spec.dtype, int(batch.rows[0]))
-            if not spec.fits(inputs[name].shape):
-                raise InputError(
-                    f"a batch of {name!r} has shape {inputs[name].shape}, but the model takes {spec.shape}"
-                )
+            inputs[name] = fitted(name, values, spec, int(batch.rows[0]))
         for name, shape in self._past.items():
             if batch.past is None:
-                inputs[name] = np.zeros([examples if size is None else size for size in shape], self._specs[name].dtype)
+                inputs[name] = np.zeros(
+                    [len(batch) if size is None else size for size in shape], self.specs[name].dtype
+                )
             else:
                 past = batch.past.arrays[name]
-                inputs[name] = past if examples == 1 else np.repeat(past, examples, shape.index(None))
-        if CACHE_SWITCH in self._specs:
-            inputs[CACHE_SWITCH] = np.full(1, batch.past is not None, self._specs[CACHE_SWITCH].dtype)
-        return inputs | {name: self._of_length(name, batch) for name in _OF_LENGTH if name in self._specs}
+                inputs[name] = past if len(batch) == 1 else np.repeat(past, len(batch), shape.index(None))
+        if CACHE_SWITCH in self.specs:
+            inputs[CACHE_SWITCH] = np.full(1, batch.past is not None, self.specs[CACHE_SWITCH].dtype)
+        return inputs | {name: self._of_length(name, batch) for name in _OF_LENGTH if name in self.specs}
+
+    def inputs_as_declared(self, batch: Batch) -> dict[str, Array]:
+        """With the batch on the axis where the model's file has it."""
+        inputs = self.inputs(batch)
+        return inputs | {name: np.moveaxis(inputs[name], 0, axis) for name, axis in self.signature.batch_axes.items()}
 
     def _of_length(self, name: str, batch: Batch) -> Array:
-        dtype, shape = self._specs[name]
-        if (tokens := batch.with_role("tokens")) is None or batch.arrays[tokens].ndim != 2:
+        dtype, shape = self.specs[name]
+        if batch.with_role("tokens") is None or batch.tokens.ndim != 2:
             raise InputError(f"the model's input {name!r} cannot be made, since it takes no rows of input_ids")
-        length = batch.arrays[tokens].shape[1]
+        length = batch.tokens.shape[1]
         if name == "cache_position":
             before = 0 if batch.past is None else batch.past.length
             return np.arange(before, before + length, dtype=dtype)
-        return (
-            np.arange(length, dtype=dtype)
-            if shape and fixed(shape[0]) != 1
-            else np.full([1] * len(shape or ()), length, dtype)
-        )
+        if shape and fixed(shape[0]) != 1:
+            return np.arange(length, dtype=dtype)
+        return np.full([1] * len(shape or ()), length, dtype)
+
+
+def fitted(name: str, values: Array, spec: TensorSpec, first_row: int = 0) -> Array:
+    if not spec.fits(values.shape):
+        raise InputError(f"a batch of {name!r} has shape {values.shape}, but the model takes {spec.shape}")
+    return convert(name, values, spec.dtype, first_row)
+
+
+def _batch_axes(specs: Mapping[str, TensorSpec], logits: Shape | None, asked: int | None) -> dict[str, int]:
+    """Of the inputs whose batch is not first."""
+    shapes = {name: spec.shape for name, spec in data_inputs(specs).items()}
+    axes = {name: axis for name, shape in shapes.items() if (axis := batch_axis(shape, logits, asked))}
+    if asked and asked not in axes.values():
+        raise InputError(f"batch_axis is {asked}, but no input can have its batch there: {brief(shapes)}")
+    return axes

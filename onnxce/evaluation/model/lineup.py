@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxce.data.batch import Batch
 from onnxce.divergence import kl_divergence
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError, ProviderError
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.cpu_reference import CpuReference
 from onnxce.evaluation.model.measurements import kl, log_prob
 from onnxce.evaluation.model.model_file import Model
@@ -53,7 +53,7 @@ class Lineup:
     def score(self, batch: Batch, is_checked: bool = False) -> list[Scored]:
         """A batch that `is_checked` runs on the CPU too."""
         scores = None
-        if (halves := self._halves) and batch.mask is not None and batch.mask.shape == batch.label.shape:
+        if (halves := self._halves) and batch.mask is not None and batch.mask.shape == batch.labels.shape:
             with suppress(InputError, ProviderError):  # The whole way names the cause, or gets round a stale shape.
                 scores, self._ran = score_in_tiles(batch, halves), halves
         if scores is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from onnxce.evaluation.data.batches import Batch
+from onnxce.data.batch import Batch
 from onnxce.loss import Shape
 
 Sizes = tuple[int, ...]
@@ -24,11 +24,11 @@ class LogitsShape:
 
     def of(self, batch: Batch, sizes: Mapping[str, int], trial_run: Callable[[], Sizes]) -> Sizes:
         """`trial_run` gives the shape of one example's logits."""
-        label = batch.label
+        label = batch.labels
         shape = [sizes.get(size) if isinstance(size, str) else size for size in self._declared or [None]]
         if None not in shape[1:] and len(shape) > 1 and shape[0] in (None, len(label)):
             return (len(label), *(int(size or 0) for size in shape[1:]))
-        example = [array.shape[1:] for array in (label, *(batch.arrays.values() if self._is_static else ()))]
+        example = [array.shape[1:] for array in (label, *(batch.inputs.values() if self._is_static else ()))]
         if self._tried is not None and self._tried[0] != example:
             if self._may_guess and label.ndim == len(self._tried[1]):
                 axis = self._class_axis % (label.ndim + 1)

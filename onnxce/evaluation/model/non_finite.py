@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from onnxce.data.batch import Batch
 from onnxce.dtypes import Array, is_float, largest
 from onnxce.errors import InputError
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.measurements import mass, peak
 from onnxce.targets import Target
 
 
 def refuse_nan_in_data(batch: Batch, counts: Array) -> None:
     """A device may lose a NaN, so the data is checked as well as the loss."""
-    for name, array in (*batch.arrays.items(), ("the labels", batch.label)):
+    for name, array in (*batch.inputs.items(), ("the labels", batch.labels)):
         if is_float(array.dtype) and _has_nan(array):
             spoilt = np.isnan(array).reshape(len(array), -1).any(axis=1) & counts.reshape(len(array), -1).any(axis=1)
             if spoilt.any():

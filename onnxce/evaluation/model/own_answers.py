@@ -15,7 +15,7 @@ OWN_LABEL = "own_label"
 
 def take_own_answers(scored: Scored, answers: Array, scores: Array, model: Model) -> None:
     """Rank and confidence follow: the model's answer comes first, and has the probability of its class."""
-    figures, places = scored.figures, places_of(answers, model.class_labels)
+    figures, places = scored.figures, places_of(answers, model.signature.classes)
     if places.shape != scored.counts.shape or not ((places >= 0) & (places < scored.classes)).all():
         raise InputError(f"the output {model.own_label!r} does not hold one of {scored.classes} classes for each row")
     top, rows = scores.argmax(-1), np.arange(len(places))

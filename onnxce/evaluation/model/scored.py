@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxce.data.batch import Batch
 from onnxce.dtypes import Array
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.measurements import confidence, log_prob, prediction
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.findings import Finding

@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from onnxce.data.batch import Batch, Past
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import DeviceError, InputError, ProviderError
-from onnxce.evaluation.data.batches import Batch, Past
 from onnxce.evaluation.model.checks import checked_label, refuse_other_shape
 from onnxce.evaluation.model.compiling import Compiled, trial_run
 from onnxce.evaluation.model.logits_shape import LogitsShape, Sizes
@@ -65,15 +65,15 @@ class Scorer:
     def past_after(self, batch: Batch) -> Past:
         """The cache after one row of tokens, of a model that keeps it."""
         outputs = self._run(batch, self._feeder.inputs(batch), None, [LOGITS], self._model.kept)[2]
-        return Past({name: outputs[output] for name, output in self._model.presents.items()}, batch.label.shape[1])
+        return Past({name: outputs[output] for name, output in self._model.presents.items()}, batch.labels.shape[1])
 
     def filled(self, batch: Batch) -> Batch:
         """As the model gets it."""
-        return batch.padded(self._padded_size or max(len(batch.label), self._least_size))
+        return batch.filled(self._padded_size or max(len(batch), self._least_size))
 
     def score(self, batch: Batch, baseline: Array | None = None, keeps_logits: bool = False) -> Scored:
         """`baseline` is a baseline's `log p`, for the graph to compare with."""
-        loss, examples, own_label = self._scoring.loss, len(batch.label), self._model.own_label
+        loss, examples, own_label = self._scoring.loss, len(batch), self._model.own_label
         padded = self.filled(batch)
         inputs = self._feeder.inputs(padded)
         unwanted, kept = [] if keeps_logits or own_label else [LOGITS], [own_label] if own_label else []
@@ -87,7 +87,7 @@ class Scorer:
             with self._loading:
                 self._scoring, self._compiled = replace(self._scoring, trusts_shapes=False), None
                 self._logits_shape.forget()
-            if len(padded.label) == 1 and self._padded_size is None:  # A squeeze would drop the batch's axis.
+            if len(padded) == 1 and self._padded_size is None:  # A squeeze would drop the batch's axis.
                 self._least_size = min(self._batch_size, 2)
                 padded = self.filled(batch)
                 inputs = self._feeder.inputs(padded)
@@ -124,8 +124,10 @@ class Scorer:
         """The logits' shape, the checked labels, the graph's figures with the outputs that are `kept`, and the time."""
         loss = self._scoring.loss
         with self._loading:
-            given = self._logits_shape.of(batch, named_sizes(self._model.inputs, inputs), partial(self._try, batch))
-        shape = upsampled_shape(loss, batch.label.shape, given) if self._scoring.upsample else given
+            given = self._logits_shape.of(
+                batch, named_sizes(self._model.feeder.specs, inputs), partial(self._try, batch)
+            )
+        shape = upsampled_shape(loss, batch.labels.shape, given) if self._scoring.upsample else given
         label, axis = checked_label(loss, batch, shape), loss.class_axis(shape)
         compiled = self._compiled_to_fit(inputs, given, shape, baseline)
         added = compiled.graph.feed(label, baseline, int(batch.rows[0])) | {SIZES: np.array(shape, np.int64)}
@@ -146,7 +148,7 @@ class Scorer:
         loss, (example, *index) = self._scoring.loss, place
         with self._loading:
             scores = trial_run(self._model, self._scoring, self._provider, inputs)
-        own = {name: array[example] for name, array in batch.arrays.items()}
+        own = {name: array[example] for name, array in batch.inputs.items()}
         scores = scores if loss.binary else np.moveaxis(scores, axis, -1)
         scores = scores[example] if self._scoring.upsample else scores[place]
         cause = cause_in_model(self._whose, scores, own, loss.input_kind, self._model.has_float16)
@@ -178,7 +180,7 @@ class Scorer:
         """The shape of one example's logits, from the model alone."""
         size = self._padded_size or min(self._batch_size, 2)
         try:
-            return self._shape_of(batch.padded(size))
+            return self._shape_of(batch.filled(size))
         except (InputError, ProviderError):
             if size > 1 and self._model.fixed_batch_size is None and self._takes_one(batch):
                 raise InputError(
@@ -189,7 +191,7 @@ class Scorer:
 
     def _takes_one(self, batch: Batch) -> bool:
         try:
-            self._shape_of(batch.padded(1))
+            self._shape_of(batch.filled(1))
         except (InputError, ProviderError):
             return False
         return True
@@ -197,9 +199,9 @@ class Scorer:
     def _shape_of(self, batch: Batch) -> Sizes:
         scoring = replace(self._scoring, trusts_shapes=False)
         shape = trial_run(self._model, scoring, self._provider, self._feeder.inputs(batch)).shape
-        if shape[:1] != batch.label.shape[:1]:
+        if shape[:1] != batch.labels.shape[:1]:
             raise InputError(
-                f"for {len(batch.label)} examples the logits have shape {shape}; the batch must come first, "
+                f"for {len(batch)} examples the logits have shape {shape}; the batch must come first, "
                 "or be on the axis that --batch-axis gives"
             )
         return tuple(shape[1:])

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from onnxce.data.batch import Batch
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.checks import checked_label
 from onnxce.evaluation.model.compiling import conditions_of
 from onnxce.evaluation.model.measurements import kl, log_prob, peak
@@ -60,12 +60,12 @@ class Halves:
             if self._body is None:
                 edited, logits, head = self._editable()
                 self._body = ModelAlone(edited, head.hidden if head else logits, self._provider, shares_arena=True)
-        padded = batch.padded(self.model.fixed_batch_size or len(batch.label))
+        padded = batch.filled(self.model.fixed_batch_size or len(batch))
         started = time.perf_counter()
         rows = self._body.run(self.model.feeder.inputs(padded))
         seconds = time.perf_counter() - started
-        if rows.shape[:-1] != padded.label.shape:
-            raise InputError(f"for labels of shape {padded.label.shape}, the model gives {rows.shape}")
+        if rows.shape[:-1] != padded.labels.shape:
+            raise InputError(f"for labels of shape {padded.labels.shape}, the model gives {rows.shape}")
         with self._loading:
             if self._rest is None:
                 self._rest = self._loaded_rest(rows[0, :1])
@@ -130,7 +130,7 @@ def score_in_tiles(batch: Batch, models: Sequence[Halves]) -> list[Scored]:
     baseline, rows, scores = models[0], {}, {}
     for whose, model in enumerate(models):
         rows[whose], seconds = model.rows(batch)
-        label = checked_label(model.scoring.loss, batch, (*batch.label.shape, model.classes))
+        label = checked_label(model.scoring.loss, batch, (*batch.labels.shape, model.classes))
         counts = label != model.scoring.loss.ignore_index
         scores[whose] = Scored(batch, counts, {"label": label}, model.classes, None, seconds=seconds)
     refuse_nan_in_data(batch, counts)

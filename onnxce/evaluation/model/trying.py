@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from onnxce.data.batch import Batch
 from onnxce.dtypes import Array
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.measurements import peak
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
@@ -26,7 +26,6 @@ class Trying(NamedTuple):
     models: Sequence[Model]
     is_on_cpu: bool
     static_size: int | None
-    ignore_index: int | None
     on_cpu: Callable[[Model, Batch], Scored]
 
     @property

@@ -9,10 +9,9 @@ from itertools import product
 
 import numpy as np
 
+from onnxce.data.batch import Batch
 from onnxce.dtypes import Array
 from onnxce.errors import DeviceError, InputError, ProviderError
-from onnxce.evaluation.data.assembly import TableBatch
-from onnxce.evaluation.data.batches import Batch
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.trying import COARSE, EXACT, Trial, Trying, has_moved
@@ -33,8 +32,6 @@ class Unpadding:
     def __call__(self, scores: list[Scored], score: Callable[[Batch], list[Scored]]) -> list[Scored]:
         scored = scores[-1]
         batch, trying = scored.batch, self._trying
-        if not isinstance(batch, TableBatch):
-            return scores
         rows = _Rows(batch, scored.counts, trying.takes_any_length)
         if not rows.padding.any():
             return scores
@@ -66,7 +63,7 @@ class Unpadding:
     def _may_matter(self, scores: list[Scored], rows: "_Rows") -> bool:
         """A maximum over a row feels some padding and not other. So other values are tried in its place too."""
         batch, trying, example = rows.batch, self._trying, int(rows.padding.argmax())
-        if batch.with_role("mask") is None and not batch.predicts_next:
+        if batch.with_role("mask") is None and not batch.label_spec.predict_next:
             return True
         unpadded = trying.score(rows.unpadded(np.array([example])))
         if _moved(scores, example, unpadded, trying):
@@ -95,7 +92,7 @@ class _Rows:
     At a length that is fixed, that on the left can only be moved to the right, and only if each token has a label.
     """
 
-    def __init__(self, batch: TableBatch, counts: Array, takes_any_length: bool) -> None:
+    def __init__(self, batch: Batch, counts: Array, takes_any_length: bool) -> None:
         self.batch, self._takes_any_length = batch, takes_any_length
         self.is_by_token = batch.mask is not None and counts.shape[:2] == batch.mask.shape
         self.leading = np.zeros(len(counts), np.int64)
@@ -104,7 +101,9 @@ class _Rows:
             if self.is_by_token:
                 first_label = counts.reshape(*batch.mask.shape, -1).any(axis=2).argmax(axis=1)
                 self.leading = np.minimum(self.leading, first_label)
-        self.padding = (self.leading + batch.padding() * takes_any_length) * counts.reshape(len(counts), -1).any(axis=1)
+        self.padding = (self.leading + batch.added_padding() * takes_any_length) * counts.reshape(len(counts), -1).any(
+            axis=1
+        )
 
     def groups(self) -> list[Array]:
         alike = defaultdict(list)
@@ -124,7 +123,7 @@ class _Rows:
         return places[leading : None if lengths is None else lengths[example]]
 
     def unpadded(self, examples: Array) -> Batch:
-        some = self.batch.unpadded(examples) if self._takes_any_length else self.batch.only(examples)
+        some = self.batch.take(examples).unpadded() if self._takes_any_length else self.batch.take(examples)
         places = self.places(examples[0])
         return some if places is None else some.cut(places)
 
@@ -138,13 +137,13 @@ def _moved(padded: list[Scored], example: int, second: list[Scored], trying: Try
     ]
 
 
-def _refilled(batch: TableBatch, example: int) -> Batch:
+def _refilled(batch: Batch, example: int) -> Batch:
     """One example, with the values of the longest row in the place of the padding that onnxce added."""
-    one = batch.alone(example)
+    one = batch.take([example])
     for name, lengths in batch.lengths.items():
         if batch.roles.get(name, "tokens") == "tokens":
-            padding = one.arrays[name][0, lengths[example] :]
-            padding[:] = np.resize(batch.arrays[name][lengths.argmax(), : lengths.max()], padding.shape)
+            padding = one.inputs[name][0, lengths[example] :]
+            padding[:] = np.resize(batch.inputs[name][lengths.argmax(), : lengths.max()], padding.shape)
     return one
 
 
@@ -172,7 +171,7 @@ def _joined(padded: list[Scored], parts: list[tuple[Array, Array | None, list[Sc
 
 def most_padding(batch: Batch) -> int:
     """Of any row: what onnxce added, and the data's own on the left."""
-    added = batch.padding() if isinstance(batch, TableBatch) else 0
+    added = batch.added_padding()
     return int(np.max(added + (0 if batch.mask is None else batch.mask.argmax(axis=1))))
 
 
@@ -180,7 +179,7 @@ def _padding_to_one_length(scores: list[Scored], trying: Trying) -> Iterator[Fin
     """Where the model or the target takes just one length, padding cannot be left out, so it must not matter."""
     scored = scores[-1]
     batch = scored.batch
-    if trying.takes_any_length or not isinstance(batch, TableBatch) or batch.padding_is_meant:
+    if trying.takes_any_length or batch.padding_is_meant:
         return
     if any(model.fixed_length for model in trying.models):
         yield from _other_padding(scores, trying)
@@ -188,10 +187,10 @@ def _padding_to_one_length(scores: list[Scored], trying: Trying) -> Iterator[Fin
     rows = _Rows(batch, scored.counts, takes_any_length=True)
     tried = np.flatnonzero(rows.padding)[:_MOST_ROWS_TRIED, None]
     # Where each token has a label, the padding on the left is moved to the right.
-    unpadded = batch.unpadded if rows.is_by_token else rows.unpadded
+    unpadded = (lambda examples: batch.take(examples).unpadded()) if rows.is_by_token else rows.unpadded
     for model, example in product(trying.models, tried):
         try:
-            with_it, without = (trying.on_cpu(model, each) for each in (batch.only(example), unpadded(example)))
+            with_it, without = (trying.on_cpu(model, each) for each in (batch.take(example), unpadded(example)))
         except (InputError, ProviderError):
             yield from _other_padding(scores, trying)
             return
@@ -203,19 +202,18 @@ def _other_padding(scores: list[Scored], trying: Trying) -> Iterator[Finding]:
     """A model that minds what a row is padded with minds padding, unless it looks for its pad token."""
     scored = scores[-1]
     batch = scored.batch
-    assert isinstance(batch, TableBatch)
-    padding = batch.padding() * scored.counts.reshape(len(scored.counts), -1).any(axis=1)
+    padding = batch.added_padding() * scored.counts.reshape(len(scored.counts), -1).any(axis=1)
     if batch.padding_is_meant or not padding.any():
         return
     example = int(padding.argmax())
-    for model in _moved(trying.score(batch.alone(example)), 0, trying.score(_refilled(batch, example)), trying):
+    for model in _moved(trying.score(batch.take([example])), 0, trying.score(_refilled(batch, example)), trying):
         if not (model.finds_padding and batch.with_role("mask")):
             yield _refusal(batch, model)
 
 
 def _own_padding(batch: Batch) -> Array:
     """How much the data's mask leaves out at the end of each row."""
-    if batch.mask is None or not isinstance(batch, TableBatch) or batch.label.shape[:2] == batch.mask.shape:
+    if batch.mask is None or batch.labels.shape[:2] == batch.mask.shape:
         return np.zeros(1, np.int64)
     lengths = batch.lengths.get(str(batch.with_role("tokens")), batch.mask.shape[1])
     return np.asarray(batch.mask[:, ::-1].argmax(axis=1) - (batch.mask.shape[1] - lengths))
@@ -232,13 +230,13 @@ def _padding_of_the_data(scores: list[Scored], trying: Trying) -> Iterator[Findi
     if not (trying.takes_any_length and batch.mask is not None and scored.counts[example].any()):
         return
     with suppress(InputError, ProviderError):
-        without = trying.score(batch.alone(example).cut(slice(np.flatnonzero(batch.mask[example])[-1] + 1)))
-        for model in _moved(trying.score(batch.alone(example)), 0, without, trying):
+        without = trying.score(batch.take([example]).cut(slice(np.flatnonzero(batch.mask[example])[-1] + 1)))
+        for model in _moved(trying.score(batch.take([example])), 0, without, trying):
             found = f"the data's own padding changes {model.name}'s answers; it stays, so save the rows without it"
             yield Finding("padding", "warning", f"{found} unless the model was trained with it", model.index)
 
 
-def _refusal(batch: TableBatch, model: Model) -> Finding:
+def _refusal(batch: Batch, model: Model) -> Finding:
     remedy = ", or give --pad-id if it was trained with that token on the right" if batch.roles else ""
     return Finding(
         "padding",

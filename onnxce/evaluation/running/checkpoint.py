@@ -6,21 +6,21 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from onnxce.data.dataset import Dataset
 from onnxce.errors import InputError, whole_number
-from onnxce.evaluation.metrics.loss import MeanLoss
+from onnxce.evaluation.batching import required_batch_size
 from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.opening import required_batch_size
-from onnxce.evaluation.running.earlier import faults, is_earlier, migrated
+from onnxce.evaluation.options import Options
+from onnxce.evaluation.running.earlier import faults, is_earlier, migrated, recount
 from onnxce.evaluation.running.fingerprint import differences, fingerprint, flags_to_resume
 from onnxce.evaluation.running.job import checks_everything
 from onnxce.evaluation.running.state import State
-from onnxce.evaluation.tasks.task import Task
 from onnxce.files import reading, write_atomically, writing
 from onnxce.findings import report, stop, warn
+from onnxce.metrics.loss import MeanLoss
 
 FORMAT = "onnxce checkpoint"
 FORMAT_VERSION = 1
@@ -44,10 +44,12 @@ def companions(path: Path) -> Companions:
 class Checkpoint:
     """It is locked until `resources` is closed, or the process ends."""
 
-    def __init__(self, path: Path, models: Sequence[Model], task: Task, resources: ExitStack) -> None:
+    def __init__(
+        self, path: Path, models: Sequence[Model], data: Dataset, options: Options, resources: ExitStack
+    ) -> None:
         import filelock  # Slow to import, and only a checkpoint needs it.
 
-        self.path, self._task, self._setup = path, task, task.setup
+        self.path, self._data, self._options = path, data, options
         lock = companions(path).lock
         with writing(lock):
             try:
@@ -57,7 +59,7 @@ class Checkpoint:
                     f"the checkpoint {path} is in use by another run; wait for it, or choose another file"
                 ) from None
         resources.callback(_remove, lock)
-        self._models, self._fingerprint = models, fingerprint(models, task)
+        self._models, self._fingerprint = models, fingerprint(models, data, options)
         self._next_save = 0.0
 
     def load_into(self, state: State) -> None:
@@ -73,11 +75,11 @@ class Checkpoint:
             lacking, state.row_checksum = state.restore(content), stored.get(_CHECKSUM)
         if MeanLoss.name in lacking:
             raise InputError(f"the checkpoint {self.path} is damaged: it lacks the totals of the loss")
-        count = self._task.recount(islice(self._task.shards(state.shard_size, 0), state.shards))
+        count = recount(self._data, state)
         if count not in (None, state.totals.count):
             counted = f"it counts {int(state.totals.count):,} labels where there are {count:,}"
             stop("checkpoint", self.was_wrong(f"it took other tokens for padding, so {counted}"))
-        for finding in state.findings if not checks_everything(self._models, self._setup.options.check) else ():
+        for finding in state.findings if not checks_everything(self._models, self._options.check) else ():
             if finding.severity == "wrong":
                 report(finding._replace(message=self.was_wrong(finding.message)))
         if lacking:
@@ -96,13 +98,13 @@ class Checkpoint:
             )
         if _digest(stored["state"]) != stored["sha256"]:
             raise InputError(f"the checkpoint {self.path} is damaged: its totals do not match their checksum")
-        size = required_batch_size(self._models, self._setup.options)
+        size = required_batch_size(self._models, self._options)
         changed = differences(self._fingerprint | ({"batch_size": size} if size else {}), stored["fingerprint"])
         flags = flags_to_resume(changed, stored["fingerprint"])
         other_job = f"the checkpoint {self.path} is from another job, with another {', '.join(changed)}"
         if flags is None:
             stop("checkpoint", f"{other_job}; delete it or choose another file")
-        for fault in faults(self._setup, _CHECKSUM not in stored) if is_earlier(stored) else ():
+        for fault in faults(self._models, self._options, _CHECKSUM not in stored) if is_earlier(stored) else ():
             stop("checkpoint", self.was_wrong(fault))
         if flags:
             stop("checkpoint", f"{other_job}; it resumes with {' '.join(flags)}, or else choose another file")

@@ -8,9 +8,8 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from onnxce.errors import InputError, OnnxceError, import_extra
-from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult
+from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult, Task
 from onnxce.evaluation.running.worker import SHARDS_AHEAD, Worker, blaming_this_process
-from onnxce.evaluation.tasks.task import Shard
 
 _CONNECT_SECONDS, _NO_WORKER_SECONDS = 5, 30
 # A client that is killed cannot say that its job has ended.
@@ -32,11 +31,11 @@ def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
         except TimeoutError:
             raise InputError(f"the Dask cluster at {address!r} has had no workers for {_NO_WORKER_SECONDS} s") from None
 
-    def results(shards: Iterable[Shard]) -> Iterator[ShardResult]:
+    def results(tasks: Iterable[Task]) -> Iterator[ShardResult]:
         ahead = SHARDS_AHEAD * sum(client.nthreads().values())
         try:
             # Tasks, not actors: the scheduler runs a lost worker's tasks again.
-            yield from _in_order(client.get_executor(pure=False), ahead, job, iter(shards), require_workers)
+            yield from _in_order(client.get_executor(pure=False), ahead, job, iter(tasks), require_workers)
         except OnnxceError:
             raise
         except CancelledError as error:
@@ -54,11 +53,11 @@ def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
 
 
 def _in_order(
-    executor: Executor, ahead: int, job: Job, shards: Iterator[Shard], require_workers: Callable[[], None]
+    executor: Executor, ahead: int, job: Job, tasks: Iterator[Task], require_workers: Callable[[], None]
 ) -> Iterator[ShardResult]:
     running: deque[Future[ShardResult]] = deque()
     while True:
-        running.extend(executor.submit(_run_shard, job, shard) for shard in islice(shards, ahead - len(running)))
+        running.extend(executor.submit(_run_shard, job, task) for task in islice(tasks, ahead - len(running)))
         if not running:
             return
         while not wait([running[0]], _CONNECT_SECONDS).done:
@@ -75,14 +74,14 @@ class _Resident:
         self._lock = threading.RLock()
         self._idle: threading.Timer | None = None
 
-    def run(self, job: Job, shard: Shard) -> ShardResult:
+    def run(self, job: Job, task: Task) -> ShardResult:
         try:
             with self._lock, blaming_this_process():
                 if self._worker is None or self._worker.job.key != job.key:
                     self._free()
                     self._worker = Worker.among_others(job, 0)
                 try:
-                    return self._worker.run(shard)
+                    return self._worker.run(task)
                 finally:
                     self._free_when_idle()
         finally:
@@ -115,9 +114,9 @@ class _Resident:
 _resident = _Resident()
 
 
-def _run_shard(job: Job, shard: Shard) -> ShardResult:
+def _run_shard(job: Job, task: Task) -> ShardResult:
     """It depends on its arguments alone, so it can be run again anywhere."""
-    return _resident.run(job, shard)
+    return _resident.run(job, task)
 
 
 def _end_job(key: str) -> None:

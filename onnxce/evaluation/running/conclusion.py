@@ -1,16 +1,15 @@
 """From the state at the end of a run to its result."""
 
-from copy import deepcopy
-
+from onnxce.data.dataset import Dataset
 from onnxce.errors import InputError
 from onnxce.evaluation.model.cpu_reference import UNCHECKED
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.result import Result, StrictError
 from onnxce.evaluation.running.job import Account, Job, baseline_of, reported
 from onnxce.evaluation.running.state import State
-from onnxce.evaluation.tasks.task import Task
-from onnxce.findings import Finding, as_keys, collected, error_for, exit_status, report
+from onnxce.findings import as_keys, collected, error_for, exit_status, report
 from onnxce.loss import describe_options
+from onnxce.metrics.metric import Metrics, Summary
 from onnxce.runtime.versions import versions
 
 # What a model has only if its scores stand for probabilities; and what it has only if its baseline's do too.
@@ -21,9 +20,11 @@ _OF_PROBABILITIES = (
 _OF_BOTH = ("loss_change", "loss_change_interval", "kl", "kl_percentiles", "kl_histogram", "disagreements")
 
 
-def conclude(job: Job, task: Task, state: State, seconds: float, resumed: int) -> list[Result]:
+def conclude(
+    job: Job, data: Dataset, state: State, seconds: float, resumed: int, wanted: list[Metrics]
+) -> list[Result]:
     """A model's own result leaves out the findings that are about another candidate."""
-    names, count, models = [source.name for source in task.sources], state.totals.count, reported(job.models)
+    names, count, models = [source.name for source in data.sources], state.totals.count, reported(job.models)
     if not count or not state.totals.share:
         why = "every scored label has weight 0" if count else "there are no rows, or every label is ignored"
         raise InputError(f"nothing was scored in {', '.join(names[:5])}: {why}")
@@ -33,22 +34,22 @@ def conclude(job: Job, task: Task, state: State, seconds: float, resumed: int) -
         **speed,
         "data": names,
         "loss_options": describe_options(models[0].loss),
-        "versions": versions(each.name for each in task.setup.options.all_providers),
+        "versions": versions(model.provider.name for model in reversed(job.models)),
     }
     for model in (model for model in job.off_cpu if model not in job.checked):
         message = f"{model.name} is unchecked on {model.provider.short_name}, since --no-check was given"
         report(model.finding(UNCHECKED, "unverified", message))
     results = []
-    for model, account in zip(models, state.accounts, strict=True):
+    for model, account, metrics in zip(models, state.accounts, wanted, strict=True):
         baseline = baseline_of(model, job.models)
-        result = _figures(task, model, baseline, account, names)
+        result = _figures(model, metrics, account, names)
         result.update(account.conditions | state.coverage[model.index].as_keys(), logits=model.logits_name)
         if baseline in job.off_cpu:
             result.update({f"baseline_{key}": each for key, each in state.coverage[0].as_keys().items()})
         result.update(model=model.file.name, model_bytes=model.file.size)
         result.update({"baseline_model": baseline.file.name} if baseline else {})
         result.update({key: value for key, value in shared.items() if key not in result})
-        results.append(task.finish(result))
+        results.append(result)
         _drop_what_margins_lack(results[-1], model.gives_margins, baseline is not None and baseline.gives_margins)
     findings = collected()
     for model, result in zip(models, results, strict=True):
@@ -67,19 +68,20 @@ def delivered(result: Result, strict: bool) -> Result:
     raise error
 
 
-def _figures(task: Task, model: Model, baseline: Model | None, account: Account, files: list[str]) -> Result:
-    metrics = deepcopy(account.metrics)  # Its records are yet to be changed.
-    figures = metrics.compute(files)
-    for key in (key for metric in task.metrics(model, baseline) for key in metric.null_if_lacking):
+def _figures(model: Model, wanted: Metrics, account: Account, files: list[str]) -> Result:
+    figures = account.metrics.compute(files)
+    for key in (key for metric in wanted for key in metric.null_if_lacking):
         figures.setdefault(key, None)
-    result = Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
-    of_metrics = (finding for metric in metrics for finding in metric.findings(result))
-    for code, severity, message, index in (*of_metrics, *task.findings(metrics, result)):
-        if not model.role.is_sole_subject:
-            rest = message.removeprefix("the model")
-            message = f"{model.name}: {message}" if rest == message else model.name + rest
-        report(Finding(code, severity, message, model.index if index is None else index))
-    return result
+    if any(metric.name == "per_label" for metric in wanted) and "per_label" not in figures:
+        figures.update(macro_f1=None, mean_iou=None)
+    summary = Summary(model, figures, account.metrics.totals())
+    for finding in (finding for metric in account.metrics for finding in metric.findings(summary)):
+        if finding.code == "input_kind" and finding.model is None:
+            finding = model.finding(
+                finding.code, finding.severity, model.name + finding.message.removeprefix("the model")
+            )
+        report(finding)
+    return Result(sorted(figures.items(), key=lambda figure: isinstance(figure[1], list)))
 
 
 def _drop_what_margins_lack(result: Result, of_model: bool, of_baseline: bool) -> None:

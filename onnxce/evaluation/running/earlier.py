@@ -1,15 +1,18 @@
 """Checkpoints of the releases that did not record how they scored, nor their findings."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
-from onnxce.evaluation.metrics.intervals import moments_of_positions
+from onnxce.data.dataset import Dataset
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.own_answers import OWN_LABEL
 from onnxce.evaluation.model.unpadding import UNPADDED
-from onnxce.evaluation.running.state import CHECKS
-from onnxce.evaluation.tasks.task import Setup
+from onnxce.evaluation.opening import primary_first
+from onnxce.evaluation.options import Options
+from onnxce.evaluation.running.state import CHECKS, State
 from onnxce.findings import Finding
+from onnxce.metrics.intervals import moments_of_positions
 from onnxce.runtime.weights import PLAIN_WEIGHTS
 
 EARLIER = "earlier_release"
@@ -33,10 +36,10 @@ def migrated(state: Mapping[str, Any], is_paired: bool) -> dict[str, Any]:
     return {**state, "totals": {**state["totals"], "sums": sums}, CHECKS: checks}
 
 
-def faults(setup: Setup, is_first_release: bool) -> Iterator[str]:
+def faults(models: Sequence[Model], options: Options, is_first_release: bool) -> Iterator[str]:
     """How it scored these models, where that was wrong. The first release is known by its lack of `rows_crc32`."""
-    loss = setup.scoring.loss
-    for model in setup.models:
+    loss = models[0].loss
+    for model in primary_first(models):
         was_settled = model.is_classical and not is_first_release and not loss.binary
         if model.input_kind != loss.input_kind and not (model.activation or was_settled):
             yield f"it took {model.name}'s {model.input_kind} as logits"
@@ -47,15 +50,22 @@ def faults(setup: Setup, is_first_release: bool) -> Iterator[str]:
         if model.feeder.quantised:
             yield f"it did not quantise the data of {model.feeder.quantised[0]!r}"
         if is_first_release:
-            yield from _faults_of_first_release(setup, model)
+            yield from _faults_of_first_release(options, model)
 
 
-def _faults_of_first_release(setup: Setup, model: Model) -> Iterator[str]:
-    if model.batch_axes:
+def _faults_of_first_release(options: Options, model: Model) -> Iterator[str]:
+    if model.signature.batch_axes:
         yield f"it took axis 0 for {model.name}'s batch"
-    if model.activation and (model.has_float16 or not setup.options.is_on_cpu):  # Else that is as good as its logits.
+    if model.activation and (model.has_float16 or not options.is_on_cpu):  # Else that is as good as its logits.
         yield f"it scored the result of {model.name}'s own {model.activation}, which float16 and devices spoil"
-    weights = setup.scoring.loss.weight
-    is_narrow = setup.options.providers[0].target.precision == "float16"
+    weights = model.loss.weight
+    is_narrow = options.providers[0].target.precision == "float16"
     if is_narrow and isinstance(weights, tuple) and not PLAIN_WEIGHTS[0] <= max(map(abs, weights)) <= PLAIN_WEIGHTS[1]:
         yield "it lost class weights this far from 1 in float16"
+
+
+def recount(data: Dataset, state: State) -> int | None:
+    if not any(table.labels.are_per_token for table in data.spec.tables):
+        return None
+    shards = islice(data.shards(state.shard_size), state.shards)
+    return sum(int(batch.valid.sum()) for shard in shards for batch in shard.batches(state.batch_size, data.tables))

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from onnxce.configuration import LOSS_KEYS
+from onnxce.data.dataset import Dataset, Source
 from onnxce.errors import flag_of
-from onnxce.evaluation.data.batches import Source
 from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.tasks.task import Task
+from onnxce.evaluation.opening import primary_first
+from onnxce.evaluation.options import Options
 from onnxce.loss import WEIGHTS, Loss
 from onnxce.runtime.providers import Provider
 from onnxce.targets import is_built_in
@@ -27,43 +28,46 @@ _WITH_A_VALUE = (
 _SWITCHES = ("binary", "bos_each_window", "shift", "soft_label")
 
 
-def fingerprint(models: Sequence[Model], task: Task) -> dict[str, Any]:
+def fingerprint(models: Sequence[Model], data: Dataset, options: Options) -> dict[str, Any]:
     """All that decides the figures, but for the sizes of batch and shard. Workers, devices and paths do not."""
-    setup, options, target = task.setup, task.setup.options, task.setup.scoring.target
-    loss = setup.scoring.loss.record()
-    for name, values in setup.scoring.loss.weight_lists.items():
+    primary, target = primary_first(models)[0], options.loaded_target
+    loss = primary.loss.record()
+    for name, values in primary.loss.weight_lists.items():
         loss[name] = hashlib.sha256(repr(values).encode()).hexdigest()
-    if setup.model.is_classical and setup.model.input_kind == "probs":  # Found so, where earlier releases took logits.
+    if primary.is_classical and primary.input_kind == "probs":  # Found so, where earlier releases took logits.
         loss["input_kind"] = "probs"
     entries = {
-        "model": _digest(setup.model.file.snapshot.files),
+        "model": _digest(primary.file.snapshot.files),
         "baseline": _digest(models[0].file.snapshot.files if len(models) > 1 else []),
         "candidates": [_digest(each.file.snapshot.files) for each in (*models[1:], models[0])]
         if models[0].role.is_primary and len(models) > 1
         else None,
-        "data": [_digest(source.snapshot.files) for source in task.sources],
-        "array names": [_names_in(source) for source in task.sources if source.is_folder],
-        "tokenizer": _digest(task.side_files.files),
+        "data": [_digest(source.snapshot.files) for source in data.sources],
+        "array names": [_names_in(source) for source in data.sources if source.is_folder],
+        "tokenizer": _digest(data.assets.used.files),
         "provider": _settings(options.providers[0]),
         "baseline_provider": options.other_provider and _settings(options.other_provider),
         "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
         _BUILT_IN: is_built_in(target),
         "logits": [options.logits, options.baseline_logits or options.logits],
-        SCORING: [_scoring_of(model) for model in setup.models],
+        SCORING: [_scoring_of(model) for model in primary_first(models)],
         "fuse": options.fuse,
         "top_k": options.top_k,
         "save_rows": options.save_rows is not None,
         "save_predictions": options.save_predictions is not None or None,
         **loss,
-        **task.settings,
+        **data.spec.settings,
     }
     return dict(json.loads(json.dumps(entries)))
 
 
 def _scoring_of(model: Model) -> dict[str, Any]:
     """What onnxce took, where no flag said."""
-    taken = ("logits_name", "input_kind", "factor", "gives_margins", "own_label", "batch_axes")
-    return {key: getattr(model, key) for key in taken} | {"quantised": model.feeder.quantised}
+    taken = ("logits_name", "input_kind", "factor", "gives_margins", "own_label")
+    return {key: getattr(model, key) for key in taken} | {
+        "batch_axes": model.signature.batch_axes,
+        "quantised": model.feeder.quantised,
+    }
 
 
 def _names_in(folder: Source) -> list[str] | str:

@@ -1,18 +1,21 @@
 """What a worker is told once, and what it returns for each shard."""
 
 import uuid
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from onnxce.data.batch import Batch
+from onnxce.data.dataset import Shard
 from onnxce.dtypes import Array
-from onnxce.evaluation.metrics.metric import Metrics
+from onnxce.evaluation.batching import Threading
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.model.scored import DeviceCheck
 from onnxce.evaluation.model.scoring_graph import Scoring
 from onnxce.evaluation.model.trying import Trial
-from onnxce.evaluation.tasks.task import Shard, SideBySide
 from onnxce.findings import Findings
+from onnxce.metrics.metric import Metrics
 from onnxce.runtime.providers import Provider
 
 
@@ -26,7 +29,7 @@ class Job:
     providers: tuple[Provider, ...]
     baseline_provider: Provider | None
     batch_size: int
-    side_by_side: SideBySide
+    threading: Threading
     keep_losses: bool
     keep_predictions: bool
     trials: tuple[Trial, ...]
@@ -67,6 +70,23 @@ def baseline_of(model: Model, models: Sequence[Model]) -> Model | None:
     return models[0] if models[0].role.is_baseline and not model.role.is_baseline else None
 
 
+class Task(NamedTuple):
+    """A shard for a worker. The batches that hold one of the examples in `checked` run on the CPU too.
+
+    One that `is_rerun` has been scored already, so only those batches run, and only their findings count.
+    If it `is_scanned` too, the other batches are read for their extremes.
+    """
+
+    shard: Shard
+    checked: Sequence[int] = ()
+    is_rerun: bool = False
+    is_scanned: bool = False
+
+    def checks(self, batch: Batch) -> bool:
+        place = bisect_left(self.checked, batch.start)
+        return place < len(self.checked) and self.checked[place] < batch.start + len(batch)
+
+
 @dataclass
 class Account:
     """What is known of one model: its metrics, and where and how it ran."""
@@ -104,4 +124,4 @@ def keep_larger(extremes: dict[str, Extreme], later: Mapping[str, Extreme]) -> N
 
 
 # Scores some shards, and gives their results in order. It may be called again once it has given them all.
-ScoreShards = Callable[[Iterable[Shard]], Iterator[ShardResult]]
+ScoreShards = Callable[[Iterable[Task]], Iterator[ShardResult]]

@@ -20,9 +20,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from onnxce.errors import OnnxceError
-from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult
+from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult, Task
 from onnxce.evaluation.running.worker import SHARDS_AHEAD, Worker, blaming_this_process
-from onnxce.evaluation.tasks.task import Shard
 
 _QUEUED = 2  # One to run, and one to start on while the result is on its way.
 
@@ -55,7 +54,7 @@ def local_workers(count: int, job: Job) -> Iterator[ScoreShards]:
         for child in children:
             with child.alive() as pipe:
                 pipe.send(job)
-        yield lambda shards: _exchange(children, enumerate(shards))
+        yield lambda tasks: _exchange(children, enumerate(tasks))
     finally:
         for child in children:
             child.process.kill()
@@ -64,13 +63,13 @@ def local_workers(count: int, job: Job) -> Iterator[ScoreShards]:
             child.pipe.close()
 
 
-def _exchange(children: list[_Child], shards: Iterator[tuple[int, Shard]]) -> Iterator[ShardResult]:
+def _exchange(children: list[_Child], tasks: Iterator[tuple[int, Task]]) -> Iterator[ShardResult]:
     answers: dict[int, ShardResult | OnnxceError] = {}
     sent = given = 0
     while True:
         idlest = min(children, key=lambda child: len(child.owed))
         has_room = len(idlest.owed) < _QUEUED and sent - given < SHARDS_AHEAD * len(children)
-        if has_room and (numbered := next(shards, None)) is not None:
+        if has_room and (numbered := next(tasks, None)) is not None:
             with idlest.alive() as pipe:
                 pipe.send(numbered[1])
             idlest.owed.append(numbered[0])
@@ -129,12 +128,12 @@ def _serve(pipe: Any, number: int) -> None:
     threading.Thread(target=receive, daemon=True).start()
     job, worker = inbox.get(), None
     while True:
-        shard = inbox.get()
+        task = inbox.get()
         answer: ShardResult | OnnxceError
         try:
             with blaming_this_process():
                 worker = worker or Worker.among_others(job, number)
-                answer = worker.run(shard)
+                answer = worker.run(task)
         except OnnxceError as error:
             answer = error
         with suppress(OSError):  # The parent is gone, which `receive` sees too.

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from onnxce.data.dataset import Dataset
+from onnxce.data.readers.parquet import PARQUET_SUFFIXES
 from onnxce.errors import InputError
-from onnxce.evaluation.data.parquet import PARQUET_SUFFIXES
 from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result
@@ -14,7 +15,6 @@ from onnxce.evaluation.running.job import ShardResult
 from onnxce.evaluation.running.saved_losses import SavedLosses
 from onnxce.evaluation.running.saved_predictions import SavedPredictions
 from onnxce.evaluation.running.state import State
-from onnxce.evaluation.tasks.task import Task
 from onnxce.files import check_outputs
 from onnxce.findings import Finding, record, warn
 
@@ -35,20 +35,22 @@ def check_output_files(options: Options, inputs: list[str]) -> None:
 class Outputs:
     """Opening them brings `state` up to the checkpoint. A file that fails once is not written again."""
 
-    def __init__(self, models: Sequence[Model], task: Task, state: State, resources: ExitStack) -> None:
-        options, self._state = task.setup.options, state
+    def __init__(
+        self, models: Sequence[Model], data: Dataset, options: Options, state: State, resources: ExitStack
+    ) -> None:
+        self._state = state
         self.checkpoint: Checkpoint | None = None
         self._saved: list[_Saved] = []
         self._failures: list[str] = []
         self._warned = 0
         path = None if options.checkpoint is None else Path(options.checkpoint)
         if path is not None:
-            self.checkpoint = Checkpoint(path, models, task, resources)
+            self.checkpoint = Checkpoint(path, models, data, options, resources)
             self.checkpoint.load_into(state)
         if options.save_rows is not None:
             self._add(SavedLosses(Path(options.save_rows), path, state), resources)
         if options.save_predictions is not None:
-            self._add(SavedPredictions(Path(options.save_predictions), path, state, task.sources), resources)
+            self._add(SavedPredictions(Path(options.save_predictions), path, state, data.sources), resources)
 
     def _add(self, saved: _Saved, resources: ExitStack) -> None:
         self._saved.append(saved)

@@ -6,9 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 
+from onnxce.data.dataset import Dataset
+from onnxce.data.table import OpenTables
 from onnxce.errors import DeviceError, InputError, OnnxceError
-from onnxce.evaluation.metrics.metric import Metrics
+from onnxce.evaluation.batching import choose_batch_size, shard_size, suitable_batch_size, threading_for
+from onnxce.evaluation.model.alike import unlike_models
 from onnxce.evaluation.model.model_file import Model
+from onnxce.evaluation.model.trying import Trial
 from onnxce.evaluation.opening import settled, with_baseline
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.result import Result
@@ -21,55 +25,65 @@ from onnxce.evaluation.running.local_workers import local_workers
 from onnxce.evaluation.running.outputs import Outputs, check_output_files
 from onnxce.evaluation.running.sampling import Sampling
 from onnxce.evaluation.running.state import State
+from onnxce.evaluation.running.usual import metrics_of
 from onnxce.evaluation.running.worker import Worker
-from onnxce.evaluation.tasks.task import Task
 from onnxce.findings import WAIVED, Findings, record, report, stop
+from onnxce.loss import Loss
+from onnxce.metrics.metric import Metric, Metrics
 from onnxce.runtime.providers import find_backend
 
 
-def run(models: Sequence[Model], task: Task, options: Options) -> list[Result]:
-    """Score the data with each model. A baseline gets a result only if it is what the others are read for.
+def run(
+    models: Sequence[Model], data: Dataset, metrics: Sequence[Metric], checks: Sequence[Trial], options: Options
+) -> list[Result]:
+    """Score the data with each model, by the usual metrics and these.
 
     Shards depend on the data and the batch size alone, and merge in order, so the figures never vary.
     """
-    snapshots = [*(model.file.snapshot for model in models), *(source.snapshot for source in task.sources)]
+    report(*unlike_models(models, data))
+    batch_size = choose_batch_size(models, options, suitable_batch_size(models, data, options))
+    snapshots = [*(model.file.snapshot for model in models), *(source.snapshot for source in data.sources)]
     # Only files can be sent to workers, or recognised again after an interruption.
     if (options.is_spread or options.checkpoint is not None) and not all(each.files for each in snapshots):
         raise InputError("workers and checkpoints need the model and the data as files, not as objects in memory")
-    snapshots.append(task.side_files)
+    snapshots.append(data.assets.used)
     check_output_files(options, [file for each in snapshots for file in each.files])
     if options.scheduler is None:
         for provider in options.all_providers:
             find_backend(provider)
 
-    models = with_baseline(settled(models, task.first_batch, task.batch_size), options)
+    first_batch = partial(data.batch, 0, max(batch_size, data.spec.batch_size))
+    models = with_baseline(settled(models, first_batch, batch_size), options)
     if options.save_rows is not None and models[-1].gives_margins:
         stop("no_effect", "--save-rows writes each row's loss, but a model that gives margins has none")
 
     with ExitStack() as resources:
-        accounts = [Account(Metrics(task.metrics(each, baseline_of(each, models)))) for each in reported(models)]
-        state = State(accounts, task.batch_size, task.shard_size(task.batch_size))
-        outputs = Outputs(models, task, state, resources)
+        wanted = [
+            Metrics(metrics_of(each, baseline_of(each, models), data.spec, metrics, options))
+            for each in reported(models)
+        ]
+        state = State(list(map(Account, wanted)), batch_size, shard_size(data.spec, batch_size))
+        outputs = Outputs(models, data, options, state, resources)
         for snapshot in snapshots:
             snapshot.require_unchanged()
         started, resumed = time.perf_counter(), int(state.totals.count)
-        job = _job(models, task, state)
-        with _workers(job, options) as score:
-            sampling = Sampling(job, task, state)
+        job = _job(models, data, checks, options, state)
+        with _workers(job, data, options) as score:
+            sampling = Sampling(job, data, state)
             if outputs.checkpoint is not None:
-                _check_what_is_finished(task, state, score, sampling, outputs.checkpoint)
-            _score_the_rest(task, state, score, sampling, outputs)
+                _check_what_is_finished(options, state, score, sampling, outputs.checkpoint)
+            _score_the_rest(data, options, state, score, sampling, outputs)
             seconds = time.perf_counter() - started
-        results = conclude(job, task, state, seconds, resumed)
+        results = conclude(job, data, state, seconds, resumed, wanted)
         outputs.finish(results[-1])
     return results
 
 
 def _check_what_is_finished(
-    task: Task, state: State, score: ScoreShards, sampling: Sampling, checkpoint: Checkpoint
+    options: Options, state: State, score: ScoreShards, sampling: Sampling, checkpoint: Checkpoint
 ) -> None:
     """Make the checks that a checkpoint waived, or that its release lacked. It is left as it is if they fail."""
-    is_earlier, wants_checks = state.findings.has(EARLIER), task.setup.options.check
+    is_earlier, wants_checks = state.findings.has(EARLIER), options.check
     if not (is_earlier or (wants_checks and state.findings.has(WAIVED))):
         return
     state.findings = Findings(each for each in state.findings if each.code not in (EARLIER, WAIVED))
@@ -87,20 +101,22 @@ def _check_what_is_finished(
         raise
 
 
-def _score_the_rest(task: Task, state: State, score: ScoreShards, sampling: Sampling, outputs: Outputs) -> None:
-    setup, progress = task.setup, task.setup.options.progress or (lambda done, total: None)
-    if not setup.options.check:
+def _score_the_rest(
+    data: Dataset, options: Options, state: State, score: ScoreShards, sampling: Sampling, outputs: Outputs
+) -> None:
+    progress = options.progress or (lambda done, total: None)
+    if not options.check:
         state.findings.add(WAIVED, "unverified", "--no-check waived the checks")
     try:
-        progress(int(state.totals.examples), task.length)
-        for shard in score(sampling.marked(task.shards(state.shard_size, state.shards))):
-            for model in setup.models:
+        progress(int(state.totals.examples), data.length)
+        for shard in score(sampling.marked(data.shards(state.shard_size, state.shards))):
+            for model in sampling.job.models:
                 model.file.snapshot.require_unchanged()
-            task.sources[shard.file].snapshot.require_unchanged(_files_read(task, state, shard))
+            data.sources[shard.file].snapshot.require_unchanged(_files_read(data, state, shard))
             state.add(shard)
             _report_so_far(state)  # At once, since the rest may take hours.
             outputs.record(shard)
-            progress(int(state.totals.examples), task.length)
+            progress(int(state.totals.examples), data.length)
         for shard in score(list(sampling.extremes()) if sampling.job.checked else ()):
             state.add_checks(shard)
     except DeviceError as error:  # It may have spoilt the shards before, too.
@@ -117,33 +133,35 @@ def _report_so_far(state: State) -> None:
         (record if finding.severity == "wrong" else report)(finding)
 
 
-def _files_read(task: Task, state: State, shard: ShardResult) -> slice:
+def _files_read(data: Dataset, state: State, shard: ShardResult) -> slice:
     """Which of its source's files the next shard came from. Each image is one example."""
-    if not task.sources[shard.file].images:
+    if not data.sources[shard.file].images:
         return slice(None)
-    start = int(state.totals.examples) - sum(source.length for source in task.sources[: shard.file])
+    start = int(state.totals.examples) - sum(source.length for source in data.sources[: shard.file])
     return slice(start, start + state.shard_size)
 
 
-def _job(models: Sequence[Model], task: Task, state: State) -> Job:
-    options = task.setup.options
+def _job(models: Sequence[Model], data: Dataset, checks: Sequence[Trial], options: Options, state: State) -> Job:
+    loss = models[0].loss
+    if data.spec.labels.are_renumbered:  # The data's own number for what is ignored may then be a class.
+        loss = loss.changed(ignore_index=Loss.ignore_index)
     return Job(
         models,
-        task.setup.scoring,
+        options.scoring(loss, data.spec.upsample),
         [account.metrics.fresh() for account in state.accounts],
         options.providers,
         options.other_provider,
         state.batch_size,
-        task.side_by_side(state.batch_size),
+        threading_for(models, data, options, state.batch_size),
         keep_losses=options.save_rows is not None,
         keep_predictions=options.save_predictions is not None,
-        trials=tuple(task.trials) if options.check else (),
+        trials=tuple(checks) if options.check else (),
     )
 
 
-def _workers(job: Job, options: Options) -> AbstractContextManager[ScoreShards]:
+def _workers(job: Job, data: Dataset, options: Options) -> AbstractContextManager[ScoreShards]:
     if not options.is_spread:
-        return _this_process(job)
+        return _this_process(job, data.tables)
     for model in job.models:
         model.file.release()
     gc.collect()  # A graph refers to itself, and may hold the weights.
@@ -151,6 +169,6 @@ def _workers(job: Job, options: Options) -> AbstractContextManager[ScoreShards]:
 
 
 @contextmanager
-def _this_process(job: Job) -> Iterator[ScoreShards]:
-    with closing(Worker(job, job.providers[0])) as worker:
+def _this_process(job: Job, tables: OpenTables) -> Iterator[ScoreShards]:
+    with closing(Worker(job, job.providers[0], tables)) as worker:
         yield worker.results

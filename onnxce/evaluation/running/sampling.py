@@ -7,12 +7,12 @@ from itertools import accumulate, islice
 
 import numpy as np
 
-from onnxce.evaluation.data.batches import Batch
+from onnxce.data.batch import Batch
+from onnxce.data.dataset import Dataset, Shard
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.model.unpadding import most_padding
-from onnxce.evaluation.running.job import Job
+from onnxce.evaluation.running.job import Job, Task
 from onnxce.evaluation.running.state import State
-from onnxce.evaluation.tasks.task import Shard, Task
 
 SPREAD = 16
 # A device may be a hundred times as quick as the CPU. Then some of the spread is left out, so that the checks take
@@ -25,7 +25,7 @@ def extremes_of(batch: Batch, scored: Sequence[Scored] = ()) -> dict[str, float]
 
     The row is for an iterable, which does not say which batch is its last. A batch that is only read has no loss.
     """
-    numbers = [each for name, each in batch.arrays.items() if name not in batch.roles and each.dtype.kind not in "OSU"]
+    numbers = [each for name, each in batch.inputs.items() if name not in batch.roles and each.dtype.kind not in "OSU"]
     size = max((max(float(each.max(initial=0)), -float(each.min(initial=0))) for each in numbers), default=0.0)
     if not numbers and batch.mask is not None:
         size = float(batch.mask.sum(axis=1).max())
@@ -39,25 +39,26 @@ def extremes_of(batch: Batch, scored: Sequence[Scored] = ()) -> dict[str, float]
 class Sampling:
     """Marks the examples whose batches are checked, in shards that are yet to run and in some that run again."""
 
-    def __init__(self, job: Job, task: Task, state: State) -> None:
+    def __init__(self, job: Job, data: Dataset, state: State) -> None:
         self.job = job
-        self._task, self._state, self._started = task, state, time.perf_counter()
-        self._firsts = [0, *accumulate(source.length for source in task.sources)]
+        self._data, self._state, self._started = data, state, time.perf_counter()
+        self._firsts = [0, *accumulate(source.length for source in data.sources)]
         # An iterable cannot be read again, so the shards that may be wanted are kept.
         self._kept: dict[int, Shard] = {}
 
-    def marked(self, shards: Iterable[Shard]) -> Iterator[Shard]:
+    def marked(self, shards: Iterable[Shard]) -> Iterator[Task]:
         for shard in shards:
             if self.job.checks_everything:
-                shard = shard._replace(checked=shard.examples)
+                yield Task(shard, shard.examples)
             elif self.job.checked:
                 self._keep(shard)
-                shard = shard._replace(checked=self._affordable(shard))
-            yield shard
+                yield Task(shard, self._affordable(shard))
+            else:
+                yield Task(shard)
 
     def _affordable(self, shard: Shard) -> list[int]:
         """The data's first example and its last are always checked."""
-        total, elapsed = self._task.length, time.perf_counter() - self._started
+        total, elapsed = self._data.length, time.perf_counter() - self._started
         has_time = self._state.seconds_checking <= _FREE_SECONDS + _PART_OF_THE_RUN * elapsed
         if total is None:  # Then in batches 0, 1, 2, 4, 8 and so on.
             is_due = not shard.number or (has_time and shard.number.bit_count() == 1)
@@ -70,30 +71,32 @@ class Sampling:
         return sorted(example for example in examples if example in shard.examples)
 
     def _keep(self, shard: Shard) -> None:
-        if self._task.length is None:
+        if self._data.length is None:
             wanted = {extreme.shard for extreme in self._state.extremes.values()}
             wanted.update(range(self._state.shards, shard.number))  # Their results are yet to come.
             self._kept = {number: each for number, each in self._kept.items() if number in wanted} | {
                 shard.number: shard
             }
 
-    def finished(self, is_earlier: bool) -> Iterator[Shard]:
+    def finished(self, is_earlier: bool) -> Iterator[Task]:
         """Those of a checkpoint that was written without the checks.
 
         An earlier release recorded no extremes, so all of its data is read for them. And any row may show that a
         model's own label is not its top score; models that have one are quick.
         """
-        setup, done = self._task.setup, int(self._state.totals.examples)
-        scores_all = is_earlier and any(model.own_label for model in setup.models)
-        reads_all = is_earlier and (self._task.may_pad or bool(self.job.off_cpu))
-        for shard in islice(self._task.shards(self._state.shard_size, 0), self._state.shards):
+        done = int(self._state.totals.examples)
+        scores_all = is_earlier and any(model.own_label for model in self.job.models)
+        reads_all = is_earlier and (
+            any(each.padding.inputs or each.inputs.roles for each in self._data.spec.tables) or bool(self.job.off_cpu)
+        )
+        for shard in islice(self._data.shards(self._state.shard_size, 0), self._state.shards):
             checked = shard.examples if scores_all else self._spread(shard, done, SPREAD)
             if checked or reads_all:
-                yield shard._replace(checked=checked, is_rerun=True, is_scanned=reads_all)
+                yield Task(shard, checked, is_rerun=True, is_scanned=reads_all)
 
-    def extremes(self) -> Iterator[Shard]:
+    def extremes(self) -> Iterator[Task]:
         """Those that are left to check, once all the data has been seen."""
         places = {(each.shard, each.example) for each in self._state.extremes.values() if not each.is_checked}
         for number, example in sorted(places):
-            shard = self._kept.get(number) or next(self._task.shards(self._state.shard_size, number))
-            yield shard._replace(checked=[example], is_rerun=True)
+            shard = self._kept.get(number) or next(self._data.shards(self._state.shard_size, number))
+            yield Task(shard, [example], is_rerun=True)

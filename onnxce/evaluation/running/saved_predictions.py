@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxce.data.dataset import Source
 from onnxce.dtypes import Array
 from onnxce.errors import import_extra
-from onnxce.evaluation.data.batches import Source
 from onnxce.evaluation.model.measurements import prediction
 from onnxce.evaluation.model.scored import Scored
 from onnxce.evaluation.result import Result
@@ -32,7 +32,9 @@ _GROUP_ROWS = 2**16
 def predictions_of(scored: Scored, file: int) -> Array:
     records = np.empty(scored.count, _RECORD)
     examples, within = np.nonzero(scored.counts.reshape(len(scored.counts), -1))
-    positions = scored.batch.flat_positions(examples, within) if scored.counts.ndim > 1 else -1
+    if scored.batch.first_token is not None:
+        within = within + scored.batch.first_token[examples]
+    positions = within if scored.counts.ndim > 1 else -1
     columns = file, scored.batch.rows[examples], positions, scored.label, scored.of(prediction)
     for name, values in zip(_RECORD.names or (), (*columns, scored.confidence, scored.loss), strict=True):
         records[name] = values

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.evaluation.metrics.loss import MeanLoss
-from onnxce.evaluation.metrics.metric import Metrics
 from onnxce.evaluation.model.scored import DeviceCheck
 from onnxce.evaluation.running.job import Account, Extreme, ShardResult, keep_larger
 from onnxce.findings import Finding, Findings
+from onnxce.metrics.loss import MeanLoss
+from onnxce.metrics.metric import Metrics
 
 CHECKS = "checks"
 

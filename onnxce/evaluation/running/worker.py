@@ -2,7 +2,6 @@
 
 import os
 import socket
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +10,11 @@ from functools import partial
 
 import numpy as np
 
-from onnxce.dtypes import HALF_TYPES, first_position
+from onnxce.data.batch import Batch
+from onnxce.data.collate import mask_of
+from onnxce.data.table import OpenTables
+from onnxce.dtypes import HALF_TYPES, Array, first_position
 from onnxce.errors import OnnxceError, blaming
-from onnxce.evaluation.data.batches import Batch, LastOpened
 from onnxce.evaluation.model.cpu_reference import CpuReference
 from onnxce.evaluation.model.lineup import Lineup, for_kl_on_host
 from onnxce.evaluation.model.measurements import log_prob
@@ -22,11 +23,10 @@ from onnxce.evaluation.model.scorer import Scorer
 from onnxce.evaluation.model.tiles import Halves, suits_tiles
 from onnxce.evaluation.model.trying import Trial, Trying
 from onnxce.evaluation.model.unpadding import Unpadding
-from onnxce.evaluation.running.job import Account, Extreme, Job, ShardResult, keep_larger, reported
+from onnxce.evaluation.running.job import Account, Extreme, Job, ShardResult, Task, keep_larger, reported
 from onnxce.evaluation.running.lanes import Lanes
 from onnxce.evaluation.running.sampling import extremes_of
 from onnxce.evaluation.running.saved_predictions import predictions_of
-from onnxce.evaluation.tasks.task import Shard
 from onnxce.findings import DEVICE, Finding, error_for
 from onnxce.runtime.providers import Provider, find_backend
 
@@ -36,10 +36,10 @@ SHARDS_AHEAD = 4  # For each worker: enough to ride out a slow shard, and few en
 class Worker:
     """Holds one session for each model, and the file that it last read."""
 
-    def __init__(self, job: Job, provider: Provider) -> None:
+    def __init__(self, job: Job, provider: Provider, tables: OpenTables) -> None:
         self.job, self._tried, self._is_wrong = job, defaultdict[Trial, int](int), False
         other = job.baseline_provider and replace(job.baseline_provider, threads=provider.threads, spin=provider.spin)
-        self._lanes, self._files = Lanes(provider, 1 if other else job.side_by_side.most), LastOpened()
+        self._lanes, self._files = Lanes(provider, 1 if other else job.threading.threads), tables
         # A device that computes in 16 bits has more noise than the KL of a well quantised model.
         kl_on_host = other is not None or job.scoring.device.precision in HALF_TYPES
         metrics = dict(zip(reported(job.models), job.metrics, strict=True))
@@ -69,7 +69,6 @@ class Worker:
             [model for model in job.models if not model.is_copy],
             not job.off_cpu,
             job.batch_size if is_static else None,
-            job.scoring.loss.ignore_index,
             lambda model, batch: references[model.index].score(batch),
         )
         self._without_padding = Unpadding(self._trying)
@@ -79,20 +78,20 @@ class Worker:
         """One of several processes, which take the devices in turn and leave each other the cores."""
         provider = replace(job.providers[number % len(job.providers)], spin=False)
         find_backend(provider)
-        return cls(job, provider)
+        return cls(job, provider, OpenTables())
 
-    def run(self, shard: Shard) -> ShardResult:
+    def run(self, shard: Task) -> ShardResult:
         (result,) = self.results([shard])
         return result
 
-    def results(self, shards: Iterable[Shard]) -> Iterator[ShardResult]:
+    def results(self, shards: Iterable[Task]) -> Iterator[ShardResult]:
         """The lanes go on into the next shard while one is being finished."""
         done = self._nothing()
         for shard, of_batch in self._lanes.map(self._score, self._batches(shards)):
             if of_batch is None:
                 for model, account in zip(reported(self.job.models), done.accounts, strict=True):
                     account.conditions = {} if shard.is_rerun else self._lineup.conditions(model)
-                done.file = shard.file
+                done.file = shard.shard.file
                 yield done
                 done = self._nothing()
                 continue
@@ -107,26 +106,23 @@ class Worker:
     def _nothing(self) -> ShardResult:
         return ShardResult([Account(metrics.fresh()) for metrics in self.job.metrics])
 
-    def _batches(self, shards: Iterable[Shard]) -> Iterator[tuple[Shard, Batch | None]]:
+    def _batches(self, shards: Iterable[Task]) -> Iterator[tuple[Task, Batch | None]]:
         """None marks the end of a shard."""
         for shard in shards:
-            start = shard.examples.start
-            with blaming(shard.name):
-                for batch in shard.part(self.job.side_by_side.examples, self._files):
-                    batch, start = replace(batch, start=start), start + len(batch.label)
-                    if _is_checked(shard, batch) or shard.is_scanned or not shard.is_rerun:
-                        yield shard, batch
+            for batch in shard.shard.batches(self.job.threading.examples, self._files):
+                if shard.checks(batch) or shard.is_scanned or not shard.is_rerun:
+                    yield shard, batch
             yield shard, None
 
-    def _score(self, step: tuple[Shard, Batch | None]) -> tuple[Shard, ShardResult | None]:
+    def _score(self, step: tuple[Task, Batch | None]) -> tuple[Task, ShardResult | None]:
         (shard, batch), job = step, self.job
         if batch is None:
             return shard, None
-        is_checked, result = bool(job.checked) and _is_checked(shard, batch), ShardResult([], shard.file)
-        if shard.is_rerun and not _is_checked(shard, batch):
+        is_checked, result = bool(job.checked) and shard.checks(batch), ShardResult([], shard.shard.file)
+        if shard.is_rerun and not shard.checks(batch):
             result.extremes = _extremes(shard, batch)
             return shard, result
-        with blaming(shard.name):
+        with blaming(shard.shard.name):
             self._add_findings(result, batch.findings)
             score = partial(self._lineup.score, is_checked=is_checked)
             scored = score(batch)
@@ -134,23 +130,24 @@ class Worker:
             # A device that is found wrong would make any trial blame the model.
             if scored[0].count and not self._is_wrong:
                 self._add_findings(
-                    result, self._trials(scored, is_first=not shard.number and batch.start == shard.examples.start)
+                    result,
+                    self._trials(scored, is_first=not shard.shard.number and batch.start == shard.shard.examples.start),
                 )
             scored = self._without_padding(scored, score)
             self._add_findings(result, _findings_of(scored))
         for model, metrics in zip(reported(job.models), job.metrics, strict=True):
             own = scored[model.index]
             own.seconds /= self._lanes.count
-            result.accounts.append(Account(metrics.of_batch(own, shard.file)))
+            result.accounts.append(Account(metrics.of_batch(own, shard.shard.file)))
         if len(job.metrics) < len(job.models):  # Else its own metrics say so.
-            result.findings.merge(_infinite_loss(scored[0], shard.name))
+            result.findings.merge(_infinite_loss(scored[0], shard.shard.name))
         result.checks = [(model.index, each) for model in job.checked for each in scored[model.index].checks]
         if job.off_cpu:
             result.extremes = _extremes(shard, batch, scored, is_checked)
         if job.keep_losses:
-            result.losses.append(batch.losses_to_save(scored[-1].figures["loss"], scored[-1].counts))
+            result.losses.append(_losses_to_save(scored[-1]))
         if job.keep_predictions:
-            result.predictions.append(predictions_of(scored[-1], shard.file))
+            result.predictions.append(predictions_of(scored[-1], shard.shard.file))
         return shard, result
 
     def _add_findings(self, result: ShardResult, findings: Iterable[Finding]) -> None:
@@ -174,16 +171,19 @@ class Worker:
         self._lineup.renew_arena()
 
 
-def _is_checked(shard: Shard, batch: Batch) -> bool:
-    place = bisect_left(shard.checked, batch.start)
-    return place < len(shard.checked) and shard.checked[place] < batch.start + len(batch.label)
+def _losses_to_save(scored: Scored) -> Array:
+    """Rows of one length keep their shape. Of others, and of windows, only the scored places are saved."""
+    batch, losses = scored.batch, scored.figures["loss"]
+    if batch.first_token is not None:
+        return np.asarray(losses[scored.counts])
+    if batch.label_lengths is None or batch.label_lengths.min() == losses.shape[1]:
+        return losses
+    return np.asarray(losses[mask_of(batch.label_lengths, losses.shape[1])])
 
 
-def _extremes(
-    shard: Shard, batch: Batch, scored: Sequence[Scored] = (), is_checked: bool = False
-) -> dict[str, Extreme]:
+def _extremes(shard: Task, batch: Batch, scored: Sequence[Scored] = (), is_checked: bool = False) -> dict[str, Extreme]:
     values = extremes_of(batch, scored)
-    return {kind: Extreme(value, shard.number, batch.start, is_checked) for kind, value in values.items()}
+    return {kind: Extreme(value, shard.shard.number, batch.start, is_checked) for kind, value in values.items()}
 
 
 def _findings_of(scored: list[Scored]) -> Iterator[Finding]:

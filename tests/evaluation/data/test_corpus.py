@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import onnxce
-from onnxce.evaluation.data.tokenizer import load_tokenizer
+from onnxce.data.tokenizer import load_tokenizer
 from tests.decoders import BOS, decoder, log_probs, losses, saved
 from tests.support import assert_close, codes
 from tests.tiny_models import VOCABULARY

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import onnxce
-from onnxce.evaluation.data import delimited, rows
+from onnxce.data.readers import delimited, rows
 from tests.classifiers import (
     FEATURES,
     SPECIES,

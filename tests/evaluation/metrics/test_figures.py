@@ -8,7 +8,7 @@ import pytest
 
 import onnxce
 from onnxce import Loss
-from onnxce.evaluation.metrics import auroc, confusion
+from onnxce.metrics import auroc, confusion
 from tests.classifiers import (
     SPECIES,
     WEIGHTS,

@@ -5,10 +5,10 @@ import pytest
 from scipy import stats
 
 import onnxce
-from onnxce.evaluation.data.batches import Batch
-from onnxce.evaluation.metrics.intervals import Intervals, critical_t
-from onnxce.evaluation.metrics.metric import Metrics
+from onnxce.data.batch import Batch
 from onnxce.evaluation.model.scored import Scored
+from onnxce.metrics.intervals import Intervals, critical_t
+from onnxce.metrics.metric import Metrics
 from tests.classifiers import write_lines
 from tests.support import log_softmax
 from tests.tiny_models import build, language_model, node, save, save_tokenizer, tensor
@@ -103,7 +103,7 @@ def test_coverage_with_correlated_tokens():
         counts = np.arange(longest) < random.integers(10, longest, (documents, 1))
         change = (0.07 + random.normal(0, 0.3, (documents, 1)) + random.normal(0, 0.3, counts.shape)) * counts
         turns = random.random(counts.shape) < random.uniform(0, 0.4, (documents, 1))
-        zeros, batch = np.zeros(counts.shape), Batch({}, counts, np.arange(documents))
+        zeros, batch = np.zeros(counts.shape), Batch({}, counts, counts, np.arange(documents))
         figures = {"label": zeros, "share": counts * 1.0, "loss": zeros, "prediction": zeros}
         baseline = Scored(batch, counts, figures, 2, None)
         scored = Scored(batch, counts, figures | {"loss": change, "prediction": turns}, 2, None, baseline)

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import onnxce
-from onnxce.evaluation.metrics.metric import Metric, total
+from onnxce.evaluation import evaluate as evaluation
 from onnxce.evaluation.model.measurements import rank
-from onnxce.evaluation.tasks.classification import Classification
+from onnxce.metrics.metric import Metric, total
 from tests.support import assert_close
 from tests.tiny_models import classifier, identity, save
 
@@ -31,13 +31,13 @@ class ReciprocalRank(Metric):
 
 def test_a_new_metric_is_one_class_and_older_checkpoints_leave_it_out(tmp_path, monkeypatch):
     np.savez(tmp_path / "data.npz", x=SCORES, label=LABEL)
-    model, usual = save(identity(["n", 5]), tmp_path / "m.onnx"), Classification.metrics
+    model, usual = save(identity(["n", 5]), tmp_path / "m.onnx"), evaluation._metrics
 
     def evaluate(checkpoint):
         return onnxce.evaluate(model, tmp_path / "data.npz", batch_size=3, checkpoint=tmp_path / checkpoint)
 
     evaluate("old")
-    monkeypatch.setattr(Classification, "metrics", lambda *job: [*usual(*job), ReciprocalRank()])
+    monkeypatch.setattr(evaluation, "_metrics", lambda *job: [*usual(*job), ReciprocalRank()])
     want = (1 / (SCORES[np.arange(100), LABEL, None] <= SCORES).sum(1)).mean()
     assert_close(evaluate("new").reciprocal_rank, want)
     assert_close(evaluate("new").reciprocal_rank, want)

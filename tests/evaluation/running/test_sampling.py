@@ -4,17 +4,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from onnxce.data.dataset import Dataset, Source
 from onnxce.evaluation.running.sampling import Sampling
 from onnxce.evaluation.running.state import State
-from onnxce.evaluation.tasks.task import Task
 
 
 def checked(lengths, seconds_checking):
-    sources = [SimpleNamespace(name="", length=length, part=lambda *_: None) for length in lengths]
-    task = SimpleNamespace(sources=sources, length=sum(lengths))
+    data = Dataset(None, [Source("", length, lambda *_: None, None) for length in lengths], None)
     job = SimpleNamespace(checked=[""], checks_everything=False)
-    marked = Sampling(job, task, State([], 4, 32, seconds_checking=seconds_checking)).marked(Task.shards(task, 32, 0))
-    return [sum(lengths[: shard.file]) + example for shard in marked for example in shard.checked]
+    tasks = Sampling(job, data, State([], 4, 32, seconds_checking=seconds_checking)).marked(data.shards(32))
+    return [sum(lengths[: task.shard.file]) + example for task in tasks for example in task.checked]
 
 
 @pytest.mark.parametrize("lengths", [[1501], [1000, 0, 501]])

@@ -1,0 +1,163 @@
+"""What a language model is scored on: the kind of each file, its columns, the windows and the BOS token."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxce.data.assets import MAX_TOKEN_ID, Assets
+from onnxce.data.collate import ROLES, roles_of
+from onnxce.data.corpus import Corpus, rows_of_ids
+from onnxce.data.infer.inputs import mask_column
+from onnxce.data.padding import SAMPLE_ROWS, ends_are_text, is_additive
+from onnxce.data.readers import READERS, is_table
+from onnxce.data.readers.delimited import DELIMITED_SUFFIXES, read_prose
+from onnxce.data.readers.rows import suffix_of
+from onnxce.data.spec import PaddingSpec, Signature, TextOptions, TextSpec, WindowSpec, fixed_size
+from onnxce.data.table import Table
+from onnxce.errors import InputError, match_name, whole_number
+from onnxce.findings import Findings
+from onnxce.loss import flag
+from onnxce.npy_files import StoredArray, open_npy
+
+Text = Path | Mapping[str, Any] | StoredArray
+
+DEFAULT_CONTEXT = 512
+MAX_CONTEXT = 2**21
+
+_TEXT, _IDS = "text", "input_ids"
+_NOT_TEXT = (".onnx", ".json", ".gz", ".zip", ".pdf", ".xlsx", ".arrow")
+
+
+def has_columns(source: Text) -> bool:
+    if isinstance(source, Path):
+        return source.is_dir() or is_table(source) or source.suffix.lower() in READERS
+    return isinstance(source, Mapping)
+
+
+def is_delimited(source: Text) -> bool:
+    return isinstance(source, Path) and suffix_of(source) in DELIMITED_SUFFIXES
+
+
+def is_plain_text(source: Text) -> bool:
+    if not isinstance(source, Path) or has_columns(source):
+        return False
+    if (suffix := source.suffix.lower()) in _NOT_TEXT:
+        raise InputError(f"{source}: expected plain text, .npy or {', '.join(READERS)}, not a {suffix} file")
+    return suffix != ".npy"
+
+
+def as_table(source: Text, column: str | None) -> Table:
+    """A lone array is a column of ids."""
+    if isinstance(source, StoredArray):
+        return Table({_IDS: source})
+    if isinstance(source, Path) and not has_columns(source):
+        return Table({_IDS: open_npy(source)})
+    return Table(source, partial(read_prose, column=column or _TEXT)) if is_delimited(source) else Table(source)
+
+
+def infer_text(table: Table, options: TextOptions, assets: Assets, findings: Findings) -> TextSpec:
+    def find(name: str, flag: str) -> str:
+        return match_name(table.names, [name], f"the column {name!r} (see {flag})")
+
+    names = {str(name).strip().lower() for name in table.names}
+    usual = _IDS if _IDS in names and _TEXT not in names else _TEXT
+    column = table.column(find(options.column or usual, "--column"))
+    if column.has_cells and len(column.stored.shape) == 1 and column.name.strip().lower() != _IDS:
+        prompt = None if options.prompt is None else find(options.prompt, "--prompt")
+        if prompt == column.name:
+            raise InputError(f"the column {prompt!r} cannot be both the prompt and the text; see --column")
+        return TextSpec(column.name, prompt, options.documents)
+
+    if options.prompt is not None:
+        raise InputError(f"a prompt needs one text in each row, but {column.name!r} holds numbers or lists")
+    stored, mask = column.stored, mask_column(table)
+    is_one_column = stored.shape[1:] == (1,) and not stored.may_vary
+    if len(stored.shape) not in (1, 2) or is_one_column or not (stored.dtype.kind in "iu" or stored.may_vary):
+        raise InputError(
+            f"token ids must be integers of shape (tokens,) or (sequences, tokens), not {stored.dtype} {stored.shape}"
+        )
+    if mask is not None and (shape := table.column(mask).stored.shape) != stored.shape:
+        raise InputError(f"{mask!r} has shape {shape}, and {column.name!r} has shape {stored.shape}")
+    if "labels" in names:
+        findings.add("labels", "note", "the labels are not read; `eval --shift` scores just those")
+    padding = PaddingSpec(
+        mask_is_additive=mask is not None and is_additive(list(islice(rows_of_ids(table.column(mask)), SAMPLE_ROWS))),
+        keeps_ends=len(stored.shape) == 2 and ends_are_text(list(islice(rows_of_ids(column), SAMPLE_ROWS)), assets),
+    )
+    return TextSpec(column.name, are_ids=True, mask=mask, padding=padding)
+
+
+def infer_bos(assets: Assets, bos: bool | int | None, each_window: bool | None) -> tuple[int | None, bool]:
+    """The token that begins each sequence, if any, and whether it begins every window."""
+    if each_window is None:
+        each_window = assets.added_bos is not None and bos is not False
+    elif flag("bos_each_window", each_window) and bos is False:
+        raise InputError("--no-bos and --bos-each-window contradict each other")
+    if not isinstance(bos, bool | None):
+        return whole_number("bos", bos, 0, MAX_TOKEN_ID), each_window
+    if not (bos or each_window):
+        return assets.added_bos if bos is None else None, False
+    if assets.bos_id is None:
+        raise InputError("neither the tokenizer nor the model's files name a beginning-of-sequence token; use --bos-id")
+    return assets.bos_id, each_window
+
+
+def infer_windows(
+    models: Sequence[Signature], assets: Assets, options: TextOptions, is_static: bool, usual: int = DEFAULT_CONTEXT
+) -> WindowSpec:
+    """Unless it is given or fixed, the context is the `usual` one, or the model's limit if that is less."""
+    roles, fixed = _roles(models), _fixed_length(models)
+    limit = assets.most_positions if fixed is None else fixed
+    if options.context is None:
+        context = whole_number("context", fixed or min(usual, limit or usual), 2, MAX_CONTEXT)
+    else:
+        context = whole_number("context", options.context, 2, MAX_CONTEXT)
+    if limit is not None and context > limit:
+        raise InputError(f"context {context} is more than the {limit} positions that the model takes")
+    stride = context // 2
+    if options.stride is not None:
+        stride = whole_number(f"the stride, with context {context},", options.stride, 1, context)
+    padded_length = fixed or (context if is_static else None)
+    return WindowSpec(
+        roles, context, stride, padded_length, assets.first_position, has_prompts=options.prompt is not None
+    )
+
+
+def _fixed_length(models: Sequence[Signature]) -> int | None:
+    """The sequence length that the models insist on."""
+    lengths = set(filter(None, (fixed_size(model.inputs, 1) for model in models)))
+    if 1 in lengths:
+        raise InputError(
+            "the model takes one token at a time, so it is a decoder's later steps alone; "
+            "give the export that reads a whole prompt, such as decoder_model_merged.onnx"
+        )
+    if len(lengths) > 1:
+        raise InputError(f"the model and its baseline have different fixed sequence lengths, {sorted(lengths)}")
+    return next(iter(lengths), None)
+
+
+def _roles(models: Sequence[Signature]) -> dict[str, str]:
+    roles: dict[str, str] = {}
+    for model in models:
+        own = roles_of(model.inputs)
+        if own.keys() != model.inputs.keys() or "tokens" not in own.values():
+            raise InputError(
+                f"this does not look like a causal language model: its inputs are {list(model.inputs)}, "
+                f"and onnxce can make {', '.join(ROLES)}, num_logits_to_keep and an empty cache"
+            )
+        roles |= {name: own[name] for name in model.inputs}
+    return roles
+
+
+def with_usual_length(spec: WindowSpec, files: Sequence[Corpus]) -> WindowSpec:
+    if spec.padded_length is not None or all(len(set(each.lengths)) < 2 for each in files):
+        return spec
+    lengths = np.concatenate([np.array(each.lengths) for each in files]) + 1
+    read = np.minimum(lengths, spec.context)
+    return replace(spec, usual_length=math.ceil(np.average(read, weights=lengths / read)))

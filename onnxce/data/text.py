@@ -1,0 +1,161 @@
+"""Text or token ids, tokenised once and opened as a dataset of windows."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import numpy as np
+
+from onnxce.data.assets import Assets
+from onnxce.data.corpus import Corpus
+from onnxce.data.dataset import Dataset, Source
+from onnxce.data.infer import text as infer
+from onnxce.data.readers import files_of, sources_of
+from onnxce.data.spec import DataSpec, Signature, TextOptions, WindowSpec
+from onnxce.data.table import name_of
+from onnxce.data.windows import NEXT_TOKENS, Windows
+from onnxce.dtypes import Array
+from onnxce.errors import InputError, blaming
+from onnxce.files import PathLike, Snapshot
+from onnxce.findings import Finding, Findings, report
+from onnxce.npy_files import StoredArray
+
+TextData = PathLike | Sequence[PathLike] | Array | Sequence[Sequence[int]] | Mapping[str, Any]
+
+_TOKENS_A_BATCH, _MAX_WINDOWS_A_BATCH = 2048, 64
+
+
+@contextmanager
+def open_text(
+    data: TextData, models: Sequence[Signature], options: TextOptions, assets: Assets, is_static: bool, checks: bool
+) -> Iterator[Dataset]:
+    given = _sources(data)
+    if options.column is not None and not any(map(infer.has_columns, given)):
+        raise InputError(f"column {options.column!r} was given, but no file is a table")
+    bos, in_each_window = infer.infer_bos(assets, options.bos, options.bos_each_window)
+    spec = replace(infer.infer_windows(models, assets, options, is_static), bos=bos, bos_each_window=in_each_window)
+    are_documents = options.documents or spec.has_prompts
+    snapshots = [Snapshot(files_of(source)) for source in given]
+    with TemporaryFile() as spool:  # The system removes it, even after a kill.
+        files = [_read(source, Corpus(spool, assets, bos), options, assets) for source in given]
+        has_text = [each.text_bytes is not None for each in files]
+        if assets.pad_id_is_given and all(has_text):
+            raise InputError(f"pad_id {assets.pad_id} was given, but the data is text, which has no padding")
+        seeks_bos = options.bos is True or (options.bos is None and options.bos_each_window is True)
+        if any(has_text) or (seeks_bos and assets.tokenizer_if_any is not None):
+            _ = assets.tokenizer  # It decides the figures, so it is among the files that are used.
+
+        spec = infer.with_usual_length(spec, files)
+        windows = [Windows(spec, each) for each in files]
+        totals = _totals(files, are_documents)
+        if not any(windows):
+            tokens = totals["tokens"]
+            raise InputError(
+                f"nothing was scored: a sequence needs two tokens or more, and the data has {tokens} in all"
+            )
+        findings = Findings()
+        findings.merge(found for each in files for found in each.findings if checks or found.code != "padding")
+        findings.merge(_about_rows(spec, files, windows))
+        findings.merge(_about_bos(spec, files, windows, assets.added_bos))
+        report(*findings)
+
+        settings = {
+            "roles": list(spec.roles.items()),
+            "context": spec.context,
+            "stride": spec.stride,
+            "padded_length": spec.padded_length,
+            "bos": bos,
+            "column": options.column or "text",
+            "first_position": spec.first_position or None,
+            "bos_each_window": in_each_window or None,
+            "documents": are_documents or None,
+            "prompt": options.prompt,
+            "pad_id": assets.pad_id if findings.has("pad_token") else None,
+            "first token": findings.has("has_bos") or None,
+            "kind of file": any(map(infer.is_delimited, given)) or None,
+        }
+        whole = DataSpec(
+            settings=settings,
+            labels=NEXT_TOKENS,
+            batch_size=max(min(_TOKENS_A_BATCH // (spec.usual_length or spec.context), _MAX_WINDOWS_A_BATCH), 1),
+            unit="document" if are_documents else "window",
+            windows=spec,
+            totals=totals,
+        )
+        sources = [
+            Source(name_of(source), len(own), own.part, snapshot, documents=len(own.counts) if are_documents else 0)
+            for source, own, snapshot in zip(given, windows, snapshots, strict=True)
+        ]
+        yield Dataset(whole, sources, assets)
+
+
+def _sources(data: TextData) -> list[infer.Text]:
+    if isinstance(data, Mapping):
+        return [data]
+    if isinstance(data, np.ndarray):
+        return [StoredArray.holding(data)]
+    items: Any = [data] if isinstance(data, str | os.PathLike) else list(data)
+    if all(isinstance(item, str | os.PathLike) for item in items):
+        return [source for item in items for source in sources_of(Path(item))]
+    return [StoredArray.holding(items)]
+
+
+def _read(source: infer.Text, corpus: Corpus, options: TextOptions, assets: Assets) -> Corpus:
+    if not infer.has_columns(source):
+        if options.prompt is not None:
+            raise InputError(f"prompt {options.prompt!r} names a column, but {name_of(source)} is not a table")
+        options = replace(options, column=None)
+    if isinstance(source, Path) and infer.is_plain_text(source):
+        corpus.add_plain_text(source)
+        if options.documents:
+            corpus.findings.add("one_document", "note", "a text file is one document; a table has one in each row")
+        return corpus
+    with blaming(name_of(source)), closing(infer.as_table(source, options.column)) as table:
+        findings = Findings()
+        corpus.add_table(table, infer.infer_text(table, options, assets, findings))
+        corpus.findings.merge(findings)
+    return corpus
+
+
+def _totals(files: Sequence[Corpus], are_documents: bool) -> dict[str, Any]:
+    is_text = all(each.text_bytes is not None for each in files)
+    totals = {
+        "tokens": sum(each.scored_tokens for each in files),
+        "bytes": sum(each.text_bytes or 0 for each in files) if is_text else None,
+        "joined_rows": sum(each.joined_rows for each in files) or None,
+    }
+    if are_documents:
+        totals["documents"] = sum(len(each.lengths) for each in files)
+        totals["words"] = sum(each.words for each in files) if totals["bytes"] else None
+    return totals
+
+
+def _about_rows(spec: WindowSpec, files: Sequence[Corpus], windows: Sequence[Windows]) -> Iterator[Finding]:
+    if joined := sum(each.joined_rows for each in files):
+        yield Finding("joined", "note", f"{joined:,} rows are joined into running text; --documents scores each alone")
+    if short := sum(np.count_nonzero(each.counts == 0) for each in windows):
+        yield Finding("short", "note", f"{short:,} of the sequences have no token to score")
+    if cut := sum(np.count_nonzero(each.origins * each.counts) for each in windows):
+        yield Finding("cut", "warning", f"{cut:,} of the prompts lose their start, to fit in --context {spec.context}")
+
+
+def _about_bos(
+    spec: WindowSpec, files: Sequence[Corpus], windows: Sequence[Windows], added: int | None
+) -> Iterator[Finding]:
+    """`added` is the token that the tokenizer puts before every text."""
+    bos = spec.bos
+    if count := sum(np.count_nonzero(own.counts * each.had_bos) for each, own in zip(files, windows, strict=True)):
+        taken = f"{count:,} of the sequences already begin with token {bos}, so they get no second"
+        yield Finding("has_bos", "note", taken)
+    has_later = any((each.counts > 1).any() or (each.origins * each.counts).any() for each in windows)
+    if spec.bos_each_window and bos == added:
+        yield Finding("bos", "note", f"every window begins with token {bos}, which the tokenizer adds; see --no-bos")
+    elif bos is None and added is not None:
+        yield Finding("bos", "note", f"token {added}, which the tokenizer puts before every text, is not added")
+    elif bos is not None and has_later and not spec.bos_each_window:
+        found = f"the windows that start inside a sequence lack token {bos}"
+        yield Finding("bos", "note", f"{found}; a model that relies on it, such as Gemma, needs --bos-each-window")

@@ -1,0 +1,186 @@
+"""How often the model is right: overall, among its k likeliest classes, by class, and against its confidence."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.evaluation.model.measurements import confidence, prediction, rank
+from onnxce.evaluation.model.scored import Scored
+from onnxce.metrics.metric import Figures, Metric, Record, binned, total
+
+CALIBRATION_BINS = 15
+
+# For each key of a record that holds a class's number, the key of its name.
+_NAME_KEYS = {
+    "class": "name",
+    "label": "label_name",
+    "prediction": "prediction_name",
+    "baseline_prediction": "baseline_prediction_name",
+}
+
+
+@dataclass
+class Accuracy(Metric):
+    name, needs = "accuracy", (prediction,)
+    correct: float = total()
+    count: float = total()
+
+    def update(self, scored: Scored) -> None:
+        self.correct += int(np.count_nonzero(scored.correct))
+        self.count += scored.count
+
+    def compute(self) -> Figures:
+        return {self.name: self.correct / self.count, "correct": int(self.correct)}
+
+
+@dataclass
+class TopKAccuracy(Metric):
+    name, needs = "top_k_accuracy", (rank,)
+    k: int
+    in_top_k: float = total()
+    count: float = total()
+
+    def update(self, scored: Scored) -> None:
+        # A device may give 5 as 4.999.
+        self.in_top_k += int(np.count_nonzero(scored.of(rank) < self.k - 0.5))
+        self.count += scored.count
+
+    def compute(self) -> Figures:
+        return {"top_k": self.k, self.name: self.in_top_k / self.count}
+
+
+@dataclass
+class Calibration(Metric):
+    """In bins of confidence: the count, the sum of confidences, and the number right."""
+
+    name, needs = "calibration_error", (prediction, confidence)
+    calibration: Array = total()
+
+    def update(self, scored: Scored) -> None:
+        sure = scored.confidence
+        scaled = np.fmax(sure * CALIBRATION_BINS, 1)
+        bins = np.ceil(scaled, out=scaled).astype(np.int8)
+        count, right = _counts(bins, CALIBRATION_BINS + 1, scored.correct)
+        self.calibration += np.array([count, np.bincount(bins, sure, CALIBRATION_BINS + 1), right])[:, 1:]
+
+    def compute(self) -> Figures:
+        counts, confidences, correct = self.calibration
+        reliability = [
+            {
+                "confidence_up_to": (index + 1) / CALIBRATION_BINS,
+                "count": int(count),
+                "confidence": sure / count,
+                "accuracy": right / count,
+            }
+            for index, (count, sure, right) in enumerate(self.calibration.T.tolist())
+            if count
+        ]
+        return {self.name: float(np.abs(correct - confidences).sum() / counts.sum()), "reliability": reliability}
+
+
+@dataclass
+class PerClass(Metric):
+    """For each class: its count, the number right, its loss, its share, and how often it is predicted."""
+
+    name, needs = "per_class", (prediction,)
+    names: tuple[str | int, ...] = ()
+    per_class: Array = total()
+
+    def update(self, scored: Scored) -> None:
+        label, classes = scored.label, scored.classes
+        sums = binned(label, classes, scored.loss, scored.share)
+        predicted = binned(scored.of(prediction), classes, None)
+        self.per_class += np.concatenate([_counts(label, classes, scored.correct), sums, predicted])
+
+    def compute(self) -> Figures:
+        counts, right, *_, predictions = self.per_class
+        occurs = counts + predictions > 0
+        return _overlaps(counts[occurs], right[occurs], predictions[occurs]) | {
+            "class_count": len(counts),
+            "classes": list(self.names) if len(self.names) == len(counts) else None,
+            self.name: [
+                {
+                    "class": index,
+                    "count": int(count),
+                    "loss": _ratio(loss, share),
+                    "accuracy": _ratio(correct, count),
+                    "precision": _ratio(correct, predicted),
+                    "f1": 2 * correct / (count + predicted),
+                    "iou": correct / (count + predicted - correct),
+                }
+                for index, (count, correct, loss, share, predicted) in enumerate(self.per_class.T.tolist())
+                if count or predicted
+            ],
+        }
+
+
+@dataclass
+class PerLabel(Metric):
+    """For each label of a multi-label model: how often it is yes, rightly so, and predicted. It follows `PerClass`."""
+
+    name, needs, is_optional = "per_label", (prediction,), True
+    names: tuple[str | int, ...] = ()
+    per_label: Array = total()
+
+    def update(self, scored: Scored) -> None:
+        which, is_yes, says_yes = np.nonzero(scored.counts)[1], scored.label == 1, scored.of(prediction) == 1
+        self.per_label += binned(which, scored.counts.shape[1], is_yes, is_yes & says_yes, says_yes)
+
+    def compute(self) -> Figures:
+        names = self.names if len(self.names) == self.per_label.shape[1] else range(self.per_label.shape[1])
+        return _overlaps(*self.per_label) | {
+            self.name: [
+                {
+                    "name": str(name),
+                    "count": int(count),
+                    "recall": _ratio(right, count),
+                    "precision": _ratio(right, predicted),
+                    "f1": _ratio(2 * right, count + predicted),
+                }
+                for name, (count, right, predicted) in zip(names, self.per_label.T.tolist(), strict=True)
+            ]
+        }
+
+
+@dataclass
+class ClassNames(Metric):
+    """Puts each class's name beside its number. `columns` fed the model."""
+
+    name = "columns"
+    columns: tuple[str, ...]
+
+    def finish(self, figures: Figures) -> Figures:
+        classes, labels = figures.get("classes"), figures.get("per_label")
+
+        def named(record: Record) -> Record:
+            if labels and "position" in record:
+                record = record | {"position_name": labels[record["position"][0]]["name"]}
+            names = {
+                key: str(classes[record[number]]) for number, key in _NAME_KEYS.items() if classes and number in record
+            }
+            return record | names
+
+        figures = figures | {key: figures.get(key) for key in ("confusion", "auroc", "truncated")}
+        figures[self.name] = list(self.columns) or None
+        for key in ("per_class", "confusion", "worst_rows", "disagreements"):
+            if figures.get(key) and isinstance(figures[key][0], dict):
+                figures[key] = list(map(named, figures[key]))
+        return figures
+
+
+def _overlaps(counts: Array, right: Array, predictions: Array) -> Figures:
+    """As scikit-learn's: one of many labels that is never yes, nor predicted so, counts as 0."""
+    both = counts + predictions
+    each = {"macro_f1": 2 * right / np.maximum(both, 1), "mean_iou": right / np.maximum(both - right, 1)}
+    return {key: float(values.mean()) for key, values in each.items()}
+
+
+def _counts(bins: Array, size: int, correct: Array) -> Array:
+    """For each bin, all its positions and those that are right, in one pass."""
+    wrong, right = np.bincount(2 * bins + correct, minlength=2 * size).reshape(size, 2).T
+    return np.array([wrong + right, right])
+
+
+def _ratio(amount: float, of: float) -> float | None:
+    return amount / of if of else None

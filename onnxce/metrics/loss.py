@@ -1,0 +1,92 @@
+"""The loss, and where it arises."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxce.data.spec import WindowSpec
+from onnxce.dtypes import Array
+from onnxce.evaluation.model.scored import Scored
+from onnxce.metrics.metric import Figures, Metric, binned, total
+
+POSITION_BINS = 32
+
+
+@dataclass
+class MeanLoss(Metric):
+    """`Σ loss / Σ share`. Every evaluation has it, and it also says how far the evaluation has come."""
+
+    name = "loss"
+    loss: float = total()
+    share: float = total()
+    count: float = total()
+    examples: float = total()
+
+    def update(self, scored: Scored) -> None:
+        self.loss += scored.loss.sum()
+        self.share += scored.share.sum()
+        self.count += scored.count
+        self.examples += len(scored.counts)
+
+    def compute(self) -> Figures:
+        return {"loss": float(self.loss / self.share), "count": int(self.count), "total_weight": float(self.share)}
+
+
+@dataclass
+class LossByPosition(Metric):
+    """The mean loss in bins along a window of `context` tokens."""
+
+    name = "loss_by_position"
+    context: int
+    by_position: Array = total()
+
+    @property
+    def _width(self) -> int:
+        return -(-self.context // POSITION_BINS)
+
+    def update(self, scored: Scored) -> None:
+        self.by_position += binned(np.nonzero(scored.counts)[1] // self._width, POSITION_BINS, None, scored.loss)
+
+    def compute(self) -> Figures:
+        return {
+            self.name: [
+                {"position": index * self._width + 1, "count": int(count), "loss": loss / count}
+                for index, (count, loss) in enumerate(self.by_position.T.tolist())
+                if count
+            ]
+        }
+
+
+@dataclass
+class Perplexity(Metric):
+    """What follows from the mean loss of a text that has these `totals`."""
+
+    name = "perplexity"
+    windows: WindowSpec
+    totals: Mapping[str, Any]
+
+    def finish(self, figures: Figures) -> Figures:
+        tokens, size, words = self.totals["tokens"], self.totals["bytes"], self.totals.get("words")
+        # Unscored tokens are taken to cost the mean; leaving them free would flatter the model.
+        loss = figures["loss"] * tokens
+        own = {
+            self.name: _exp(figures["loss"]),
+            "bits_per_byte": loss / size / math.log(2) if size else None,
+            "unscored": tokens - figures["count"],
+            **self.totals,
+            **{key: getattr(self.windows, key) for key in ("context", "stride", "bos", "bos_each_window")},
+        }
+        if "documents" in self.totals:
+            own["word_perplexity"] = _exp(loss / words) if words else None
+        if "baseline_loss" in figures:
+            own["baseline_perplexity"] = _exp(figures["baseline_loss"])
+            own["perplexity_change"] = own[self.name] - own["baseline_perplexity"]
+        return own | figures
+
+
+def _exp(loss: float) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.exp(loss))
