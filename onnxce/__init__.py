@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from onnxce.evaluation.diff import diff
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.evaluation.perplexity import perplexity
-    from onnxce.evaluation.result import Result, StrictError
     from onnxce.exporters.export import export
     from onnxce.exporters.replacing.lower import lower
     from onnxce.findings import Finding
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from onnxce.numpy_reference import reference
     from onnxce.probing.probe import probe
     from onnxce.reports.pages import write_report
+    from onnxce.results import Result, StrictError
     from onnxce.runtime.providers import Provider
     from onnxce.runtime.session import Session
     from onnxce.targets import Target, load_target
@@ -76,9 +76,9 @@ _HOMES = {
     "Loss": "loss",
     "Provider": "runtime.providers",
     "Report": "verification.report",
-    "Result": "evaluation.result",
+    "Result": "results",
     "Session": "runtime.session",
-    "StrictError": "evaluation.result",
+    "StrictError": "results",
     "Target": "targets",
     "attach": "models.attach",
     "compare": "evaluation.compare",

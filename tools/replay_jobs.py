@@ -143,7 +143,7 @@ def _classical_models() -> None:
         "svc_2": SVC().fit(X, two),
     }
     for name, estimator in estimators.items():
-        options = {"raw_scores": True} if name == "raw_2" else None
+        options = {"raw_2": {"raw_scores": True}, "tree": {"zipmap": False}}.get(name)
         save(to_onnx(estimator, X[:1].astype("f4"), name, options=options), Path(f"{name}.onnx"))
 
 

@@ -20,7 +20,7 @@ from onnxce.cli.options import (
     target_flag,
     text,
 )
-from onnxce.cli.terminal import say, show_json_with_findings
+from onnxce.cli.terminal import say, show_json
 from onnxce.errors import InputError
 
 
@@ -64,7 +64,7 @@ def run(
     facts = {"target": added.target.name, "lowering": added.lowering, "opset": added.opset}
     facts["head"] = opened.metadata_props[HEAD_KEY]
     if json:
-        show_json_with_findings({"path": str(output), **facts, "logits": scores, "fused": facts["head"] == FUSED})
+        show_json({"path": str(output), **facts, "logits": scores, "fused": facts["head"] == FUSED})
     else:
         say(
             f"wrote {output}: label {added.label_dtype}{label.shape}, "

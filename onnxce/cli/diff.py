@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument
 
@@ -9,13 +9,6 @@ from onnxce.cli.delivery import deliver
 from onnxce.cli.options import Flags, Json, Model, ProviderFlags, ReportFile, text
 from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.reading import LabelledFlags, ReadingFlags, TextFlags
-from onnxce.cli.terminal import say, show_table
-from onnxce.reports.differences import TENSOR_HEADINGS, findings, lossiest, tensor_rows
-
-if TYPE_CHECKING:
-    from onnxce.evaluation.result import Result
-
-_MOST_TENSORS_SHOWN = 10
 
 
 @dataclass
@@ -51,13 +44,4 @@ def run(
     job = partial(diff, model, data, where.choose(), baseline=baseline, reproducer=reproducer)
     job = partial(job, baseline_provider=where.other(baseline_provider or "cpu"), **batch.given())
     job = partial(job, **reading.given(), **labelled.given(), **windows.keywords())
-    return bool(deliver(job, _show, json, report))
-
-
-def _show(result: "Result") -> None:
-    tensors = result["tensors"]
-    if len(tensors) > _MOST_TENSORS_SHOWN:
-        say(f"the {_MOST_TENSORS_SHOWN} tensors of highest own error; --json has all {len(tensors):,}")
-    show_table(TENSOR_HEADINGS, tensor_rows(lossiest(tensors, _MOST_TENSORS_SHOWN)))
-    say()
-    show_table(None, findings(result))
+    return deliver(job, json, report)

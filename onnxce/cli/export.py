@@ -15,7 +15,7 @@ from onnxce.cli.options import (
     target_flag,
     text,
 )
-from onnxce.cli.terminal import say, show_json_with_findings
+from onnxce.cli.terminal import say, show_json
 
 
 def run(
@@ -52,7 +52,7 @@ def run(
 
     facts = {"target": chosen.target.name, "lowering": lowering_of(chosen), "opset": chosen.opset}
     if json:
-        show_json_with_findings({"path": str(output), **facts, "nodes": len(model.graph.node), "test_data_sets": sets})
+        show_json({"path": str(output), **facts, "nodes": len(model.graph.node), "test_data_sets": sets})
         return
     say(f"wrote {output}: " + ", ".join(f"{key} {value}" for key, value in facts.items()))
     if sets is not None:

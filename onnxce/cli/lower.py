@@ -1,7 +1,7 @@
 from typing import Annotated
 
 from onnxce.cli.options import Dims, ForProvider, Json, Model, Output, TargetName, sizes_of, target_flag, text
-from onnxce.cli.terminal import say, show_json_with_findings, show_table
+from onnxce.cli.terminal import say, show_json, show_table
 
 
 def run(
@@ -31,7 +31,7 @@ def run(
     inputs = {value.name: dtype_of(value) for value in opened.graph.inputs if value.name in retyped}
     if json:
         facts = {"target": device.name, "opset": opset_of(opened), "replaced": replaced, "retyped_inputs": inputs}
-        show_json_with_findings({"path": str(output), **facts})
+        show_json({"path": str(output), **facts})
         return
     say(f"wrote {output}: target {device.name}, opset {opset_of(opened)}" + ", nothing to replace" * (not replaced))
     if replaced:

@@ -11,16 +11,11 @@ from typer import Option
 
 from onnxce.cli.delivery import deliver
 from onnxce.cli.options import Flags, Json, Logits, NoFuse, ProviderFlags, ReportFile, text
-from onnxce.cli.terminal import say, show_table
-from onnxce.reports.candidates import candidate_columns, setting_of, verdict_lines
-from onnxce.reports.classes import class_tables, worst_examples
-from onnxce.reports.figures import headline
 
 if TYPE_CHECKING:
-    from onnxce.evaluation.model.model_file import ModelFile
-    from onnxce.evaluation.result import Result
+    from onnxce.models.model import ModelFile
+    from onnxce.results import Result
 
-_MOST_CLASSES_SHOWN, _WIDEST_MATRIX, _WORST_SHOWN = 20, 12, 5
 
 Baseline = Annotated[Path | None, text("Compare with this model: KL, agreement, change in loss.", "MODEL")]
 
@@ -78,7 +73,7 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
     ) -> bool:
         """Call `job` with the opened models and the options that the flags stand for, and show what it returns."""
         from onnxce.errors import blaming
-        from onnxce.evaluation.model.model_file import ModelFile
+        from onnxce.models.model import ModelFile
 
         opened = list(map(ModelFile, models))
         with blaming("the baseline"):
@@ -96,7 +91,7 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
             with _progress_bar() as progress:
                 return job(*opened, progress=progress, **options)
 
-        return bool(deliver(with_progress, _show, self.json, self.report))
+        return deliver(with_progress, self.json, self.report)
 
     def _check_report(
         self, report: Path, models: "list[ModelFile]", data: Sequence[Path], options: dict[str, Any]
@@ -123,19 +118,3 @@ def _progress_bar() -> Iterator[Callable[[int, int | None], None] | None]:
     ) as bar:
         task = bar.add_task("scoring", total=None)
         yield lambda done, total: bar.update(task, completed=done, total=total)
-
-
-def _show(result: "Result") -> None:
-    if "candidates" in result:
-        show_table(*candidate_columns(result))
-        say()
-        show_table(None, setting_of(result))
-        say("", *verdict_lines(result))
-        return
-    show_table(None, headline(result))
-    for table in (*class_tables(result, _MOST_CLASSES_SHOWN, _WIDEST_MATRIX), *worst_examples(result, _WORST_SHOWN)):
-        say()
-        if table.note:
-            say(table.note)
-        if table.rows:
-            show_table(table.headings, table.rows)

@@ -54,12 +54,9 @@ def show_table(headings: Sequence[str] | None, rows: Iterable[Sequence[object]])
 
 
 def show_json(result: Mapping[str, Any]) -> None:
-    say(*json.dumps(_finite(result), indent=2, allow_nan=False).splitlines())
-
-
-def show_json_with_findings(result: Mapping[str, Any]) -> None:
-    """For a command whose result does not hold them."""
-    show_json({**result, **as_keys(collected())})
+    """With the command's findings, unless the result holds its own."""
+    whole = result if "warnings" in result else {**result, **as_keys(collected())}
+    say(*json.dumps(_finite(whole), indent=2, allow_nan=False).splitlines())
 
 
 def _finite(value: Any) -> Any:

@@ -1,9 +1,10 @@
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from onnxce.cli.delivery import deliver
 from onnxce.cli.options import (
     GraphFlags,
     InputFlags,
@@ -14,13 +15,8 @@ from onnxce.cli.options import (
     gather_settings,
     text,
 )
-from onnxce.cli.terminal import say, show_json_with_findings, show_table
 from onnxce.errors import InputError, flag_of
-from onnxce.reports.figures import CHECK_HEADINGS, TRIAL_HEADINGS, check_rows, describe_placement, trial_rows
-
-if TYPE_CHECKING:
-    from onnxce.verification.lowerings import Trial
-    from onnxce.verification.report import Report
+from onnxce.results import Outcome
 
 
 def run(
@@ -45,10 +41,9 @@ def run(
     """Compare a loss graph with NumPy on hard inputs. `--lowering all` tries every lowering."""
     from onnxce.configuration import Configuration
     from onnxce.exporters.export import export_configuration
-    from onnxce.reports.pages import check_report, write_verification
+    from onnxce.reports.pages import check_report
     from onnxce.runtime.providers import find_backend
-    from onnxce.verification.lowerings import Trial, all_right, try_lowerings
-    from onnxce.verification.verify import verify
+    from onnxce.verification.verify import verify, verify_lowerings
 
     if report is not None:
         check_report(report, [subject, data, config, graph.target])
@@ -71,29 +66,15 @@ def run(
         if where.provider is not None:
             settings.setdefault("target", provider.target)
         chosen, stated = Configuration.from_settings(settings), None
-    if every:
-        trials = try_lowerings(chosen, provider, data, seed)
-    else:
-        if results is not None and subject is not None:
-            result = verify(subject, results=results)
-        else:
-            result = verify(model or export_configuration(chosen), provider, config=stated, data=data, seed=seed)
-        trials = [Trial.of(result)]
 
-    passed = all_right(trials)
-    try:
-        if json and every:
-            show_json_with_findings({"passed": passed, "lowerings": [trial.to_dict() for trial in trials]})
-        elif json:
-            show_json_with_findings(result.to_dict())
-        elif every:
-            _show_trials(trials)
-        else:
-            _show_report(result)
-    finally:  # The verdict comes first, and neither it nor the report is lost with the other.
-        if report is not None:
-            write_verification(trials, report, str(subject or "a loss graph"), data)
-    return passed
+    def job() -> Outcome:
+        if every:
+            return verify_lowerings(chosen, provider, data, seed)
+        if results is not None and subject is not None:
+            return verify(subject, results=results)
+        return verify(model or export_configuration(chosen), provider, config=stated, data=data, seed=seed)
+
+    return deliver(job, json, report, str(subject or "a loss graph"))
 
 
 def _stated(model: Path, config: Path | None, flags: dict[str, Any]) -> dict[str, Any] | None:
@@ -110,25 +91,3 @@ def _stated(model: Path, config: Path | None, flags: dict[str, Any]) -> dict[str
         return None
     own, _ = Configuration.from_metadata(read_model(model).metadata_props)
     return (asdict(own.loss) if own else {}) | flags
-
-
-def _show_report(report: "Report") -> None:
-    show_table(CHECK_HEADINGS, check_rows(report))
-    say()
-    if report.lowering:
-        say(f"graph: {report.dtype}, target {report.target}, lowering {report.lowering}")
-    if report.placement:
-        say(f"nodes: {describe_placement(report.placement, report.simulated)}")
-    say(f"device: {report.device or report.provider}")
-    say(f"held to the {report.tolerance_note}")
-    if report.advice:
-        say(report.advice)
-    say(report.verdict)
-
-
-def _show_trials(trials: "list[Trial]") -> None:
-    from onnxce.verification.lowerings import reports_of
-
-    show_table(TRIAL_HEADINGS, trial_rows(trials))
-    if loaded := list(reports_of(trials).values()):
-        say("", f"held to the {loaded[0].tolerance_note}")

@@ -8,10 +8,10 @@ from onnxce.data.dataset import Dataset
 from onnxce.data.infer.tables import BATCH_BYTES, labels_per_example
 from onnxce.data.spec import DataSpec, TableSpec
 from onnxce.errors import InputError
-from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.opening import primary_first
 from onnxce.evaluation.options import Options
 from onnxce.findings import note
+from onnxce.models.model import Model
 
 _GROWN_LABELS = 2**14  # For a small model, where the cost of each batch in Python would otherwise show.
 _BATCHES_A_SHARD = _WINDOWS_A_SHARD = 8

@@ -11,14 +11,14 @@ from onnxce.data.text import TextData
 from onnxce.errors import InputError, from_keywords
 from onnxce.evaluation.evaluate import evaluate_all
 from onnxce.evaluation.gates import check_gates, checked_limits
-from onnxce.evaluation.model.model_file import ModelFile
 from onnxce.evaluation.opening import open_candidates
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import perplexity_of_all
-from onnxce.evaluation.result import Result, Verdict
 from onnxce.evaluation.running.conclusion import delivered
 from onnxce.findings import as_keys, collected, collecting
 from onnxce.graph.model_files import ModelLike
+from onnxce.models.model import ModelFile
+from onnxce.results import CompareResult, Result
 
 MAX_CANDIDATES = 64
 
@@ -96,4 +96,4 @@ def _verdict(limits: dict[str, float], baseline: Result, results: dict[str, Resu
         result.update(model=name, passed=passed, verified=severities.isdisjoint(["wrong", "unverified"]), gates=gates)
     passed = all(result["passed"] for result in results.values())
     keys = as_keys(collected())
-    return Verdict(passed=passed, limits=limits, **keys, baseline=baseline, candidates=list(results.values()))
+    return CompareResult(passed=passed, limits=limits, **keys, baseline=baseline, candidates=list(results.values()))

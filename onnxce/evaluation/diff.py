@@ -13,11 +13,11 @@ from onnxce.diagnosis.reproducer import check_reproducer, write_reproducer
 from onnxce.errors import InputError, InputTypeError, blaming, brief, whole_number
 from onnxce.evaluation.diff_batch import read_batch
 from onnxce.evaluation.options import MAX_BATCH_SIZE, refuse_comparing_with_itself
-from onnxce.evaluation.result import Result, UnsavedError, Verdict
 from onnxce.files import PathLike
 from onnxce.findings import as_keys, collected, collecting, note
 from onnxce.graph.model_files import ModelLike, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
+from onnxce.results import DiffResult, Result
 from onnxce.runtime.engine import runtime_version
 from onnxce.runtime.providers import Provider, ProviderLike, as_provider, as_reference, find_backend
 from onnxce.runtime.versions import versions
@@ -85,7 +85,7 @@ def diff(
         "device": backends[0].device,
         "baseline_provider": backends[1].full_name,
     }
-    result = Verdict(agrees=first is None, first=first, output=departure.output.name, output_error=departure.error)
+    result = DiffResult(agrees=first is None, first=first, output=departure.output.name, output_error=departure.error)
     result.update(where, kl=departure.kl, simulated=backends[0].simulated, placement=comparison.placement)
     result.update(has_baseline=baseline is not None, batch_size=examples, row=row, reproducer=None)
     models = {"model": model, "baseline_model": model if baseline is None else baseline}
@@ -97,7 +97,8 @@ def diff(
         try:
             write_reproducer(Path(reproducer), suspect, facts | {key: result.first[key] for key in ("cause", "nodes")})
         except InputError as error:
-            raise UnsavedError(str(error), result) from None
+            error.result = result
+            raise
         result["reproducer"] = str(reproducer)
     return result
 

@@ -24,12 +24,12 @@ from onnxce.data.text import open_text
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, blaming, match_name
 from onnxce.evaluation.batching import fixed_or_asked
-from onnxce.evaluation.model.feeding import Feeder, fitted
 from onnxce.graph.builder import shape_of
 from onnxce.graph.own_loss import LABEL_NAMES, own_losses
 from onnxce.graph.scores import find_scores
 from onnxce.graph.signature import input_specs
 from onnxce.loss import WEIGHTS, Loss
+from onnxce.models.feeder import Feeder, fitted
 from onnxce.npy_files import open_npy
 from onnxce.verification.data_sets import read_inputs
 

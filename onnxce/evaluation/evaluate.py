@@ -4,20 +4,18 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from onnxce.checks.behaviour import ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS
+from onnxce.checks.causality import CAUSALITY, FORGOTTEN_SHIFT
+from onnxce.checks.check import Check
+from onnxce.checks.padding import FIXED_PADDING, OWN_PADDING
 from onnxce.data.assets import Assets
 from onnxce.data.classes import ClassesLike
 from onnxce.data.infer.tables import TableInference
 from onnxce.data.labelled import LabelledData, open_labelled
 from onnxce.data.spec import DataSpec, TableOptions
 from onnxce.errors import InputError, from_keywords
-from onnxce.evaluation.model.behaviour import ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS
-from onnxce.evaluation.model.causality import CAUSALITY, FORGOTTEN_SHIFT
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.trying import Trial
-from onnxce.evaluation.model.unpadding import FIXED_PADDING, OWN_PADDING
 from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, primary_first, signatures_of
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.conclusion import delivered
 from onnxce.evaluation.running.run import run
 from onnxce.files import PathLike
@@ -30,6 +28,8 @@ from onnxce.metrics.chance import AgainstChance
 from onnxce.metrics.confusion import Confusion
 from onnxce.metrics.metric import Metric
 from onnxce.metrics.plausibility import Truncation
+from onnxce.models.model import Model
+from onnxce.results import Result
 
 
 @collecting()
@@ -122,7 +122,7 @@ def _are_many_labels(model: Model, shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 and shape[1] > 1 and (not free or (width is not None and width not in free))
 
 
-def _checks(loss: Loss, reading: TableOptions) -> list[Trial]:
+def _checks(loss: Loss, reading: TableOptions) -> list[Check]:
     """What the user has stated is not checked."""
     checks = [ALONE, FIXED_PADDING, OWN_PADDING, PIXELS, CAUSALITY]
     if reading.shift is None:

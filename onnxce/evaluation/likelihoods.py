@@ -11,31 +11,31 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from onnxce.checks.causality import CAUSALITY
+from onnxce.checks.check import gap, tolerance_of
+from onnxce.checks.device import UNCHECKED, DeviceCheck
 from onnxce.data.assets import Assets
 from onnxce.data.infer.text import MAX_CONTEXT, infer_windows
 from onnxce.data.spec import TextOptions, fixed_size
 from onnxce.data.windows import MAX_PADDING, Window, batch_of, of_like_length
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.batching import choose_batch_size
-from onnxce.evaluation.model.cache import CACHE_SWITCH
-from onnxce.evaluation.model.causality import CAUSALITY
-from onnxce.evaluation.model.cpu_reference import UNCHECKED, CpuReference
-from onnxce.evaluation.model.measurements import prediction
-from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.scorer import Scorer
-from onnxce.evaluation.model.trying import Trying, gap
 from onnxce.evaluation.opening import open_one, settled
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import NEXT_TOKEN_LOSS
-from onnxce.evaluation.running.lanes import Lanes
-from onnxce.evaluation.running.state import Coverage
+from onnxce.evaluation.running.threads import Threads
 from onnxce.files import PathLike
 from onnxce.findings import WAIVED, Finding, collecting, note, report, warn
 from onnxce.graph.model_files import ModelLike
+from onnxce.models.cache import CACHE_SWITCH
+from onnxce.models.measurements import prediction
+from onnxce.models.model import Model
+from onnxce.models.runner import Runner
+from onnxce.models.scores import Scores
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 
 _CONTEXT_IF_UNSTATED = 2048  # As in lm-evaluation-harness.
-_USUAL_BATCH, _MOST_LANES = 16, 4
+_USUAL_BATCH, _MOST_THREADS = 16, 4
 _TOKENS_A_BATCH = {True: 512, False: 2048}  # On the CPU, and on a device.
 _LEAST_TOKENS_SAVED = 24  # Fewer do not repay another run of the model.
 _MOST_CACHED_TOKENS = 2**13  # Each continuation in a batch has a copy of the cache.
@@ -92,37 +92,32 @@ class Likelihoods:
         with collecting(self.findings):
             (model,) = settled([model], lambda: batch_of([self._window(0, [0, 1], [0])], self._inputs), 1)
         self._model = model
-        self._lanes = partial(Lanes, provider, _MOST_LANES)
-        self._trying = Trying(
-            lambda batch: [self._scorer.score(batch)],
-            [model],
-            provider.is_cpu,
-            self._batch_size if chosen.is_static else None,
-            lambda _, batch: self._reference.score(batch),
-        )
-        takes_parts = self._trying.takes_any_length and (model.fixed_batch_size or 1) == 1 and not model.mixes_examples
+        self._threads = partial(Threads, provider, _MOST_THREADS)
+        with closing(self._threads()) as threads:
+            where = threads.provider
+
+        def runner(model: Model) -> Runner:
+            checked = [model] if self._is_checked else []
+            return Runner([model], chosen.scoring(model.loss), [(prediction,)], self._batch_size, where, None, checked)
+
+        takes_any_length = not chosen.is_static and not model.fixed_length
+        takes_parts = takes_any_length and (model.fixed_batch_size or 1) == 1 and not model.mixes_examples
         # How many continuations run at once after the cache, if it is used. The first that could use it settle that.
         self._after_cache = self._batch_size if model.presents and takes_parts and not model.why_apart else 0
         self._tried_past, self._tried_lengths = 0, set[int | None]()
 
         first, later = copy(model), copy(model)
-        first.kept, later.has_past = frozenset(model.presents.values() if self._after_cache else ()), True
-        self._reference = CpuReference(model, chosen.scoring(model.loss), provider, self._batch_size)
-        self._coverage = Coverage()
-        scoring = replace(chosen.scoring(model.loss), gives_logits=self._is_checked)
-        explain = None if provider.is_cpu else self._reference.refuse_what_is_not_finite
-        with closing(self._lanes()) as lanes:
-            scorer = partial(
-                Scorer, scoring=scoring, measurements=(prediction,), provider=lanes.provider, explain=explain
-            )
-        self._scorer = scorer(first, batch_size=self._batch_size)
-        self._later = scorer(later, batch_size=self._batch_size) if CACHE_SWITCH in model.feeder.specs else self._scorer
-        self.conditions: dict[str, Any] = self._coverage.as_keys() | {"uses_cache": False}
+        first.kept = frozenset(model.presents.values() if self._after_cache else ())
+        later.has_past = True
+        self._runner, self._device_check = runner(first), DeviceCheck(first)
+        self._scorer = self._runner.scorers[0]
+        self._later = runner(later).scorers[0] if CACHE_SWITCH in model.feeder.specs else self._scorer
+        self.conditions: dict[str, Any] = self._device_check.coverage.as_keys() | {"uses_cache": False}
 
     def of(self, requests: Sequence[Request]) -> list[Likelihood]:
         """A context that is too long loses its start."""
         windows = [self._window(row, *request) for row, request in enumerate(requests) if request.continuation]
-        windows.sort(key=lambda window: -len(window.tokens))  # So a trial has the longest, and memory fails early.
+        windows.sort(key=lambda window: -len(window.tokens))  # So a check has the longest, and memory fails early.
         results = dict.fromkeys(range(len(requests)), Likelihood(0.0, True))
         if windows and self._options.is_static and fixed_size(self._model.signature.inputs, 1) is None:
             longest = math.ceil(len(windows[0].tokens) / _LENGTH_STEP) * _LENGTH_STEP
@@ -134,14 +129,14 @@ class Likelihoods:
                 self._try_model(windows)
                 results |= self._all(windows)
                 self._check_more(windows, results)
-                self.conditions |= self._scorer.conditions() | self._coverage.as_keys()
+                self.conditions |= self._scorer.run_info | self._device_check.coverage.as_keys()
                 self.conditions["uses_cache"] = bool(self._after_cache and self._tried_past)
         return list(results.values())
 
     def prepare(self, text: Sequence[int]) -> None:
         """Load and try the model on a few tokens, where they show as much as the first requests would."""
         text = text[: self.context]
-        if self._trying.is_on_cpu and self._trying.takes_any_length and len(text) > _TRIED_CONTINUATION:
+        if self._runner.is_on_cpu and self._runner.takes_any_length and len(text) > _TRIED_CONTINUATION:
             context, rest = text[:-_TRIED_CONTINUATION], text[-_TRIED_CONTINUATION:]
             self.of([Request(context, rest), Request(context, rest[-2::-1])])
 
@@ -150,14 +145,14 @@ class Likelihoods:
         works, results = list(self._planned(windows)), dict[int, Likelihood]()
         longest = max(works, key=lambda work: work.shared)
         again = [_Work(longest.windows[:1])] * (longest.shared > self._tried_past)
-        with closing(self._lanes()) as lanes:
-            done = lanes.map(self._score, again + works)
+        with closing(self._threads()) as threads:
+            done = threads.map(self._score, again + works)
             whole = next(done) if again else None
             for work, batches in zip(works, done, strict=True):
                 if whole and work is longest and (fault := self._fault(batches, whole)):
                     self._give_up_cache(fault)
                     break
-                results.update(each for scored in batches for each in _likelihoods(scored))
+                results.update(each for scores in batches for each in _likelihoods(scores))
             else:
                 self._tried_past = max(self._tried_past, longest.shared)
                 return results
@@ -190,12 +185,12 @@ class Likelihoods:
 
     def _batched(self, windows: list[Window]) -> Iterator[list[Window]]:
         is_rigid = self._options.is_static or self._model.fixed_batch_size or self._options.batch_size
-        most_tokens = math.inf if is_rigid else _TOKENS_A_BATCH[self._trying.is_on_cpu]
+        most_tokens = math.inf if is_rigid else _TOKENS_A_BATCH[self._runner.is_on_cpu]
         return of_like_length(
             windows, self._batch_size, most_tokens, math.inf if self._inputs.padded_length else MAX_PADDING
         )
 
-    def _score(self, work: _Work) -> list[Scored]:
+    def _score(self, work: _Work) -> list[Scores]:
         windows, shared = work
         if not shared:
             return [self._scorer.score(batch_of(windows, self._inputs))]
@@ -210,9 +205,9 @@ class Likelihoods:
         """Once, or on a static target once for each shape."""
         if not self._options.check or self._inputs.padded_length in self._tried_lengths:
             return
-        scored = self._checked(windows)
-        if CAUSALITY.suits is None or CAUSALITY.suits(scored.batch):
-            report(*CAUSALITY.run([scored], self._trying))
+        scores = self._checked(windows)
+        if CAUSALITY.suits is None or CAUSALITY.suits(scores.batch):
+            report(*CAUSALITY.run([scores], self._runner))
         self._tried_lengths.add(self._inputs.padded_length)
 
     def _check_more(self, windows: list[Window], results: dict[int, Likelihood]) -> None:
@@ -223,16 +218,14 @@ class Likelihoods:
             for place in sorted({worst, *spread}):
                 self._checked(windows[place:])
 
-    def _checked(self, windows: list[Window]) -> Scored:
+    def _checked(self, windows: list[Window]) -> Scores:
         """The first batch of these, which a device runs beside the CPU."""
         batch = batch_of(next(self._batched(windows)), self._inputs)
-        scored = self._scorer.score(batch, keeps_logits=True)
+        (scores,) = self._runner.score(batch, keeps_logits=True)
+        report(*scores.findings)
         if self._is_checked:
-            self._reference.check(scored, self._scorer.filled(batch))
-        for check in scored.checks:
-            self._coverage.add(check)
-        report(*scored.findings)
-        return scored
+            report(*self._device_check([scores], self._runner))
+        return scores
 
     def _cache_works(self, work: _Work) -> bool:
         """Some exports go on from a cache with one example alone, some with one token alone, and some wrongly."""
@@ -252,11 +245,11 @@ class Likelihoods:
         self._give_up_cache(str(fault))
         return False
 
-    def _fault(self, cached: list[Scored], whole: list[Scored]) -> str | None:
-        examples = ((scored, example) for scored in cached for example in range(len(scored.counts)))
-        tolerance = self._trying.tolerance(self._model)
+    def _fault(self, cached: list[Scores], whole: list[Scores]) -> str | None:
+        examples = ((scores, example) for scores in cached for example in range(len(scores.valid)))
+        tolerance = tolerance_of(self._model, self._runner.is_on_cpu)
         gaps = (
-            gap(scored, example, alone, tolerance) for (scored, example), alone in zip(examples, whole, strict=False)
+            gap(scores, example, alone, 0, tolerance) for (scores, example), alone in zip(examples, whole, strict=False)
         )
         return next((f"a loss of {losses[1]:.4g} becomes {losses[0]:.4g}" for losses in gaps if losses), None)
 
@@ -268,8 +261,8 @@ class Likelihoods:
         self._after_cache = 0
 
 
-def _likelihoods(scored: Scored) -> Iterator[tuple[int, Likelihood]]:
-    is_right = scored.figures[prediction.__name__] == scored.figures["label"]
-    for example, (row, counts) in enumerate(zip(scored.batch.rows.tolist(), scored.counts, strict=True)):
-        total = scored.figures["loss"][example][counts].sum(dtype=np.float64)
+def _likelihoods(scores: Scores) -> Iterator[tuple[int, Likelihood]]:
+    is_right = scores.outputs[prediction.__name__] == scores.outputs["label"]
+    for example, (row, counts) in enumerate(zip(scores.batch.rows.tolist(), scores.valid, strict=True)):
+        total = scores.outputs["loss"][example][counts].sum(dtype=np.float64)
         yield row, Likelihood(-float(total), bool(is_right[example][counts].all()))

@@ -8,12 +8,12 @@ from onnxce.data.batch import Batch
 from onnxce.data.model_folder import ModelFolder
 from onnxce.data.spec import Signature
 from onnxce.errors import flag_of
-from onnxce.evaluation.model.model_file import Model, ModelFile, Role
 from onnxce.evaluation.options import Options, refuse_comparing_with_itself
 from onnxce.findings import note, stop
 from onnxce.graph.model_files import ModelLike
 from onnxce.graph.own_options import own_options
 from onnxce.loss import Loss, describe_options
+from onnxce.models.model import Model, ModelFile, Role
 
 Openable = ModelLike | ModelFile
 # Opens a run's models for a loss, and a batch axis if one is given.

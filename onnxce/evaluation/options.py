@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import NoReturn
 
 from onnxce.errors import InputError, whole_number
-from onnxce.evaluation.model.model_file import ModelFile
-from onnxce.evaluation.model.scoring_graph import Scoring
 from onnxce.exporters.ops.limits import needs_static_shapes
 from onnxce.files import PathLike
 from onnxce.findings import stop
 from onnxce.graph.model_files import ModelLike
 from onnxce.loss import Loss
+from onnxce.models.model import ModelFile
+from onnxce.models.scoring_graph import Scoring
 from onnxce.runtime.providers import Provider, ProviderLike, as_provider, as_reference
 from onnxce.targets import Target, TargetLike, load_target
 

@@ -3,15 +3,14 @@
 from functools import partial
 from typing import Any
 
+from onnxce.checks.causality import CAUSALITY
 from onnxce.configuration import LOSS_KEYS
 from onnxce.data.assets import Assets
 from onnxce.data.spec import TextOptions
 from onnxce.data.text import TextData, open_text
 from onnxce.errors import from_keywords
-from onnxce.evaluation.model.causality import CAUSALITY
 from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, signatures_of
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.conclusion import delivered
 from onnxce.evaluation.running.run import run
 from onnxce.files import PathLike
@@ -19,6 +18,7 @@ from onnxce.findings import collecting
 from onnxce.loss import Loss
 from onnxce.metrics.extremes import DisagreeingPassages, HardestPassages
 from onnxce.metrics.loss import LossByPosition, Perplexity
+from onnxce.results import Result
 
 # Perplexity has one definition, whatever a model's own loss has. Only the kind of scores is left to the model.
 NEXT_TOKEN_LOSS = Loss().with_defaults(**{key: getattr(Loss, key) for key in LOSS_KEYS if key != "input_kind"})

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.evaluation.model.measurements import confidence, prediction, rank
-from onnxce.evaluation.model.scored import Scored
 from onnxce.metrics.metric import Figures, Metric, Record, binned, total
+from onnxce.models.measurements import confidence, prediction, rank
+from onnxce.models.scores import Scores
 
 CALIBRATION_BINS = 15
 
@@ -26,9 +26,9 @@ class Accuracy(Metric):
     correct: float = total()
     count: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.correct += int(np.count_nonzero(scored.correct))
-        self.count += scored.count
+    def update(self, scores: Scores) -> None:
+        self.correct += int(np.count_nonzero(scores.correct))
+        self.count += scores.count
 
     def compute(self) -> Figures:
         return {self.name: self.correct / self.count, "correct": int(self.correct)}
@@ -41,10 +41,10 @@ class TopKAccuracy(Metric):
     in_top_k: float = total()
     count: float = total()
 
-    def update(self, scored: Scored) -> None:
+    def update(self, scores: Scores) -> None:
         # A device may give 5 as 4.999.
-        self.in_top_k += int(np.count_nonzero(scored.of(rank) < self.k - 0.5))
-        self.count += scored.count
+        self.in_top_k += int(np.count_nonzero(scores.of(rank) < self.k - 0.5))
+        self.count += scores.count
 
     def compute(self) -> Figures:
         return {"top_k": self.k, self.name: self.in_top_k / self.count}
@@ -57,11 +57,11 @@ class Calibration(Metric):
     name, needs = "calibration_error", (prediction, confidence)
     calibration: Array = total()
 
-    def update(self, scored: Scored) -> None:
-        sure = scored.confidence
+    def update(self, scores: Scores) -> None:
+        sure = scores.confidence
         scaled = np.fmax(sure * CALIBRATION_BINS, 1)
         bins = np.ceil(scaled, out=scaled).astype(np.int8)
-        count, right = _counts(bins, CALIBRATION_BINS + 1, scored.correct)
+        count, right = _counts(bins, CALIBRATION_BINS + 1, scores.correct)
         self.calibration += np.array([count, np.bincount(bins, sure, CALIBRATION_BINS + 1), right])[:, 1:]
 
     def compute(self) -> Figures:
@@ -87,11 +87,11 @@ class PerClass(Metric):
     names: tuple[str | int, ...] = ()
     per_class: Array = total()
 
-    def update(self, scored: Scored) -> None:
-        label, classes = scored.label, scored.classes
-        sums = binned(label, classes, scored.loss, scored.share)
-        predicted = binned(scored.of(prediction), classes, None)
-        self.per_class += np.concatenate([_counts(label, classes, scored.correct), sums, predicted])
+    def update(self, scores: Scores) -> None:
+        label, classes = scores.label, scores.classes
+        sums = binned(label, classes, scores.loss, scores.weight)
+        predicted = binned(scores.of(prediction), classes, None)
+        self.per_class += np.concatenate([_counts(label, classes, scores.correct), sums, predicted])
 
     def compute(self) -> Figures:
         counts, right, *_, predictions = self.per_class
@@ -123,9 +123,9 @@ class PerLabel(Metric):
     names: tuple[str | int, ...] = ()
     per_label: Array = total()
 
-    def update(self, scored: Scored) -> None:
-        which, is_yes, says_yes = np.nonzero(scored.counts)[1], scored.label == 1, scored.of(prediction) == 1
-        self.per_label += binned(which, scored.counts.shape[1], is_yes, is_yes & says_yes, says_yes)
+    def update(self, scores: Scores) -> None:
+        which, is_yes, says_yes = np.nonzero(scores.valid)[1], scores.label == 1, scores.of(prediction) == 1
+        self.per_label += binned(which, scores.valid.shape[1], is_yes, is_yes & says_yes, says_yes)
 
     def compute(self) -> Figures:
         names = self.names if len(self.names) == self.per_label.shape[1] else range(self.per_label.shape[1])

@@ -6,13 +6,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxce.evaluation.model.measurements import margin
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.scored import Scored
 from onnxce.findings import Finding
 from onnxce.graph.builder import fixed
 from onnxce.metrics.metric import Figures, Metric, Summary, total
 from onnxce.metrics.tally import merged, tallied
+from onnxce.models.measurements import margin
+from onnxce.models.model import Model
+from onnxce.models.scores import Scores
 
 MAX_LEVELS = 2**16
 PROMISED_ERROR = 0.001
@@ -34,11 +34,11 @@ class Auroc(Metric):
         classes = fixed(logits[axis]) if -len(logits) <= axis < len(logits) else None
         return model.loss.binary or classes in (None, 2)
 
-    def update(self, scored: Scored) -> None:
-        if scored.classes == 2 and scored.count:
-            bits = (scored.of(margin).astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)
+    def update(self, scores: Scores) -> None:
+        if scores.classes == 2 and scores.count:
+            bits = (scores.of(margin).astype(np.float32) + np.float32(0)).view(np.int32).astype(np.int64)
             in_order = np.where(bits < 0, -1 - bits, bits + 2**31)
-            self.auroc_levels = tallied(in_order, scored.label == 0, scored.label == 1)
+            self.auroc_levels = tallied(in_order, scores.label == 0, scores.label == 1)
 
     def merge(self, later: Self) -> None:
         bits = max(self.auroc_bits, later.auroc_bits)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.evaluation.model import measurements
-from onnxce.evaluation.model.measurements import prediction
-from onnxce.evaluation.model.scored import Scored
 from onnxce.metrics.metric import Figures, Metric, Record, binned, total
+from onnxce.models import measurements
+from onnxce.models.measurements import prediction
+from onnxce.models.scores import Scores
 
 KL_PERCENTILES = (50, 90, 95, 99, 99.9)
 # KL is counted in bins half a percent wide, from 1e-9 to 1e4. Bin 0 is all that lies below.
@@ -17,14 +17,14 @@ KL_EDGES = np.geomspace(1e-9, 1e4, 6001)
 _SHOWN_BINS_A_DECADE = 4
 
 
-def kl_of(scored: Scored) -> Array:
+def kl_of(scores: Scores) -> Array:
     """Rounding can leave equal distributions just below zero."""
-    return np.maximum(scored.of(measurements.kl).astype(np.float64), 0)
+    return np.maximum(scores.of(measurements.kl).astype(np.float64), 0)
 
 
-def baseline_of(scored: Scored) -> Scored:
-    assert scored.baseline is not None
-    return scored.baseline
+def baseline_of(scores: Scores) -> Scores:
+    assert scores.baseline is not None
+    return scores.baseline
 
 
 @dataclass
@@ -33,8 +33,8 @@ class KLDivergence(Metric):
     kl: float = total()
     kl_bins: Array = total()
 
-    def update(self, scored: Scored) -> None:
-        kl = kl_of(scored)
+    def update(self, scores: Scores) -> None:
+        kl = kl_of(scores)
         self.kl += kl.sum()
         self.kl_bins += binned(np.searchsorted(KL_EDGES, kl), len(KL_EDGES) + 1, None)[0]
 
@@ -69,10 +69,10 @@ class Agreement(Metric):
     agreed: float = total()
     count: float = total()
 
-    def update(self, scored: Scored) -> None:
-        same = scored.of(prediction) == baseline_of(scored).of(prediction)
+    def update(self, scores: Scores) -> None:
+        same = scores.of(prediction) == baseline_of(scores).of(prediction)
         self.agreed += int(np.count_nonzero(same))
-        self.count += scored.count
+        self.count += scores.count
 
     def compute(self) -> Figures:
         return {self.name: self.agreed / self.count}
@@ -85,10 +85,10 @@ class LossChange(Metric):
     baseline_loss: float = total()
     share: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.loss += scored.loss.sum()
-        self.baseline_loss += baseline_of(scored).loss.sum()
-        self.share += scored.share.sum()
+    def update(self, scores: Scores) -> None:
+        self.loss += scores.loss.sum()
+        self.baseline_loss += baseline_of(scores).loss.sum()
+        self.share += scores.weight.sum()
 
     def compute(self) -> Figures:
         ours, theirs = float(self.loss / self.share), float(self.baseline_loss / self.share)
@@ -101,9 +101,9 @@ class BaselineAccuracy(Metric):
     baseline_correct: float = total()
     count: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.baseline_correct += int(np.count_nonzero(baseline_of(scored).correct))
-        self.count += scored.count
+    def update(self, scores: Scores) -> None:
+        self.baseline_correct += int(np.count_nonzero(baseline_of(scores).correct))
+        self.count += scores.count
 
     def compute(self) -> Figures:
         return {self.name: self.baseline_correct / self.count}
@@ -120,11 +120,11 @@ class TurnedAnswers(Metric):
     def null_if_lacking(self) -> tuple[str, ...]:
         return self.name, "turned_right", "turned_wrong"
 
-    def update(self, scored: Scored) -> None:
-        ours, theirs = scored.correct, baseline_of(scored).correct
+    def update(self, scores: Scores) -> None:
+        ours, theirs = scores.correct, baseline_of(scores).correct
         self.turned_right += int(np.count_nonzero(ours & ~theirs))
         self.turned_wrong += int(np.count_nonzero(theirs & ~ours))
-        self.count += scored.count
+        self.count += scores.count
 
     def compute(self) -> Figures:
         right, wrong = int(self.turned_right), int(self.turned_wrong)
@@ -139,9 +139,9 @@ class OwnSpeed(Metric):
     own_seconds: float = total()
     count: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.own_seconds += scored.seconds
-        self.count += scored.count
+    def update(self, scores: Scores) -> None:
+        self.own_seconds += scores.seconds
+        self.count += scores.count
 
     def compute(self) -> Figures:
         return {"seconds": self.own_seconds, self.name: self.count / self.own_seconds}

@@ -6,10 +6,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from onnxce.evaluation.model.measurements import prediction
-from onnxce.evaluation.model.scored import Scored
 from onnxce.metrics.metric import Figures, Metric, total
 from onnxce.metrics.tally import merged, tallied
+from onnxce.models.measurements import prediction
+from onnxce.models.scores import Scores
 
 MAX_CELLS = 2**20
 MOST_CLASSES_IN_FULL = 50
@@ -24,9 +24,9 @@ class Confusion(Metric):
     confusion_cells: Any = total()
     confusion_classes: float = total()
 
-    def update(self, scored: Scored) -> None:
-        cells, self.confusion_classes = scored.label * scored.classes + scored.of(prediction), scored.classes
-        if scored.classes**2 <= len(cells):
+    def update(self, scores: Scores) -> None:
+        cells, self.confusion_classes = scores.label * scores.classes + scores.of(prediction), scores.classes
+        if scores.classes**2 <= len(cells):
             counts = np.bincount(cells)
             self.confusion_cells = np.array([np.flatnonzero(counts), counts[counts > 0]], float)
         elif len(cells):

@@ -8,12 +8,12 @@ import numpy as np
 
 from onnxce.data.assets import Assets
 from onnxce.dtypes import Array
-from onnxce.evaluation.model.measurements import confidence, kl, prediction
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.scored import Scored
 from onnxce.findings import Finding
 from onnxce.metrics.baseline import kl_of
 from onnxce.metrics.metric import KEPT_RECORDS, Figures, Metric, Record, Summary, ranking
+from onnxce.models.measurements import confidence, kl, prediction
+from onnxce.models.model import Model
+from onnxce.models.scores import Scores
 
 PASSAGE_TOKENS = 48
 
@@ -23,8 +23,8 @@ class WorstPositions(Metric):
     name, needs, needs_of_baseline = "worst_rows", (prediction, confidence), (prediction,)
     worst_rows: list[Record] = ranking()
 
-    def update(self, scored: Scored) -> None:
-        self.worst_rows += _highest(scored, scored.loss)
+    def update(self, scores: Scores) -> None:
+        self.worst_rows += _highest(scores, scores.loss)
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
         for record in summary.figures[self.name][:1]:
@@ -38,8 +38,8 @@ class Disagreements(Metric):
     name, needs, needs_of_baseline = "disagreements", (prediction, confidence, kl), (prediction,)
     disagreements: list[Record] = ranking()
 
-    def update(self, scored: Scored) -> None:
-        self.disagreements += _highest(scored, kl_of(scored))
+    def update(self, scores: Scores) -> None:
+        self.disagreements += _highest(scores, kl_of(scores))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
         if math.isinf(summary.figures.get("kl", 0)):
@@ -62,8 +62,8 @@ class HardestPassages(_Passages):
     name = "hardest_passages"
     hardest_passages: list[Record] = ranking()
 
-    def update(self, scored: Scored) -> None:
-        self.hardest_passages += _passages(scored, scored.loss)
+    def update(self, scores: Scores) -> None:
+        self.hardest_passages += _passages(scores, scores.loss)
 
 
 @dataclass
@@ -74,36 +74,36 @@ class DisagreeingPassages(_Passages):
     def applies_to(self, model: Model) -> bool:
         return model.index > 0
 
-    def update(self, scored: Scored) -> None:
-        self.disagreeing_passages += _passages(scored, kl_of(scored))
+    def update(self, scores: Scores) -> None:
+        self.disagreeing_passages += _passages(scores, kl_of(scores))
 
 
 def _place(record: Record) -> str:
     return f"{record['file']}, row {record['row']}" + f", position {record['position']}" * bool(record["position"])
 
 
-def _highest(scored: Scored, score: Array) -> list[Record]:
+def _highest(scores: Scores, score: Array) -> list[Record]:
     least = np.partition(score, -KEPT_RECORDS)[-KEPT_RECORDS] if len(score) > KEPT_RECORDS else -math.inf
     candidates = np.flatnonzero(score >= least)
     chosen = candidates[np.argsort(-score[candidates], kind="stable")[:KEPT_RECORDS]]
     columns = {
         "score": score,
-        "loss": scored.loss,
-        "label": scored.label,
-        "prediction": scored.of(prediction),
-        "confidence": scored.confidence,
+        "loss": scores.loss,
+        "label": scores.label,
+        "prediction": scores.of(prediction),
+        "confidence": scores.confidence,
     }
-    if scored.baseline is not None:
-        columns["baseline_prediction"] = scored.baseline.of(prediction)
+    if scores.baseline is not None:
+        columns["baseline_prediction"] = scores.baseline.of(prediction)
     values = zip(*(column[chosen].tolist() for column in columns.values()), strict=True)
     return [
-        place | dict(zip(columns, row, strict=True)) for place, row in zip(scored.places(chosen), values, strict=True)
+        place | dict(zip(columns, row, strict=True)) for place, row in zip(scores.places(chosen), values, strict=True)
     ]
 
 
-def _passages(scored: Scored, score: Array) -> list[Record]:
+def _passages(scores: Scores, score: Array) -> list[Record]:
     """Runs of scored tokens, with their mean score. A short remainder joins the runs before it."""
-    by_example = np.split(np.arange(scored.count), np.cumsum(scored.counts.sum(axis=1)))
+    by_example = np.split(np.arange(scores.count), np.cumsum(scores.valid.sum(axis=1)))
     runs = [
         run
         for numbers in by_example
@@ -111,6 +111,6 @@ def _passages(scored: Scored, score: Array) -> list[Record]:
         for run in np.array_split(numbers, max(len(numbers) // PASSAGE_TOKENS, 1))
     ]
     return [
-        place | {"score": float(score[run].mean()), "tokens": scored.label[run].tolist(), "values": score[run].tolist()}
-        for place, run in zip(scored.places(np.array([run[0] for run in runs], np.int64)), runs, strict=True)
+        place | {"score": float(score[run].mean()), "tokens": scores.label[run].tolist(), "values": score[run].tolist()}
+        for place, run in zip(scores.places(np.array([run[0] for run in runs], np.int64)), runs, strict=True)
     ]

@@ -8,9 +8,9 @@ from typing import Any, Self
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.evaluation.model.measurements import prediction
-from onnxce.evaluation.model.scored import Scored
 from onnxce.metrics.metric import Figures, Metric, total
+from onnxce.models.measurements import prediction
+from onnxce.models.scores import Scores
 
 CONFIDENCE = 0.95
 
@@ -40,8 +40,8 @@ class Intervals(Metric):
         paired = ("loss_change_interval", "accuracy_change_interval") * self.is_paired
         return "unit", "units", *_ERROR_KEYS, *paired
 
-    def update(self, scored: Scored) -> None:
-        sums, goes_on = _by_example(scored, self.is_paired), scored.batch.continues
+    def update(self, scores: Scores) -> None:
+        sums, goes_on = _by_example(scores, self.is_paired), scores.batch.continues
         if self.unit == "document" and goes_on is not None:
             starts = np.flatnonzero(~goes_on)
             self.unit_lead = sums[:, : min(starts, default=None)].sum(axis=1)
@@ -97,16 +97,16 @@ def _unseen_share(trials: float) -> float:
     return float(1 - (1 - CONFIDENCE) ** (1 / trials))
 
 
-def _by_example(scored: Scored, is_paired: bool) -> Array:
+def _by_example(scores: Scores, is_paired: bool) -> Array:
     """A row for each of the sums, and a column for each example. Ignored positions have no loss and no share."""
-    figures, counts = scored.figures, scored.counts
+    figures, counts = scores.outputs, scores.valid
     values = [counts, figures["share"], figures["loss"]]
     with np.errstate(invalid="ignore"):
-        if is_paired and (baseline := scored.baseline) is not None:
+        if is_paired and (baseline := scores.baseline) is not None:
             ours, theirs = (
-                (each.figures[prediction.__name__] == figures["label"]) & counts for each in (scored, baseline)
+                (each.outputs[prediction.__name__] == figures["label"]) & counts for each in (scores, baseline)
             )
-            values += [figures["loss"] - baseline.figures["loss"], ours.astype(np.int8) - theirs]
+            values += [figures["loss"] - baseline.outputs["loss"], ours.astype(np.int8) - theirs]
         return np.array([each if each.ndim == 1 else each.reshape(len(each), -1).sum(1) for each in values], np.float64)
 
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from onnxce.data.spec import WindowSpec
 from onnxce.dtypes import Array
-from onnxce.evaluation.model.scored import Scored
 from onnxce.metrics.metric import Figures, Metric, binned, total
+from onnxce.models.scores import Scores
 
 POSITION_BINS = 32
 
@@ -25,11 +25,11 @@ class MeanLoss(Metric):
     count: float = total()
     examples: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.loss += scored.loss.sum()
-        self.share += scored.share.sum()
-        self.count += scored.count
-        self.examples += len(scored.counts)
+    def update(self, scores: Scores) -> None:
+        self.loss += scores.loss.sum()
+        self.share += scores.weight.sum()
+        self.count += scores.count
+        self.examples += len(scores.valid)
 
     def compute(self) -> Figures:
         return {"loss": float(self.loss / self.share), "count": int(self.count), "total_weight": float(self.share)}
@@ -47,8 +47,8 @@ class LossByPosition(Metric):
     def _width(self) -> int:
         return -(-self.context // POSITION_BINS)
 
-    def update(self, scored: Scored) -> None:
-        self.by_position += binned(np.nonzero(scored.counts)[1] // self._width, POSITION_BINS, None, scored.loss)
+    def update(self, scores: Scores) -> None:
+        self.by_position += binned(np.nonzero(scores.valid)[1] // self._width, POSITION_BINS, None, scores.loss)
 
     def compute(self) -> Figures:
         return {

@@ -8,10 +8,10 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.scored import Scored
 from onnxce.exporters.losses.positions import Measurement
 from onnxce.findings import Finding, Severity
+from onnxce.models.model import Model
+from onnxce.models.scores import Scores
 
 KEPT_RECORDS = 20
 
@@ -58,7 +58,7 @@ class Metric:
     def applies_to(self, model: Model) -> bool:
         return True
 
-    def update(self, scored: Scored) -> None:
+    def update(self, scores: Scores) -> None:
         """Add one batch to the state."""
 
     def compute(self) -> Figures:
@@ -96,11 +96,11 @@ class Metrics(tuple[Metric, ...]):
     def fresh(self) -> "Metrics":
         return Metrics(replace(metric) for metric in self)
 
-    def of_batch(self, scored: Scored, file: int) -> "Metrics":
+    def of_batch(self, scores: Scores, file: int) -> "Metrics":
         """`file` is the number of the batch's file, which its records keep in place of a path."""
         updated = self.fresh()
         for metric in updated:
-            metric.update(scored)
+            metric.update(scores)
         for records in updated.totals().values():
             if isinstance(records, list):
                 records[:] = [{"file": file} | record for record in records]

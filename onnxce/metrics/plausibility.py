@@ -7,11 +7,11 @@ from typing import ClassVar
 import numpy as np
 
 from onnxce.divergence import NEARLY_ALL, is_distribution, is_one
-from onnxce.evaluation.model.measurements import confidence, mass
-from onnxce.evaluation.model.scored import Scored
 from onnxce.findings import Finding, Severity
 from onnxce.metrics.baseline import baseline_of
 from onnxce.metrics.metric import Figures, Metric, Summary, total
+from onnxce.models.measurements import confidence, mass
+from onnxce.models.scores import Scores
 
 _ENOUGH_POSITIONS = 20
 
@@ -55,10 +55,10 @@ class ScoreKind(_KindCheck):
     unit_mass: float = total()
     decisive: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.unit_mass += int(np.count_nonzero(is_one(scored.of(mass))))
+    def update(self, scores: Scores) -> None:
+        self.unit_mass += int(np.count_nonzero(is_one(scores.of(mass))))
         # Logits that lie within 1 of each other, as probabilities do, cannot be surer than this.
-        self.decisive += int(np.count_nonzero(scored.of(confidence) > 1.02 * np.e / (np.e + scored.classes - 1)))
+        self.decisive += int(np.count_nonzero(scores.of(confidence) > 1.02 * np.e / (np.e + scores.classes - 1)))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
         result = summary.figures
@@ -76,8 +76,8 @@ class BaselineScoreKind(_KindCheck):
     name, needs_of_baseline, whose = "the check of the baseline's scores", (mass,), "baseline"
     baseline_unit_mass: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.baseline_unit_mass += int(np.count_nonzero(is_one(baseline_of(scored).of(mass))))
+    def update(self, scores: Scores) -> None:
+        self.baseline_unit_mass += int(np.count_nonzero(is_one(baseline_of(scores).of(mass))))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
         result = summary.figures
@@ -91,8 +91,8 @@ class BinaryScoreKind(_KindCheck):
     name, needs = "the check of the model's binary scores", (mass,)
     beyond_unit: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.beyond_unit += int(np.count_nonzero(np.abs(scored.of(mass) - 0.5) > 0.51))
+    def update(self, scores: Scores) -> None:
+        self.beyond_unit += int(np.count_nonzero(np.abs(scores.of(mass) - 0.5) > 0.51))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
         result = summary.figures
@@ -104,8 +104,8 @@ class BinaryScoreKind(_KindCheck):
 class BinaryBaselineScoreKind(BinaryScoreKind):
     name, needs_of_baseline, whose = "the check of the baseline's binary scores", (mass,), "baseline"
 
-    def update(self, scored: Scored) -> None:
-        super().update(baseline_of(scored))
+    def update(self, scores: Scores) -> None:
+        super().update(baseline_of(scores))
 
 
 @dataclass
@@ -113,9 +113,9 @@ class SoftLabelSums(_Check):
     name = "the check of the soft labels"
     odd_labels: float = total()
 
-    def update(self, scored: Scored) -> None:
-        if scored.soft_label is not None:
-            self.odd_labels += int(np.count_nonzero(~is_distribution(scored.soft_label, -1)))
+    def update(self, scores: Scores) -> None:
+        if scores.soft_label is not None:
+            self.odd_labels += int(np.count_nonzero(~is_distribution(scores.soft_label, -1)))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
         result = summary.figures
@@ -134,8 +134,8 @@ class Truncation(Metric):
     most_tokens: int
     truncated: float = total()
 
-    def update(self, scored: Scored) -> None:
-        self.truncated += scored.batch.truncated
+    def update(self, scores: Scores) -> None:
+        self.truncated += scores.batch.truncated
 
     def compute(self) -> Figures:
         return {self.name: int(self.truncated), "max_tokens": self.most_tokens}

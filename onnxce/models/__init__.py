@@ -1,1 +1,1 @@
-"""A user's model, where it takes a run to tell what it gives: its kind of scores, and `attach`."""
+"""Users' models: what their graphs say, how they are fed, and the `Runner` that scores a batch with them."""

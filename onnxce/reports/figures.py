@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnxce.verification.lowerings import Trial
-    from onnxce.verification.report import Report
+    from onnxce.verification.report import Lowerings, Report
 
 Row = tuple[str, ...]
 Figures = Mapping[str, Any]
 
 CHECK_HEADINGS = ("inputs", "output", "got", "want", "worst error", "of tolerance", "result")
-TRIAL_HEADINGS = ("lowering", "loads", "right", "nodes", "detail")
+ATTEMPT_HEADINGS = ("lowering", "loads", "right", "nodes", "detail")
 
 
 def number(value: float | None, digits: int = 6) -> str:
@@ -62,18 +61,18 @@ def check_rows(report: "Report") -> list[Row]:
     ]
 
 
-def trial_rows(trials: "Sequence[Trial]") -> list[Row]:
+def attempt_rows(result: "Lowerings") -> list[Row]:
     rows: list[Row] = []
-    for trial in trials:
-        report = trial.report
+    for attempt in result.attempts:
+        report = attempt.report
         if report is None:
-            rows.append((trial.lowering, "no", "-", "-", trial.reason))
+            rows.append((attempt.lowering, "no", "-", "-", attempt.reason))
             continue
         worst = report.worst
         detail = f"worst: {worst.family}, {worst.output}: got {number(worst.got)}, want {number(worst.want)}"
         right = "yes" if report else f"NO ({len(report.failures)} of {len(report.checks)} checks fail)"
         nodes = describe_placement(report.placement, report.simulated)
-        rows.append((trial.lowering, "yes", right, nodes, f"{detail}  {worst.note}".strip()))
+        rows.append((attempt.lowering, "yes", right, nodes, f"{detail}  {worst.note}".strip()))
     return rows
 
 

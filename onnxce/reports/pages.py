@@ -1,18 +1,18 @@
 """One self-contained HTML page for each kind of result. Its size does not grow with the data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from onnxce.errors import InputError, import_extra
+from onnxce.errors import InputError, InputTypeError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
 from onnxce.reports import candidates, charts, differences, figures, sections
 from onnxce.reports.figures import Figures, Row, first_of
 from onnxce.reports.sections import Section
+from onnxce.results import Outcome
 from onnxce.runtime.versions import versions
-from onnxce.verification.lowerings import Trial, all_right, reports_of
-from onnxce.verification.report import Report
+from onnxce.verification.report import Attempt, Lowerings, Report
 
 _MOST_TENSORS, _MOST_FILES, _DISAGREEMENTS_A_CANDIDATE = 5000, 200, 5
 
@@ -33,36 +33,42 @@ def check_report(path: PathLike, inputs: Sequence[PathLike | None]) -> None:
         import_extra(module, "report")
 
 
-def write_report(result: Report | Figures, path: PathLike, subject: str = "") -> None:
+def write_report(result: Outcome, path: PathLike, subject: str = "") -> None:
     """Write what `verify`, `evaluate`, `perplexity`, `compare` or `diff` returned as an HTML page about `subject`."""
     check_report(path, [])
-    if isinstance(result, Report):
-        write_verification([Trial.of(result)], path, subject)
-        return
-    page = (_comparison if "candidates" in result else _difference if "tensors" in result else _evaluation)(result)
-    _write(path, page._replace(subject=subject or page.subject))
+    if not hasattr(result, "kind"):
+        raise InputTypeError(f"a report needs the result as onnxce returned it, not a {type(result).__name__}")
+    page = _PAGES[result.kind](result)
+    environment = import_extra("jinja2", "report").Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+    write_atomically(
+        path, template.render(page=page._replace(subject=subject or page.subject)).encode(errors="replace")
+    )
 
 
-def write_verification(trials: Sequence[Trial], path: PathLike, subject: str, data: PathLike | None = None) -> None:
-    reports = reports_of(trials)
-    parts = [Section("Lowerings", headings=figures.TRIAL_HEADINGS, rows=figures.trial_rows(trials))]
-    for first in list(reports.values())[:1]:
+def _verification(report: Report) -> _Page:
+    return _lowerings(Lowerings([Attempt(report.lowering or "graph", report)]))
+
+
+def _lowerings(result: Lowerings) -> _Page:
+    reports = result.reports
+    parts = [Section("Lowerings", headings=figures.ATTEMPT_HEADINGS, rows=figures.attempt_rows(result))]
+    if (first := next(iter(reports.values()), None)) is not None:
         facts: list[Row] = [("graph", f"{first.dtype}, for target {first.target}" if first.target else first.dtype)]
-        facts += [("shape", str(first.shape)), ("loss options", first.loss_options or "the defaults")] * bool(
-            first.shape
-        )
-        facts += [("data", "seeded hard inputs" + f", and {data}" * bool(data)), ("provider", first.provider)]
-        facts += [("device", first.device or "-"), ("versions", _listed(versions([first.provider])))]
+        if first.shape:
+            facts += [("shape", str(first.shape)), ("loss options", first.loss_options or "the defaults")]
+        facts.append(("data", f"seeded hard inputs, and {first.data}" if first.data else "seeded hard inputs"))
+        facts += [("provider", first.provider), ("device", first.device or "-")]
+        facts.append(("versions", _listed(versions([first.provider]))))
+        parts.append(Section("What ran", rows=facts))
         note = f"Held to the {first.tolerance_note}."
-        parts += [
-            Section("What ran", rows=facts),
-            Section("Error against tolerance", note, [charts.errors_by_family(reports)]),
-        ]
+        parts.append(Section("Error against tolerance", note, [charts.errors_by_family(reports)]))
+    verdict = []
     for lowering, report in reports.items():
         parts.append(Section(lowering, headings=figures.CHECK_HEADINGS, rows=figures.check_rows(report), judges=True))
-    verdict = [report.verdict + f", with lowering {name}" * (len(trials) > 1) for name, report in reports.items()]
+        verdict.append(f"{report.verdict}, with lowering {lowering}" if len(result.attempts) > 1 else report.verdict)
     advice = list(dict.fromkeys(filter(None, (report.advice for report in reports.values()))))
-    _write(path, _Page(f"Verification {_outcome(all_right(trials))}", subject, verdict, advice, parts))
+    return _Page(f"Verification {_outcome(bool(result))}", "", verdict, advice, parts)
 
 
 def _evaluation(result: Figures) -> _Page:
@@ -143,7 +149,10 @@ def _outcome(passed: bool) -> str:
     return "passed" if passed else "FAILED"
 
 
-def _write(path: PathLike, page: _Page) -> None:
-    environment = import_extra("jinja2", "report").Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    write_atomically(path, template.render(page=page).encode(errors="replace"))
+_PAGES: dict[str, Callable[[Any], _Page]] = {
+    "verification": _verification,
+    "lowerings": _lowerings,
+    "evaluation": _evaluation,
+    "comparison": _comparison,
+    "difference": _difference,
+}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, ClassVar, NamedTuple
 
 from onnxce.dtypes import TOLERANCES
 from onnxce.loss import Shape
@@ -28,7 +28,10 @@ class Report:
         placement: How many nodes each provider took.
         precision: The type whose tolerance was applied.
         lowering: None for another exporter's graph, as is `target`.
+        data: The user's file that was checked beside the hard inputs.
     """
+
+    kind: ClassVar[str] = "verification"
 
     checks: tuple[Check, ...]
     provider: str
@@ -41,6 +44,7 @@ class Report:
     device: str | None = None
     shape: Shape | None = None
     loss_options: str | None = None
+    data: str | None = None
 
     def __bool__(self) -> bool:
         return not self.failures
@@ -83,3 +87,35 @@ class Report:
         checks = [asdict(check) | {"error": check.error, "passed": check.passed} for check in self.checks]
         tolerance = TOLERANCES[self.precision]._asdict() | {"note": self.tolerance_note}
         return {"passed": bool(self), **asdict(self), "tolerance": tolerance, "checks": checks}
+
+
+class Attempt(NamedTuple):
+    """One lowering's report, or the reason why it did not load."""
+
+    lowering: str
+    report: Report | None
+    reason: str = ""
+
+    def to_dict(self) -> dict[str, Any]:
+        if self.report is None:
+            return {"lowering": self.lowering, "loads": False, "passed": None, "reason": self.reason}
+        return {"loads": True, **self.report.to_dict()}
+
+
+@dataclass(frozen=True)
+class Lowerings:
+    """True when some lowering loads, and every one that loads is right."""
+
+    kind: ClassVar[str] = "lowerings"
+
+    attempts: list[Attempt]
+
+    @property
+    def reports(self) -> dict[str, Report]:
+        return {each.lowering: each.report for each in self.attempts if each.report is not None}
+
+    def __bool__(self) -> bool:
+        return bool(self.reports) and all(self.reports.values())
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"passed": bool(self), "lowerings": [each.to_dict() for each in self.attempts]}

@@ -10,18 +10,21 @@ from pathlib import Path
 import numpy as np
 
 from onnxce.configuration import Configuration
-from onnxce.errors import InputError, ProviderError, brief, whole_number
+from onnxce.errors import InputError, ProviderError, UnsupportedError, brief, whole_number
+from onnxce.exporters.export import export_configuration
+from onnxce.exporters.ops.limits import check_configuration
 from onnxce.files import PathLike
 from onnxce.graph.model_files import ModelLike
 from onnxce.loss import describe_options
 from onnxce.numpy_reference import reference
-from onnxce.runtime.providers import ProviderLike
+from onnxce.runtime.providers import Provider, ProviderLike
 from onnxce.runtime.session import Session
+from onnxce.targets import LOWERINGS
 from onnxce.verification.board_results import verify_results
 from onnxce.verification.cases import Case, hard_cases
 from onnxce.verification.comparison import Check, Comparator
 from onnxce.verification.own_data import Data, own_cases
-from onnxce.verification.report import Report, worst_of
+from onnxce.verification.report import Attempt, Lowerings, Report, worst_of
 from onnxce.verification.rows import compare_output
 from onnxce.verification.stated import Stated, input_names, stated_configuration
 
@@ -78,7 +81,21 @@ def verify(
         device=session.device,
         shape=stated.shape,
         loss_options=describe_options(stated.loss),
+        data=str(data) if isinstance(data, str | os.PathLike) else None,
     )
+
+
+def verify_lowerings(config: Configuration, provider: Provider, data: Data | None, seed: int) -> Lowerings:
+    """Every lowering of one configuration."""
+    check_configuration(config)
+    attempts = []
+    for lowering in LOWERINGS:
+        try:
+            model = export_configuration(replace(config, lowering=lowering))
+            attempts.append(Attempt(lowering, verify(model, provider, data=data, seed=seed)))
+        except (UnsupportedError, ProviderError) as error:
+            attempts.append(Attempt(lowering, None, str(error)))
+    return Lowerings(attempts)
 
 
 def run_cases(session: Session, config: Configuration, comparator: Comparator, cases: Iterable[Case]) -> list[Check]:

@@ -12,17 +12,17 @@ from benchmarks.standard_graphs import HARD_INPUTS, hard_input, standard_graph
 from onnxce import Loss
 from onnxce.configuration import read_settings, split_settings
 from onnxce.evaluation.likelihoods import Likelihoods
-from onnxce.evaluation.model import loss_check
 from onnxce.loss import OUTPUTS
+from onnxce.models import loss_check
 from onnxce.runtime.devices import one_node_model
 from onnxce.runtime.providers import installed_names
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Comparator
 from onnxce.verification.verify import run_cases
 from tests import decoders
-from tests.evaluation.model import test_scores
 from tests.evaluation.test_likelihoods import REQUESTS
 from tests.exporters import test_binary_and_scales, test_lower
+from tests.models import test_scores
 from tests.support import (
     DIGITS,
     ROOT,

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from onnxce.data.dataset import Dataset
 from onnxce.errors import InputError, whole_number
 from onnxce.evaluation.batching import required_batch_size
-from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.running.earlier import faults, is_earlier, migrated, recount
 from onnxce.evaluation.running.fingerprint import differences, fingerprint, flags_to_resume
@@ -21,6 +20,7 @@ from onnxce.evaluation.running.state import State
 from onnxce.files import reading, write_atomically, writing
 from onnxce.findings import report, stop, warn
 from onnxce.metrics.loss import MeanLoss
+from onnxce.models.model import Model
 
 FORMAT = "onnxce checkpoint"
 FORMAT_VERSION = 1

@@ -1,15 +1,15 @@
 """From the state at the end of a run to its result."""
 
+from onnxce.checks.device import UNCHECKED
 from onnxce.data.dataset import Dataset
 from onnxce.errors import InputError
-from onnxce.evaluation.model.cpu_reference import UNCHECKED
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.result import Result, StrictError
 from onnxce.evaluation.running.job import Account, Job, baseline_of, reported
 from onnxce.evaluation.running.state import State
 from onnxce.findings import as_keys, collected, error_for, exit_status, report
 from onnxce.loss import describe_options
 from onnxce.metrics.metric import Metrics, Summary
+from onnxce.models.model import Model
+from onnxce.results import Result, StrictError
 from onnxce.runtime.versions import versions
 
 # What a model has only if its scores stand for probabilities; and what it has only if its baseline's do too.

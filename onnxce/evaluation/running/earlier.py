@@ -4,15 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
+from onnxce.checks.padding import UNPADDED
 from onnxce.data.dataset import Dataset
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.own_answers import OWN_LABEL
-from onnxce.evaluation.model.unpadding import UNPADDED
 from onnxce.evaluation.opening import primary_first
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.running.state import CHECKS, State
 from onnxce.findings import Finding
 from onnxce.metrics.intervals import moments_of_positions
+from onnxce.models.model import Model
+from onnxce.models.own_answers import OWN_LABEL
 from onnxce.runtime.weights import PLAIN_WEIGHTS
 
 EARLIER = "earlier_release"

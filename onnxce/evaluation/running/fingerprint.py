@@ -10,10 +10,10 @@ from typing import Any
 from onnxce.configuration import LOSS_KEYS
 from onnxce.data.dataset import Dataset, Source
 from onnxce.errors import flag_of
-from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.opening import primary_first
 from onnxce.evaluation.options import Options
 from onnxce.loss import WEIGHTS, Loss
+from onnxce.models.model import Model
 from onnxce.runtime.providers import Provider
 from onnxce.targets import is_built_in
 

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from onnxce.checks.check import Check
+from onnxce.checks.device import Coverage
 from onnxce.data.batch import Batch
 from onnxce.data.dataset import Shard
 from onnxce.dtypes import Array
 from onnxce.evaluation.batching import Threading
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.scored import DeviceCheck
-from onnxce.evaluation.model.scoring_graph import Scoring
-from onnxce.evaluation.model.trying import Trial
 from onnxce.findings import Findings
 from onnxce.metrics.metric import Metrics
+from onnxce.models.model import Model
+from onnxce.models.scoring_graph import Scoring
 from onnxce.runtime.providers import Provider
 
 
@@ -32,7 +32,8 @@ class Job:
     threading: Threading
     keep_losses: bool
     keep_predictions: bool
-    trials: tuple[Trial, ...]
+    checks: tuple[Check, ...]
+    has_token_labels: bool
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -106,15 +107,27 @@ class Extreme(NamedTuple):
 
 @dataclass
 class ShardResult:
-    """`checks` have the number of the model that each is about."""
+    """`coverage` goes by a model's index."""
 
     accounts: list[Account]
     file: int = 0
     losses: list[Array] = field(default_factory=list)
     predictions: list[Array] = field(default_factory=list)
     findings: Findings = field(default_factory=Findings)
-    checks: list[tuple[int, DeviceCheck]] = field(default_factory=list)
+    coverage: dict[int, Coverage] = field(default_factory=dict)
+    seconds_checking: float = 0.0
     extremes: dict[str, Extreme] = field(default_factory=dict)
+
+    def add(self, later: "ShardResult") -> None:
+        for account, theirs in zip(self.accounts, later.accounts, strict=False):
+            account.metrics.merge(theirs.metrics)
+        self.losses += later.losses
+        self.predictions += later.predictions
+        self.findings.merge(later.findings)
+        for index, coverage in later.coverage.items():
+            self.coverage[index] = self.coverage.get(index, Coverage()) + coverage
+        self.seconds_checking += later.seconds_checking
+        keep_larger(self.extremes, later.extremes)
 
 
 def keep_larger(extremes: dict[str, Extreme], later: Mapping[str, Extreme]) -> None:

@@ -7,9 +7,7 @@ from pathlib import Path
 from onnxce.data.dataset import Dataset
 from onnxce.data.readers.parquet import PARQUET_SUFFIXES
 from onnxce.errors import InputError
-from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.checkpoint import Checkpoint, companions
 from onnxce.evaluation.running.job import ShardResult
 from onnxce.evaluation.running.saved_losses import SavedLosses
@@ -17,6 +15,8 @@ from onnxce.evaluation.running.saved_predictions import SavedPredictions
 from onnxce.evaluation.running.state import State
 from onnxce.files import check_outputs
 from onnxce.findings import Finding, record, warn
+from onnxce.models.model import Model
+from onnxce.results import Result
 
 _Saved = SavedLosses | SavedPredictions
 

@@ -6,16 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
 
+from onnxce.checks.alike import unlike_models
+from onnxce.checks.check import Check
 from onnxce.data.dataset import Dataset
 from onnxce.data.table import OpenTables
 from onnxce.errors import DeviceError, InputError, OnnxceError
 from onnxce.evaluation.batching import choose_batch_size, shard_size, suitable_batch_size, threading_for
-from onnxce.evaluation.model.alike import unlike_models
-from onnxce.evaluation.model.model_file import Model
-from onnxce.evaluation.model.trying import Trial
 from onnxce.evaluation.opening import settled, with_baseline
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.checkpoint import Checkpoint
 from onnxce.evaluation.running.cluster import cluster
 from onnxce.evaluation.running.conclusion import conclude
@@ -30,11 +28,13 @@ from onnxce.evaluation.running.worker import Worker
 from onnxce.findings import WAIVED, Findings, record, report, stop
 from onnxce.loss import Loss
 from onnxce.metrics.metric import Metric, Metrics
+from onnxce.models.model import Model
+from onnxce.results import Result
 from onnxce.runtime.providers import find_backend
 
 
 def run(
-    models: Sequence[Model], data: Dataset, metrics: Sequence[Metric], checks: Sequence[Trial], options: Options
+    models: Sequence[Model], data: Dataset, metrics: Sequence[Metric], checks: Sequence[Check], options: Options
 ) -> list[Result]:
     """Score the data with each model, by the usual metrics and these.
 
@@ -141,7 +141,7 @@ def _files_read(data: Dataset, state: State, shard: ShardResult) -> slice:
     return slice(start, start + state.shard_size)
 
 
-def _job(models: Sequence[Model], data: Dataset, checks: Sequence[Trial], options: Options, state: State) -> Job:
+def _job(models: Sequence[Model], data: Dataset, checks: Sequence[Check], options: Options, state: State) -> Job:
     loss = models[0].loss
     if data.spec.labels.are_renumbered:  # The data's own number for what is ignored may then be a class.
         loss = loss.changed(ignore_index=Loss.ignore_index)
@@ -155,7 +155,8 @@ def _job(models: Sequence[Model], data: Dataset, checks: Sequence[Trial], option
         threading_for(models, data, options, state.batch_size),
         keep_losses=options.save_rows is not None,
         keep_predictions=options.save_predictions is not None,
-        trials=tuple(checks) if options.check else (),
+        checks=tuple(checks) if options.check else (),
+        has_token_labels=all(table.labels.are_aligned for table in data.spec.tables),
     )
 
 

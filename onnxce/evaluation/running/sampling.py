@@ -7,12 +7,12 @@ from itertools import accumulate, islice
 
 import numpy as np
 
+from onnxce.checks.padding import most_padding
 from onnxce.data.batch import Batch
 from onnxce.data.dataset import Dataset, Shard
-from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.model.unpadding import most_padding
 from onnxce.evaluation.running.job import Job, Task
 from onnxce.evaluation.running.state import State
+from onnxce.models.scores import Scores
 
 SPREAD = 16
 # A device may be a hundred times as quick as the CPU. Then some of the spread is left out, so that the checks take
@@ -20,7 +20,7 @@ SPREAD = 16
 _FREE_SECONDS, _PART_OF_THE_RUN = 2.0, 1 / 8
 
 
-def extremes_of(batch: Batch, scored: Sequence[Scored] = ()) -> dict[str, float]:
+def extremes_of(batch: Batch, scores: Sequence[Scores] = ()) -> dict[str, float]:
     """The batches in which one of these is largest are checked too. Of tokens, the input's size is the longest row's.
 
     The row is for an iterable, which does not say which batch is its last. A batch that is only read has no loss.
@@ -30,9 +30,9 @@ def extremes_of(batch: Batch, scored: Sequence[Scored] = ()) -> dict[str, float]
     if not numbers and batch.mask is not None:
         size = float(batch.mask.sum(axis=1).max())
     extremes = {"input": size if math.isfinite(size) else 0.0}
-    if not scored:
+    if not scores:
         return extremes | {"padding": most_padding(batch)}
-    losses = (each.loss[np.isfinite(each.loss)] for each in scored)
+    losses = (each.loss[np.isfinite(each.loss)] for each in scores)
     return extremes | {"loss": max(float(each.max(initial=0)) for each in losses), "row": batch.start}
 
 

@@ -6,12 +6,12 @@ from pathlib import Path
 import numpy as np
 from numpy.lib import format as npy_format
 
-from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.checkpoint import companions
 from onnxce.evaluation.running.job import ShardResult
 from onnxce.evaluation.running.spool import Spool
 from onnxce.evaluation.running.state import State
 from onnxce.files import replacing
+from onnxce.results import Result
 
 _DTYPE = np.dtype("<f8")
 

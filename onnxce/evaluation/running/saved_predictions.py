@@ -10,14 +10,14 @@ import numpy as np
 from onnxce.data.dataset import Source
 from onnxce.dtypes import Array
 from onnxce.errors import import_extra
-from onnxce.evaluation.model.measurements import prediction
-from onnxce.evaluation.model.scored import Scored
-from onnxce.evaluation.result import Result
 from onnxce.evaluation.running.checkpoint import companions
 from onnxce.evaluation.running.job import ShardResult
 from onnxce.evaluation.running.spool import Spool
 from onnxce.evaluation.running.state import State
 from onnxce.files import replacing
+from onnxce.models.measurements import prediction
+from onnxce.models.scores import Scores
+from onnxce.results import Result
 
 # As they lie beside a checkpoint. The position is -1 where an example has only one.
 _RECORD = np.dtype(
@@ -29,14 +29,14 @@ _RECORD = np.dtype(
 _GROUP_ROWS = 2**16
 
 
-def predictions_of(scored: Scored, file: int) -> Array:
-    records = np.empty(scored.count, _RECORD)
-    examples, within = np.nonzero(scored.counts.reshape(len(scored.counts), -1))
-    if scored.batch.first_token is not None:
-        within = within + scored.batch.first_token[examples]
-    positions = within if scored.counts.ndim > 1 else -1
-    columns = file, scored.batch.rows[examples], positions, scored.label, scored.of(prediction)
-    for name, values in zip(_RECORD.names or (), (*columns, scored.confidence, scored.loss), strict=True):
+def predictions_of(scores: Scores, file: int) -> Array:
+    records = np.empty(scores.count, _RECORD)
+    examples, within = np.nonzero(scores.valid.reshape(len(scores.valid), -1))
+    if scores.batch.first_token is not None:
+        within = within + scores.batch.first_token[examples]
+    positions = within if scores.valid.ndim > 1 else -1
+    columns = file, scores.batch.rows[examples], positions, scores.label, scores.of(prediction)
+    for name, values in zip(_RECORD.names or (), (*columns, scores.confidence, scores.loss), strict=True):
         records[name] = values
     return records
 

@@ -7,35 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.evaluation.model.scored import DeviceCheck
+from onnxce.checks.device import Coverage
 from onnxce.evaluation.running.job import Account, Extreme, ShardResult, keep_larger
 from onnxce.findings import Finding, Findings
 from onnxce.metrics.loss import MeanLoss
 from onnxce.metrics.metric import Metrics
 
 CHECKS = "checks"
-
-
-@dataclass
-class Coverage:
-    """A model's device checks so far. `kl` is summed over the positions, and `error` is the worst."""
-
-    batches: int = 0
-    positions: int = 0
-    kl: float = 0.0
-    error: float = 0.0
-
-    def add(self, check: DeviceCheck) -> None:
-        self.batches += 1
-        self.positions += check.positions
-        self.kl += check.kl * check.positions if check.positions else 0
-        self.error = max(self.error, check.error)
-
-    def as_keys(self) -> dict[str, Any]:
-        """As a result has them."""
-        keys = {"device_kl": self.kl / (self.positions or 1), "device_error": self.error}
-        keys |= {"checked_batches": self.batches, "checked_count": self.positions}
-        return keys if self.batches else dict.fromkeys(keys)
 
 
 @dataclass
@@ -77,9 +55,9 @@ class State:
     def add_checks(self, shard: ShardResult) -> None:
         """All that counts of a shard that ran again."""
         self.findings.merge(shard.findings)
-        for index, check in shard.checks:
-            self.coverage[index].add(check)
-            self.seconds_checking += check.seconds
+        for index, coverage in shard.coverage.items():
+            self.coverage[index] += coverage
+        self.seconds_checking += shard.seconds_checking
         checked = {(each.shard, each.example) for each in shard.extremes.values() if each.is_checked}
         keep_larger(self.extremes, shard.extremes)
         for kind, each in self.extremes.items():

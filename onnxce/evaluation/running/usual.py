@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from onnxce.data.spec import DataSpec
-from onnxce.evaluation.model.model_file import Model
 from onnxce.evaluation.options import Options
 from onnxce.metrics.accuracy import Accuracy, Calibration, TopKAccuracy
 from onnxce.metrics.baseline import (
@@ -26,6 +25,7 @@ from onnxce.metrics.plausibility import (
     ScoreKind,
     SoftLabelSums,
 )
+from onnxce.models.model import Model
 
 
 def metrics_of(

@@ -6,9 +6,9 @@ from scipy import stats
 
 import onnxce
 from onnxce.data.batch import Batch
-from onnxce.evaluation.model.scored import Scored
 from onnxce.metrics.intervals import Intervals, critical_t
 from onnxce.metrics.metric import Metrics
+from onnxce.models.scores import Scores
 from tests.classifiers import write_lines
 from tests.support import log_softmax
 from tests.tiny_models import build, language_model, node, save, save_tokenizer, tensor
@@ -105,8 +105,8 @@ def test_coverage_with_correlated_tokens():
         turns = random.random(counts.shape) < random.uniform(0, 0.4, (documents, 1))
         zeros, batch = np.zeros(counts.shape), Batch({}, counts, counts, np.arange(documents))
         figures = {"label": zeros, "share": counts * 1.0, "loss": zeros, "prediction": zeros}
-        baseline = Scored(batch, counts, figures, 2, None)
-        scored = Scored(batch, counts, figures | {"loss": change, "prediction": turns}, 2, None, baseline)
+        baseline = Scores(batch, counts, figures, 2, None)
+        scored = Scores(batch, counts, figures | {"loss": change, "prediction": turns}, 2, baseline=baseline)
         result = Metrics([Intervals("document", is_paired=True)]).of_batch(scored, 0).compute([])
         by_token = stats.ttest_1samp(change[counts], 0).confidence_interval()
         intervals = result["loss_change_interval"], result["accuracy_change_interval"], by_token

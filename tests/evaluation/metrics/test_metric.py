@@ -7,8 +7,8 @@ import pytest
 
 import onnxce
 from onnxce.evaluation import evaluate as evaluation
-from onnxce.evaluation.model.measurements import rank
 from onnxce.metrics.metric import Metric, total
+from onnxce.models.measurements import rank
 from tests.support import assert_close
 from tests.tiny_models import classifier, identity, save
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnxce
-from onnxce.evaluation.model.scorer import Scorer
+from onnxce.models.sessions import Sessions
 from tests.decoders import PAST, PRESENT, WIDTH, body, decoder, log_probs, losses, merged_decoder
 from tests.support import assert_close, log_softmax
 from tests.tiny_models import VOCABULARY, build, language_model, node, save, tensor
@@ -156,8 +156,8 @@ def test_kl_in_tiles_is_that_of_whole_logits(monkeypatch, head, fuse):
     inputs = {"input_ids": IDS, "attention_mask": np.ones_like(IDS), "position_ids": np.tile(np.arange(12), (3, 1))}
     log_p, log_q = np.array([log_probs(row) for row in IDS]), log_softmax(onnxce.Session(model).run(**inputs)["logits"])
     alone = onnxce.perplexity(model, IDS, fuse=fuse, batch_size=3)
-    monkeypatch.setattr("onnxce.evaluation.model.tiles.head_rows", lambda classes: 7)
-    monkeypatch.delattr(Scorer, "score")  # Which would take whole log-probabilities.
+    monkeypatch.setattr("onnxce.models.runner.head_rows", lambda classes: 7)
+    monkeypatch.delattr(Sessions, "run")  # Which would take whole log-probabilities.
     result = onnxce.perplexity(model, IDS, baseline=baseline, fuse=fuse, batch_size=3)
     assert_close(
         result.kl,

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from onnxce.data.dataset import Dataset
-from onnxce.evaluation.model.model_file import Model
 from onnxce.findings import Finding
+from onnxce.models.model import Model
 
 
 def unlike_models(models: Sequence[Model], data: Dataset) -> Iterator[Finding]:

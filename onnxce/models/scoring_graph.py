@@ -1,4 +1,4 @@
-"""A model with its outputs replaced by a few figures for each position."""
+"""A model with its outputs replaced by a few numbers for each position."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,6 @@ import onnx_ir as ir
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError
-from onnxce.evaluation.model.measurements import log_prob
 from onnxce.exporters.losses.positions import Extras, Measurement
 from onnxce.exporters.lowering import lower
 from onnxce.exporters.ops import Ops, read_back
@@ -21,6 +20,7 @@ from onnxce.exporters.schedule.plan import choose_head, is_matrix
 from onnxce.graph.builder import Builder, declare, dtype_of
 from onnxce.graph.model_files import opset_of
 from onnxce.loss import Loss
+from onnxce.models.measurements import log_prob
 from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
 
@@ -42,6 +42,8 @@ class Scoring:
     fuse: bool
     check: bool
     upsample: bool = False
+    in_tiles: bool = False  # Whether the head and the loss run apart, on some positions at a time.
+    kl_on_host: bool = False
     trusts_shapes: bool = True
     gives_logits: bool = False
 
@@ -126,22 +128,22 @@ class ScoringGraph:
                 arrays.append(np.moveaxis(baseline.reshape(*positions, self.classes), -1, config.axis))
         return dict(zip(self._inputs, arrays, strict=True))
 
-    def figures(self, results: Mapping[str, Array], positions: tuple[int, ...]) -> dict[str, Array]:
+    def by_position(self, results: Mapping[str, Array], positions: tuple[int, ...]) -> dict[str, Array]:
         """Each output in the shape of the positions. `log_prob` gets a last axis, and `LOGITS` stay as they are."""
-        figures = {}
+        outputs = {}
         for name in (name for name, output in self.outputs.items() if name != GRID and output in results):
             values = results[self.outputs[name]]
             if name in self._units:
                 values, unit = read_back(self._device, values), self._units[name]
                 values = values if unit == 1 else values * unit
             if name == LOGITS:
-                figures[name] = values
+                outputs[name] = values
             elif name == log_prob.__name__:
                 values = np.moveaxis(values, 1 if self._is_matrix else self.config.axis, -1)
-                figures[name] = values.reshape(*positions, self.classes)
+                outputs[name] = values.reshape(*positions, self.classes)
             else:
-                figures[name] = values.reshape(positions)
-        return figures
+                outputs[name] = values.reshape(positions)
+        return outputs
 
     @property
     def loss_unit(self) -> float:

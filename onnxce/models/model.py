@@ -16,8 +16,6 @@ from onnxce.data.collate import roles_of
 from onnxce.data.model_folder import ModelFolder
 from onnxce.data.spec import fixed_size
 from onnxce.errors import blaming
-from onnxce.evaluation.model.cache import CACHE_SWITCH, let_cache_grow, presents_of
-from onnxce.evaluation.model.feeding import Feeder, data_inputs
 from onnxce.files import Snapshot
 from onnxce.findings import Finding, Severity, report
 from onnxce.graph.batch_axis import put_batch_first
@@ -34,6 +32,8 @@ from onnxce.graph.scores import Scores, find_scores, what_was_taken
 from onnxce.graph.tail import tail_of
 from onnxce.loss import Loss
 from onnxce.models.attach import check_host
+from onnxce.models.cache import CACHE_SWITCH, let_cache_grow, presents_of
+from onnxce.models.feeder import Feeder, data_inputs
 from onnxce.models.score_kind import needs_a_run, settled_by_a_run, what_the_run_showed
 from onnxce.runtime.providers import Provider
 from onnxce.targets.target import FIRST_OPSET

@@ -1,4 +1,4 @@
-"""Running batches side by side on the CPU, each in a thread of its own."""
+"""Running several batches at once on the CPU, each in a thread of its own."""
 
 import os
 from collections import deque
@@ -13,19 +13,19 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-class Lanes:
+class Threads:
     """`count` threads share one session, which is to be started as `provider` says."""
 
     def __init__(self, provider: Provider, most: int) -> None:
         usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         cores = provider.threads or usable or 1
         self.count = min(cores, most) if provider.is_cpu else 1
-        # The cores that no lane takes form the session's pool, in which the calling thread counts too.
+        # The cores that no thread takes form the session's pool, in which the calling thread counts too.
         self.provider = replace(provider, threads=cores - self.count + 1) if self.count > 1 else provider
         self._threads = ThreadPoolExecutor(self.count)
 
     def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
-        """In order, and with just one item read ahead of the lanes."""
+        """In order, and with just one item read ahead of the threads."""
         if self.count == 1:
             yield from map(function, items)
             return

@@ -11,7 +11,6 @@ from onnxce.data.model_folder import ModelFolder
 from onnxce.data.spec import Signature
 from onnxce.dtypes import Array, convert, is_float
 from onnxce.errors import InputError, brief
-from onnxce.evaluation.model.cache import CACHE_SWITCH, empty_cache, is_past
 from onnxce.findings import note, stop
 from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis
 from onnxce.graph.builder import fixed
@@ -19,6 +18,7 @@ from onnxce.graph.classical import class_labels, spaced_categories
 from onnxce.graph.quantised import input_grids
 from onnxce.graph.signature import TensorSpec, input_specs
 from onnxce.loss import Shape
+from onnxce.models.cache import CACHE_SWITCH, empty_cache, is_past
 
 # Each is the number of tokens in a row, or a vector of their places. Only the last counts those in the cache too.
 _OF_LENGTH = ("num_logits_to_keep", "logits_to_keep", "cache_position")

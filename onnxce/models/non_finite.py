@@ -7,7 +7,7 @@ import numpy as np
 from onnxce.data.batch import Batch
 from onnxce.dtypes import Array, is_float, largest
 from onnxce.errors import InputError
-from onnxce.evaluation.model.measurements import mass, peak
+from onnxce.models.measurements import mass, peak
 from onnxce.targets import Target
 
 

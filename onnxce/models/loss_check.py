@@ -8,11 +8,11 @@ import numpy as np
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array
-from onnxce.evaluation.model.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
 from onnxce.findings import DEVICE, stop
 from onnxce.graph.host import drop_unused
 from onnxce.graph.model_files import serialize_in_place
 from onnxce.loss import Loss
+from onnxce.models.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
 from onnxce.numpy_reference import reference
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider

@@ -1,4 +1,4 @@
-"""Refusing a batch whose labels are not usable, with the row at fault."""
+"""Fitting a batch's labels to the logits, or refusing them with the row at fault and the flag that would help."""
 
 import numpy as np
 
@@ -6,8 +6,11 @@ from onnxce.data.batch import Batch
 from onnxce.divergence import is_distribution
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import InputError, InputTypeError
-from onnxce.evaluation.model.upsampling import keeps_aspect
 from onnxce.loss import Loss
+
+Sizes = tuple[int, ...]
+
+_ASPECT_SLACK = 1.1
 
 
 def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
@@ -103,7 +106,7 @@ def _hint(loss: Loss, label: Array, logits: tuple[int, ...]) -> str:
         ):
             return f"; they fit --axis {axis}"
     for axis in (1, len(logits) - 1) if len(logits) == 4 and label.shape != logits else ():
-        if keeps_aspect(label.shape, logits, axis):
+        if _keeps_aspect(label.shape, logits, axis):
             named = f"--axis {axis} and " * (axis != loss.class_axis(logits))
             return f"; they fit {named}--upsample, which enlarges the logits to the mask"
     return "; they fit --soft-label, or --binary if each is a yes or no of its own" * (
@@ -125,3 +128,32 @@ def refuse_other_shape(loss: Loss, batch: Batch, expected: tuple[int, ...], actu
     if actual != expected:
         checked_label(loss, batch, actual)
         raise InputError(f"from row {batch.rows[0]}, the logits have shape {actual}, not the expected {expected}")
+
+
+def upsampled_shape(loss: Loss, label: Sizes, logits: Sizes) -> Sizes:
+    """The logits' shape with the labels' height and width."""
+    axis = loss.class_axis(logits)
+    if len(logits) < 3 or len(label) not in (len(logits) - 1, len(logits)) or not axis:
+        raise InputError(
+            f"--upsample needs a map of logits and a mask for each example, not the shapes {logits} and {label}"
+        )
+    # Any shape can be stretched to any other, so the default axis must not be taken on trust.
+    if loss.axis == -1 and (_keeps_aspect(label, logits, 1) or not _keeps_aspect(label, logits, axis)):
+        raise InputError(
+            f"--upsample needs to know the class axis of the logits {logits}: use --axis 1, or --axis {axis}"
+        )
+    sizes = _map_of(label, len(logits), axis)
+    return (logits[0], *sizes[: axis - 1], logits[axis], *sizes[axis - 1 :])
+
+
+def _keeps_aspect(label: Sizes, logits: Sizes, axis: int) -> bool:
+    """Whether the labels' map is the logits' at another scale, with the classes on this axis."""
+    full, small = (_map_of(shape, len(logits), axis) for shape in (label, logits))
+    if len(full) != len(small) or not small or 0 in small:
+        return False
+    scales = np.divide(full, small)
+    return bool(scales.max() < _ASPECT_SLACK * scales.min())
+
+
+def _map_of(shape: Sizes, rank: int, axis: int) -> Sizes:
+    return shape[1:] if len(shape) < rank else (*shape[1:axis], *shape[axis + 1 :])

@@ -1,0 +1,160 @@
+"""A model and its loss, loaded on a provider: as one body, or as a body and a tail."""
+
+import gc
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxce.dtypes import Array
+from onnxce.exporters.losses.positions import Measurement
+from onnxce.exporters.schedule.plan import FUSED
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, shape_of
+from onnxce.graph.head import Head, NoHeadError, find_head
+from onnxce.graph.host import drop_unused_inputs, fix_shapes, fold_empty_inputs, forget_shapes
+from onnxce.graph.model_files import opset_of, serialize_in_place
+from onnxce.models.alone import ModelAlone
+from onnxce.models.label_shape import Sizes
+from onnxce.models.model import Model
+from onnxce.models.scoring_graph import Scoring, ScoringGraph, scores_alone
+from onnxce.runtime.engine import Engine
+from onnxce.runtime.providers import Provider
+
+SIZES = "onnxce/upsampled_sizes"
+
+
+class Sessions:
+    """On a static target they take just the shapes of `inputs`. The logits are `given` in one shape, and scored in
+    another if they are upsampled.
+
+    The loss is in a tail in two cases. A provider takes no node beside a precompiled model, nor does an opset that is
+    too old. And where the `scoring` is in tiles, the tail has the model's head too, so that no logits are ever whole.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        scoring: Scoring,
+        measurements: tuple[Measurement, ...],
+        provider: Provider,
+        inputs: Mapping[str, Array],
+        given: Sizes,
+        shape: Sizes,
+        baseline_dtype: str | None,
+    ) -> None:
+        edited, logits = for_inputs(model, scoring, inputs)
+        self._body: ModelAlone | None = None  # None while the loss is a part of it.
+        head = None
+        if scoring.in_tiles:
+            found, head = _head_of(logits, scoring.fuse)
+            self._body = ModelAlone(edited, found.hidden if found else logits, provider, shares_arena=True)
+            edited, logits = _from_head_on(*for_inputs(model, scoring, inputs), scoring.fuse, shape[-1])
+            shape, scoring = (1, shape[-1]), replace(scoring, loss=replace(scoring.loss, axis=-1))
+        elif model.why_apart:
+            head = f"plain: {model.why_apart}"
+            self._body = ModelAlone(edited, logits, provider)
+            edited, logits = scores_alone(dtype_of(logits), given, scoring.target.opset)
+        self._tail_input = str(edited.graph.inputs[-1].name)
+        if model.is_classical and model.input_kind == "probs":  # A forest's 1 - p may round below 0.
+            declare(logits, dtype_of(logits), given if scoring.is_static else [None] * len(given))
+            logits = Builder(edited.graph, opset_of(edited), "onnxce/").Relu(logits, name="probabilities")
+        if scoring.upsample:
+            logits = _upsampled(edited, logits, given, shape, scoring.is_static)
+        self.graph = ScoringGraph(edited, logits, shape, scoring, measurements, baseline_dtype)
+        self._head, self._is_apart = head or self.graph.head, bool(model.why_apart)
+        if scoring.check and not provider.is_cpu:
+            from onnxce.models.loss_check import check_loss  # It brings the verifier with it.
+
+            config = self.graph.config
+            check_loss(replace(scoring, gives_logits=False), shape, config.dtype, config.opset, provider)
+        self._taken = drop_unused_inputs(edited)
+        serialized, folder = serialize_in_place(edited)
+        if not scoring.is_static:  # No other shape will need a graph of its own.
+            model.file.release()
+        edited = logits = found = None  # type: ignore[assignment]
+        if not model.is_small:
+            gc.collect()  # A graph refers to itself, and may hold the weights.
+        self._with_loss = Engine(serialized, provider, folder, shares_arena=scoring.in_tiles)
+
+    def run(self, inputs: Mapping[str, Array], unwanted: Collection[str], kept: Collection[str]) -> dict[str, Array]:
+        """From the inputs to the loss. `unwanted` outputs stay on the device. `kept` are the model's own."""
+        wanted = [output for name, output in self.graph.outputs.items() if name not in unwanted]
+        if self._body is None:
+            return self._with_loss.run([*wanted, *kept], {name: inputs[name] for name in self._taken})
+        own = self._body.outputs(inputs, kept)
+        return own | self.run_tail(own[self._body.logits], inputs, wanted)
+
+    def run_body(self, inputs: Mapping[str, Array]) -> Array:
+        assert self._body is not None
+        return self._body.run(inputs)
+
+    def run_tail(self, rows: Array, others: Mapping[str, Array], wanted: list[str] | None = None) -> dict[str, Array]:
+        inputs = {**others, self._tail_input: rows}
+        wanted = list(self.graph.outputs.values()) if wanted is None else wanted
+        return self._with_loss.run(wanted, {name: inputs[name] for name in self._taken})
+
+    def run_info(self) -> dict[str, Any]:
+        """Where and how they run."""
+        backend, placement = self._with_loss.backend, Counter(self._with_loss.placement)
+        info = {
+            "provider": backend.full_name,
+            "device": backend.device,
+            "simulated": backend.simulated,
+            "placement": dict(Counter(self._body.engine.placement if self._body else {}) + placement),
+            "target": self.graph.config.target.name,
+            "fused": self._head == FUSED,
+            "head": self._head,
+        }
+        return info | {"loss_placement": dict(placement)} if self._is_apart else info
+
+
+def _head_of(logits: ir.Value, may_fuse: bool) -> tuple[Head | None, str]:
+    """A language model's head, and how the result describes it."""
+    declare(logits, dtype_of(logits), [None] * 3)
+    if not may_fuse:
+        return None, "plain: fusing is turned off"
+    try:
+        return find_head(logits), FUSED
+    except NoHeadError as error:
+        return None, f"plain: {error}"
+
+
+def _from_head_on(edited: ir.Model, logits: ir.Value, may_fuse: bool, classes: int) -> tuple[ir.Model, ir.Value]:
+    """The model with a last input for a matrix of the body's rows, and the logits of those."""
+    head, _ = _head_of(logits, may_fuse)
+    op = Builder(edited.graph, opset_of(edited), "onnxce/")
+    if head is None:
+        return edited, op.Identity(op.input(op.unique("rows"), dtype_of(logits), (None, classes)))
+    rows = op.input(op.unique("rows"), dtype_of(head.hidden), (None, fixed(shape_of(head.hidden)[-1])))
+    if not head.dequantises:
+        return edited, head.apply(op, rows, classes)
+    head.nodes[0].replace_input_with(0, rows)
+    for node in head.nodes:
+        node.outputs[0].shape = None
+    return edited, logits
+
+
+def _upsampled(model: ir.Model, logits: ir.Value, given: Sizes, shape: Sizes, is_static: bool) -> ir.Value:
+    """As PyTorch's bilinear `interpolate`. Unless it is static, the graph takes the new shape as its input `SIZES`."""
+    op, dtype = Builder(model.graph, opset_of(model), "onnxce/"), dtype_of(logits)
+    sizes = op.constant(shape, "int64") if is_static else op.input(SIZES, "int64", [len(shape)])
+    unused = None if op.opset >= 13 else op.constant([], "float32")
+    declare(logits, dtype, given if is_static else [None] * len(shape))
+    return op.Resize(logits, unused, unused, sizes, mode="linear", name="upsampled")
+
+
+def dry_run(model: Model, scoring: Scoring, provider: Provider, inputs: Mapping[str, Array]) -> Array:
+    """The logits of the model alone."""
+    return ModelAlone(*for_inputs(model, scoring, inputs), provider).run(inputs)
+
+
+def for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> tuple[ir.Model, ir.Value]:
+    edited, logits = model.editable()
+    if not (scoring.trusts_shapes or model.is_precompiled):
+        forget_shapes(edited)
+    if scoring.is_static:
+        fix_shapes(edited, model.feeder.specs, inputs)
+        fold_empty_inputs(edited)
+    return edited, logits
