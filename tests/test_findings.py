@@ -78,7 +78,7 @@ def test_a_python_warning_points_at_its_caller():
 
 def test_a_waiver_is_stored_until_a_run_makes_the_checks(cli, files):
     def stored():
-        return [each["code"] for each in json.loads(Path("state").read_text())["state"]["checks"]["findings"]]
+        return [each["code"] for each in json.loads(Path("state").read_text())["state"]["findings"]]
 
     job = "eval", "a.onnx", "random.npz", "--checkpoint", "state", "--strict", "--json"
     waived = cli(*job, "--no-check")

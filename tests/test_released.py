@@ -49,7 +49,10 @@ def test_a_checkpoint_resumes_with_its_own_batch_size(cli):
     assert [each["count"] for each in result["per_class"]] == np.bincount(data["label"]).tolist()
     log_prob = log_softmax(onnxce.Session("model.onnx").run(x=data["x"].astype("f4"))["scores"])
     assert_close(np.load("rows.npy"), -log_prob[np.arange(5000), data["label"]])
-    assert cli(*EVAL, "--json").json["resumed_rows"] == 5000
+    assert json.loads(Path("eval.checkpoint").read_text())["format_version"] == 2
+    again = cli(*EVAL, "--json").json
+    assert again["resumed_rows"] == 5000
+    assert {key for key in result if again[key] != result[key]} == {"seconds", "rows_per_second", "resumed_rows"}
     assert cli(*EVAL, "--batch-size", 8).refused("another batch_size")
 
 
@@ -77,7 +80,7 @@ def test_a_figure_that_a_checkpoint_lacks_is_left_out(cli):
     assert "left out" in outcome.err and "top_k_accuracy, calibration_error, per_class" in outcome.err
     again = cli(*EVAL, "--report", "report.html")
     assert again.status == 0 and "accuracy" in again.out and "top-5" not in again.out and "left out" in again.err
-    edit_checkpoint(lambda stored: stored["state"]["totals"]["sums"].pop("share"))
+    edit_checkpoint(lambda stored: stored["state"]["models"][1]["sums"].pop("weight"))
     assert cli(*EVAL).refused("damaged")
 
 
@@ -86,15 +89,11 @@ def test_rows_without_a_checksum_must_add_up(cli):
     assert cli(*EVAL).refused(ROWS.name, "damaged")
 
 
-@pytest.mark.parametrize(("weight", "resumes"), [("1,2,3,4,5", True), ("1e-7,1e-7,1e-7,1e-7,1e-8", False)])
-def test_totals_that_qnn_took_with_unscaled_weights_are_refused(cli, weight, resumes):
+def test_totals_that_qnn_took_with_unscaled_weights_are_refused(cli):
     require("qnn")
-    Path("eval.checkpoint").unlink()
-    np.savez("data.npz", **{name: array[:32] for name, array in np.load("data.npz").items()})
-    arguments = [*EVAL[:3], *EVAL[-2:], "--provider", "qnn", "--weight", weight]
-    assert cli(*arguments).status == cli(*arguments).status == 0
-    edit_checkpoint(lambda stored: [stored.pop("rows_crc32"), stored["state"].pop("checks")])  # As the first release.
-    assert cli(*arguments).status == 0 if resumes else cli(*arguments).refused("class weights")
+    job = ["eval", "model.onnx", "first_rows.npz", "--provider", "qnn", "--json", "--checkpoint"]
+    assert cli(*job, "qnn-plain-weights.checkpoint", "--weight", "1,2,3,4,5").json["resumed_rows"] == 32
+    assert cli(*job, "qnn-tiny-weights.checkpoint", "--weight", "1e-7,1e-7,1e-7,1e-7,1e-8").refused("class weights")
 
 
 def test_graph_metadata(cli):
@@ -157,6 +156,15 @@ def test_a_sound_checkpoint_of_the_second_release_resumes(resume, name):
     assert outcome.status == 0
     assert_figures_as_released(outcome.json, name)
     assert resume(name, "--strict").json["warnings"] == []
+
+
+@pytest.mark.parametrize("job", ["eval", "perplexity", "compare"])
+@pytest.mark.parametrize("kind", ["format_1_with_checks", "format_2"])
+def test_later_checkpoints_of_the_same_jobs_resume(resume, job, kind):
+    shutil.copytree(SECOND.with_name("later_checkpoints"), ".", dirs_exist_ok=True)
+    outcome = resume(f"{job}-{kind}", "--strict")
+    assert outcome.status == 0
+    assert_figures_as_released(outcome.json, f"{job}-{kind}")
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from typer import Argument
 
 from onnxce.cli import options
 from onnxce.cli.options import Flags, RowLossFlags
-from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.reading import ReadingFlags, ScoredLabelFlags, TextFlags
 from onnxce.cli.scoring import ScoringFlags
 from onnxce.errors import InputError, brief, flag_of
@@ -43,7 +42,6 @@ def run(
     scoring: ScoringFlags,
 ) -> bool:
     """Say which candidates are as good as their baseline, with 95% intervals."""
-    import_onnx_ir()
     from onnxce.evaluation.compare import compare
 
     if bool(data) == bool(text):

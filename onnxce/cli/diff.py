@@ -7,7 +7,6 @@ from typer import Argument
 
 from onnxce.cli.delivery import deliver
 from onnxce.cli.options import Flags, Json, Model, ProviderFlags, ReportFile, text
-from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.reading import LabelledFlags, ReadingFlags, TextFlags
 
 
@@ -34,7 +33,6 @@ def run(
     json: Json = False,
 ) -> bool:
     """Name the first node at which a device departs from the CPU, or where a quantised model loses most."""
-    import_onnx_ir()
     from onnxce.evaluation.diff import diff
 
     if report is not None:

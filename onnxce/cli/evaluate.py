@@ -4,7 +4,6 @@ from typing import Annotated
 from typer import Argument
 
 from onnxce.cli.options import Model, RowLossFlags
-from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.reading import ReadingFlags, ScoredLabelFlags
 from onnxce.cli.scoring import Baseline, RowFlags, ScoringFlags
 
@@ -24,7 +23,6 @@ def run(
     rows: RowFlags,
 ) -> None:
     """Report a model's loss, accuracy, F1 and calibration on labelled data."""
-    import_onnx_ir()
     from onnxce.evaluation.evaluate import evaluate
 
     scoring.run(evaluate, [model], baseline, data, {"data": data} | labelled.keywords(reading, loss) | rows.given())

@@ -4,7 +4,6 @@ from typing import Annotated
 from typer import Argument
 
 from onnxce.cli.options import Model
-from onnxce.cli.quick_start import import_onnx_ir
 from onnxce.cli.reading import ReadingFlags, TextFlags
 from onnxce.cli.scoring import Baseline, RowFlags, ScoringFlags
 
@@ -20,7 +19,6 @@ def run(
     rows: RowFlags,
 ) -> None:
     """Measure a causal language model's perplexity."""
-    import_onnx_ir()
     from onnxce.evaluation.perplexity import perplexity
 
     scoring.run(perplexity, [model], baseline, data, {"data": data} | windows.keywords(reading) | rows.given())

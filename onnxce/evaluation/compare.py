@@ -9,12 +9,12 @@ from onnxce.data.labelled import LabelledData
 from onnxce.data.spec import TableOptions, TextOptions
 from onnxce.data.text import TextData
 from onnxce.errors import InputError, from_keywords
+from onnxce.evaluation.conclusion import delivered
 from onnxce.evaluation.evaluate import evaluate_all
 from onnxce.evaluation.gates import check_gates, checked_limits
 from onnxce.evaluation.opening import open_candidates
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import perplexity_of_all
-from onnxce.evaluation.running.conclusion import delivered
 from onnxce.findings import as_keys, collected, collecting
 from onnxce.graph.model_files import ModelLike
 from onnxce.models.model import ModelFile

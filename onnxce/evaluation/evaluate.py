@@ -14,14 +14,15 @@ from onnxce.data.infer.tables import TableInference
 from onnxce.data.labelled import LabelledData, open_labelled
 from onnxce.data.spec import DataSpec, TableOptions
 from onnxce.errors import InputError, from_keywords
+from onnxce.evaluation.conclusion import delivered
 from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, primary_first, signatures_of
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.running.conclusion import delivered
-from onnxce.evaluation.running.run import run
+from onnxce.evaluation.run import run
 from onnxce.files import PathLike
 from onnxce.findings import collecting
 from onnxce.graph.builder import fixed
 from onnxce.loss import Loss, require_loss
+from onnxce.metrics import usual_metrics
 from onnxce.metrics.accuracy import ClassNames, PerClass, PerLabel
 from onnxce.metrics.auroc import Auroc
 from onnxce.metrics.chance import AgainstChance
@@ -87,7 +88,8 @@ def evaluate_all(
     assets = Assets(folder_of(models), reading.tokenizer, reading.preprocessor, reading.pad_id)
     inference = TableInference(signatures_of(models), reading, primary.loss, assets, options.is_static, options.check)
     with open_labelled(data, inference, is_remote=options.scheduler is not None) as dataset:
-        metrics = _metrics(primary, dataset.spec, options.check)
+        metrics = usual_metrics(dataset.spec.unit, options.top_k, options.check)
+        metrics += _metrics(primary, dataset.spec, options.check)
         return run(models, dataset, metrics, _checks(primary.loss, reading), options)
 
 
@@ -102,7 +104,7 @@ def _checked(loss: Loss) -> Loss:
 
 def _metrics(model: Model, spec: DataSpec, checks_labels: bool) -> list[Metric]:
     labels, loss = spec.labels, model.loss
-    metrics: list[Metric] = [PerClass(labels.classes.names if labels.classes else ()), Confusion(), Auroc()]
+    metrics = [PerClass(labels.classes.names if labels.classes else ()), Confusion(), Auroc()]
     if labels.count or (loss.binary and any(_are_many_labels(model, table.labels.shape) for table in spec.tables)):
         metrics.append(PerLabel(labels.names.names if labels.names else ()))
     if max_tokens := next(filter(None, (table.padding.max_tokens for table in spec.tables)), None):

@@ -23,7 +23,7 @@ from onnxce.evaluation.batching import choose_batch_size
 from onnxce.evaluation.opening import open_one, settled
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import NEXT_TOKEN_LOSS
-from onnxce.evaluation.running.threads import Threads
+from onnxce.evaluation.worker import Threads
 from onnxce.files import PathLike
 from onnxce.findings import WAIVED, Finding, collecting, note, report, warn
 from onnxce.graph.model_files import ModelLike

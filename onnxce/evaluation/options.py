@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NoReturn
 
 from onnxce.errors import InputError, whole_number
@@ -122,6 +123,12 @@ class Options:
     def scoring(self, loss: Loss, upsample: bool = False) -> Scoring:
         device = self.providers[0].profile(self.loaded_target)
         return Scoring(loss, self.loaded_target, device, self.fuse, self.check, upsample)
+
+    @property
+    def saved(self) -> dict[str, Path]:
+        """The file for each kind of rows that is saved."""
+        files = {"rows": self.save_rows, "predictions": self.save_predictions}
+        return {kind: Path(file) for kind, file in files.items() if file is not None}
 
     @property
     def processes(self) -> int:

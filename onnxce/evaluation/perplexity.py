@@ -9,13 +9,14 @@ from onnxce.data.assets import Assets
 from onnxce.data.spec import TextOptions
 from onnxce.data.text import TextData, open_text
 from onnxce.errors import from_keywords
+from onnxce.evaluation.conclusion import delivered
 from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, signatures_of
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.running.conclusion import delivered
-from onnxce.evaluation.running.run import run
+from onnxce.evaluation.run import run
 from onnxce.files import PathLike
 from onnxce.findings import collecting
 from onnxce.loss import Loss
+from onnxce.metrics import usual_metrics
 from onnxce.metrics.extremes import DisagreeingPassages, HardestPassages
 from onnxce.metrics.loss import LossByPosition, Perplexity
 from onnxce.results import Result
@@ -71,6 +72,7 @@ def perplexity_of_all(open_models: Opener, data: TextData, reading: TextOptions,
         windows = dataset.spec.windows
         assert windows is not None
         metrics = [
+            *usual_metrics(dataset.spec.unit, options.top_k, options.check),
             Perplexity(windows, dataset.spec.totals),
             LossByPosition(windows.context),
             HardestPassages(assets),

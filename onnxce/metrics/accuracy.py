@@ -119,7 +119,7 @@ class PerClass(Metric):
 class PerLabel(Metric):
     """For each label of a multi-label model: how often it is yes, rightly so, and predicted. It follows `PerClass`."""
 
-    name, needs, is_optional = "per_label", (prediction,), True
+    name, needs = "per_label", (prediction,)
     names: tuple[str | int, ...] = ()
     per_label: Array = total()
 

@@ -25,14 +25,14 @@ class Auroc(Metric):
     Beyond that, scores lose their last `auroc_bits`: as few as will do, so that the order of the data does not matter.
     """
 
-    name, needs, is_optional = "auroc", (margin,), True
+    name, needs = "auroc", (margin,)
     auroc_levels: Any = total()
     auroc_bits: float = total()
 
     def applies_to(self, model: Model) -> bool:
         logits, axis = model.declared_logits or (), model.loss.axis
         classes = fixed(logits[axis]) if -len(logits) <= axis < len(logits) else None
-        return model.loss.binary or classes in (None, 2)
+        return model.role.is_reported and (model.loss.binary or classes in (None, 2))
 
     def update(self, scores: Scores) -> None:
         if scores.classes == 2 and scores.count:

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxce.dtypes import Array
-from onnxce.metrics.metric import Figures, Metric, Record, binned, total
+from onnxce.metrics.metric import Figures, Metric, PairedMetric, Record, binned, total
 from onnxce.models import measurements
 from onnxce.models.measurements import prediction
+from onnxce.models.model import Model
 from onnxce.models.scores import Scores
 
 KL_PERCENTILES = (50, 90, 95, 99, 99.9)
@@ -28,7 +29,7 @@ def baseline_of(scores: Scores) -> Scores:
 
 
 @dataclass
-class KLDivergence(Metric):
+class KLDivergence(PairedMetric):
     name, needs = "kl", (measurements.kl,)
     kl: float = total()
     kl_bins: Array = total()
@@ -64,71 +65,42 @@ class KLDivergence(Metric):
 
 
 @dataclass
-class Agreement(Metric):
-    name, needs, needs_of_baseline = "top1_agreement", (prediction,), (prediction,)
-    agreed: float = total()
-    count: float = total()
-
-    def update(self, scores: Scores) -> None:
-        same = scores.of(prediction) == baseline_of(scores).of(prediction)
-        self.agreed += int(np.count_nonzero(same))
-        self.count += scores.count
-
-    def compute(self) -> Figures:
-        return {self.name: self.agreed / self.count}
-
-
-@dataclass
-class LossChange(Metric):
-    name = "loss_change"
-    loss: float = total()
+class AgainstBaseline(PairedMetric):
+    name, needs, needs_of_baseline = "loss_change", (prediction,), (prediction,)
     baseline_loss: float = total()
-    share: float = total()
-
-    def update(self, scores: Scores) -> None:
-        self.loss += scores.loss.sum()
-        self.baseline_loss += baseline_of(scores).loss.sum()
-        self.share += scores.weight.sum()
-
-    def compute(self) -> Figures:
-        ours, theirs = float(self.loss / self.share), float(self.baseline_loss / self.share)
-        return {"baseline_loss": theirs, self.name: ours - theirs}
-
-
-@dataclass
-class BaselineAccuracy(Metric):
-    name, needs_of_baseline = "baseline_accuracy", (prediction,)
     baseline_correct: float = total()
-    count: float = total()
+    agreed: float = total()
 
     def update(self, scores: Scores) -> None:
-        self.baseline_correct += int(np.count_nonzero(baseline_of(scores).correct))
-        self.count += scores.count
+        baseline = baseline_of(scores)
+        self.baseline_loss += baseline.loss.sum()
+        self.baseline_correct += int(np.count_nonzero(baseline.correct))
+        self.agreed += int(np.count_nonzero(scores.of(prediction) == baseline.of(prediction)))
 
-    def compute(self) -> Figures:
-        return {self.name: self.baseline_correct / self.count}
+    def finish(self, figures: Figures) -> Figures:
+        baseline_loss = float(self.baseline_loss / figures["total_weight"])
+        return figures | {
+            "top1_agreement": self.agreed / figures["count"],
+            "baseline_loss": baseline_loss,
+            self.name: figures["loss"] - baseline_loss,
+            "baseline_accuracy": self.baseline_correct / figures["count"],
+        }
 
 
 @dataclass
-class TurnedAnswers(Metric):
-    name, needs, needs_of_baseline, is_optional = "accuracy_change", (prediction,), (prediction,), True
+class TurnedAnswers(PairedMetric):
+    name, needs, needs_of_baseline = "accuracy_change", (prediction,), (prediction,)
     turned_right: float = total()
     turned_wrong: float = total()
-    count: float = total()
-
-    @property
-    def null_if_lacking(self) -> tuple[str, ...]:
-        return self.name, "turned_right", "turned_wrong"
 
     def update(self, scores: Scores) -> None:
         ours, theirs = scores.correct, baseline_of(scores).correct
         self.turned_right += int(np.count_nonzero(ours & ~theirs))
         self.turned_wrong += int(np.count_nonzero(theirs & ~ours))
-        self.count += scores.count
 
-    def compute(self) -> Figures:
+    def finish(self, figures: Figures) -> Figures:
         right, wrong = int(self.turned_right), int(self.turned_wrong)
-        return {self.name: (right - wrong) / self.count, "turned_right": right, "turned_wrong": wrong}
+        return figures | {self.name: (right - wrong) / figures["count"], "turned_right": right, "turned_wrong": wrong}
 
 
 @dataclass
@@ -138,6 +110,9 @@ class OwnSpeed(Metric):
     name = "rows_per_second"
     own_seconds: float = total()
     count: float = total()
+
+    def applies_to(self, model: Model) -> bool:
+        return model.role.is_reported and not model.role.is_sole_subject
 
     def update(self, scores: Scores) -> None:
         self.own_seconds += scores.seconds

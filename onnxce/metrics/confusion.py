@@ -20,7 +20,7 @@ LARGEST_CELLS = 100
 class Confusion(Metric):
     """`confusion_cells` is a tally of `label × classes + prediction`, or NaN once that has more than `MAX_CELLS`."""
 
-    name, needs, is_optional = "confusion", (prediction,), True
+    name, needs = "confusion", (prediction,)
     confusion_cells: Any = total()
     confusion_classes: float = total()
 

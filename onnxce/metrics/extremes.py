@@ -10,7 +10,7 @@ from onnxce.data.assets import Assets
 from onnxce.dtypes import Array
 from onnxce.findings import Finding
 from onnxce.metrics.baseline import kl_of
-from onnxce.metrics.metric import KEPT_RECORDS, Figures, Metric, Record, Summary, ranking
+from onnxce.metrics.metric import KEPT_RECORDS, Figures, Metric, PairedMetric, Record, Summary, ranking
 from onnxce.models.measurements import confidence, kl, prediction
 from onnxce.models.model import Model
 from onnxce.models.scores import Scores
@@ -23,6 +23,9 @@ class WorstPositions(Metric):
     name, needs, needs_of_baseline = "worst_rows", (prediction, confidence), (prediction,)
     worst_rows: list[Record] = ranking()
 
+    def applies_to(self, model: Model) -> bool:
+        return True
+
     def update(self, scores: Scores) -> None:
         self.worst_rows += _highest(scores, scores.loss)
 
@@ -34,7 +37,7 @@ class WorstPositions(Metric):
 
 
 @dataclass
-class Disagreements(Metric):
+class Disagreements(PairedMetric):
     name, needs, needs_of_baseline = "disagreements", (prediction, confidence, kl), (prediction,)
     disagreements: list[Record] = ranking()
 
@@ -67,12 +70,9 @@ class HardestPassages(_Passages):
 
 
 @dataclass
-class DisagreeingPassages(_Passages):
+class DisagreeingPassages(PairedMetric, _Passages):
     name, needs = "disagreeing_passages", (kl,)
     disagreeing_passages: list[Record] = ranking()
-
-    def applies_to(self, model: Model) -> bool:
-        return model.index > 0
 
     def update(self, scores: Scores) -> None:
         self.disagreeing_passages += _passages(scores, kl_of(scores))

@@ -1,20 +1,19 @@
 """How sure the figures are. Tokens of a text and pixels of an image go together, so only whole units count."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.metrics.metric import Figures, Metric, total
 from onnxce.models.measurements import prediction
-from onnxce.models.scores import Scores
+from onnxce.models.scores import LABEL, LOSS, WEIGHT, Scores
 
 CONFIDENCE = 0.95
 
-_COUNT, _SHARE, _LOSS, _LOSS_CHANGE, _CORRECT_CHANGE = range(5)
+_COUNT, _WEIGHT, _LOSS, _LOSS_CHANGE, _CORRECT_CHANGE = range(5)
 _NO_SPREAD = 1e-12
 _ERROR_KEYS = ("loss_standard_error", "loss_standard_error_by_unit")
 _MOST_DEGREES = 10**7  # Beyond this, t is the same to seven digits, and `lgamma` too coarse.
@@ -28,22 +27,16 @@ class Intervals(Metric):
     batch, and `unit_tail` those of the last unit begun. `unit_moments` has the products of all other units' sums.
     """
 
-    name, needs, needs_of_baseline, is_optional = "intervals", (prediction,), (prediction,), True
+    name, needs, needs_of_baseline = "intervals", (prediction,), (prediction,)
     unit: str
-    is_paired: bool
     unit_lead: Array = total()
     unit_tail: Array = total()
     unit_moments: Array = total()
 
-    @property
-    def null_if_lacking(self) -> tuple[str, ...]:
-        paired = ("loss_change_interval", "accuracy_change_interval") * self.is_paired
-        return "unit", "units", *_ERROR_KEYS, *paired
-
     def update(self, scores: Scores) -> None:
-        sums, goes_on = _by_example(scores, self.is_paired), scores.batch.continues
-        if self.unit == "document" and goes_on is not None:
-            starts = np.flatnonzero(~goes_on)
+        sums, continues = _by_example(scores), scores.batch.continues
+        if self.unit == "document" and continues is not None:
+            starts = np.flatnonzero(~continues)
             self.unit_lead = sums[:, : min(starts, default=None)].sum(axis=1)
             sums = np.add.reduceat(sums, starts, axis=1)
         if sums.size:
@@ -66,9 +59,13 @@ class Intervals(Metric):
 
     def compute(self) -> Figures:
         moments = self._all_moments
-        units, loss = int(moments[-1, -1]), _ratio(moments, _LOSS, _SHARE)
+        units, loss = int(moments[-1, -1]), _ratio(moments, _LOSS, _WEIGHT)
         figures: Figures = {"unit": self.unit, "units": units} | dict.fromkeys(_ERROR_KEYS, loss and loss[1])
-        changes = {"loss": (_LOSS_CHANGE, _SHARE), "accuracy": (_CORRECT_CHANGE, _COUNT)} if self.is_paired else {}
+        changes = (
+            {"loss": (_LOSS_CHANGE, _WEIGHT), "accuracy": (_CORRECT_CHANGE, _COUNT)}
+            if len(self.unit_tail) > _LOSS_CHANGE
+            else {}
+        )
         for name, rows in changes.items():
             figures[f"{name}_change_interval"] = None
             if (change := _ratio(moments, *rows)) is not None:
@@ -79,34 +76,21 @@ class Intervals(Metric):
         return figures
 
 
-def moments_of_positions(sums: Mapping[str, float], is_paired: bool) -> dict[str, Any]:
-    """The state of `Intervals`, from sums over positions that are each an example. Changes then have no interval."""
-    count, share, loss, size = sums["count"], sums["share"], sums["loss"], 6 if is_paired else 4
-    moments, rows = np.full((size, size), math.nan), [_COUNT, _SHARE, _LOSS, -1]
-    moments[np.ix_(rows, rows)] = [
-        [count, share, loss, count],
-        [share, sums["share_share"], sums["loss_share"], share],
-        [loss, sums["loss_share"], sums["loss_loss"], loss],
-        [count, share, loss, count],
-    ]
-    return {"unit_lead": 0.0, "unit_tail": [0.0] * (size - 1), "unit_moments": moments.tolist()}
-
-
 def _unseen_share(trials: float) -> float:
     """The most that an event may occur, at this confidence, if it never did in so many trials. About `3 / trials`."""
     return float(1 - (1 - CONFIDENCE) ** (1 / trials))
 
 
-def _by_example(scores: Scores, is_paired: bool) -> Array:
-    """A row for each of the sums, and a column for each example. Ignored positions have no loss and no share."""
-    figures, counts = scores.outputs, scores.valid
-    values = [counts, figures["share"], figures["loss"]]
+def _by_example(scores: Scores) -> Array:
+    """A row for each of the sums, and a column for each example. Ignored positions have no loss and no weight."""
+    outputs, valid = scores.outputs, scores.valid
+    values = [valid, outputs[WEIGHT], outputs[LOSS]]
     with np.errstate(invalid="ignore"):
-        if is_paired and (baseline := scores.baseline) is not None:
+        if (baseline := scores.baseline) is not None:
             ours, theirs = (
-                (each.outputs[prediction.__name__] == figures["label"]) & counts for each in (scores, baseline)
+                (each.outputs[prediction.__name__] == outputs[LABEL]) & valid for each in (scores, baseline)
             )
-            values += [figures["loss"] - baseline.outputs["loss"], ours.astype(np.int8) - theirs]
+            values += [outputs[LOSS] - baseline.outputs[LOSS], ours.astype(np.int8) - theirs]
         return np.array([each if each.ndim == 1 else each.reshape(len(each), -1).sum(1) for each in values], np.float64)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnxce.data.spec import WindowSpec
 from onnxce.dtypes import Array
 from onnxce.metrics.metric import Figures, Metric, binned, total
+from onnxce.models.model import Model
 from onnxce.models.scores import Scores
 
 POSITION_BINS = 32
@@ -17,22 +18,25 @@ POSITION_BINS = 32
 
 @dataclass
 class MeanLoss(Metric):
-    """`Σ loss / Σ share`. Every evaluation has it, and it also says how far the evaluation has come."""
+    """`Σ loss / Σ weight`. Every evaluation has it, and it also says how far the evaluation has come."""
 
     name = "loss"
     loss: float = total()
-    share: float = total()
+    weight: float = total()
     count: float = total()
     examples: float = total()
 
+    def applies_to(self, model: Model) -> bool:
+        return True
+
     def update(self, scores: Scores) -> None:
         self.loss += scores.loss.sum()
-        self.share += scores.weight.sum()
+        self.weight += scores.weight.sum()
         self.count += scores.count
         self.examples += len(scores.valid)
 
     def compute(self) -> Figures:
-        return {"loss": float(self.loss / self.share), "count": int(self.count), "total_weight": float(self.share)}
+        return {"loss": float(self.loss / self.weight), "count": int(self.count), "total_weight": float(self.weight)}
 
 
 @dataclass

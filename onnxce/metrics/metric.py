@@ -47,16 +47,14 @@ class Metric:
     """Its arguments are its settings, and its `total` and `ranking` fields its state.
 
     A checkpoint stores state by field name, so a name must keep its meaning, in every metric and every release.
-    One that `is_optional` gives null, and no warning, when a checkpoint lacks it.
     """
 
     name: ClassVar[str]
     needs: ClassVar[tuple[Measurement, ...]] = ()
     needs_of_baseline: ClassVar[tuple[Measurement, ...]] = ()
-    is_optional: ClassVar[bool] = False
 
     def applies_to(self, model: Model) -> bool:
-        return True
+        return model.role.is_reported
 
     def update(self, scores: Scores) -> None:
         """Add one batch to the state."""
@@ -73,11 +71,6 @@ class Metric:
         """What there is to say of the whole run."""
         return ()
 
-    @property
-    def null_if_lacking(self) -> tuple[str, ...]:
-        """The keys of one that `is_optional`."""
-        return ()
-
     def state(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if not each.init}
 
@@ -90,6 +83,13 @@ class Metric:
                 raise InputError("the number of classes differs between parts of the data")
             else:
                 setattr(self, name, ours + theirs)
+
+
+class PairedMetric(Metric):
+    """Of a model against its baseline."""
+
+    def applies_to(self, model: Model) -> bool:
+        return model.index > 0
 
 
 class Metrics(tuple[Metric, ...]):

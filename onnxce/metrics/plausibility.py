@@ -7,51 +7,33 @@ from typing import ClassVar
 import numpy as np
 
 from onnxce.divergence import NEARLY_ALL, is_distribution, is_one
-from onnxce.findings import Finding, Severity
-from onnxce.metrics.baseline import baseline_of
+from onnxce.findings import Finding
 from onnxce.metrics.metric import Figures, Metric, Summary, total
 from onnxce.models.measurements import confidence, mass
+from onnxce.models.model import Model
 from onnxce.models.scores import Scores
 
 _ENOUGH_POSITIONS = 20
 
 
 @dataclass
-class _Check(Metric):
-    def compute(self) -> Figures:
-        return {}
+class _KindOfScores(Metric):
+    """Scores that belie a kind which onnxce only assumed stop the run, if it `may_stop`."""
+
+    is_binary: ClassVar[bool]
+    may_stop: bool
+
+    def applies_to(self, model: Model) -> bool:
+        return model.loss.binary == self.is_binary and not (model.activation or model.gives_margins or model.is_copy)
+
+    def _found(self, model: Model, message: str, is_certain: bool = True) -> Finding:
+        stops = is_certain and self.may_stop and model.kind_is_assumed
+        return model.finding("input_kind", "wrong" if stops else "warning", f"{model.name}'s scores {message}")
 
 
 @dataclass
-class _KindCheck(_Check):
-    """Scores that belie an `input_kind` which `is_assumed` stop the run. Else the user or the model stands for it."""
-
-    input_kind: str
-    is_assumed: bool
-    whose: ClassVar[str] = "model"
-
-    def _found(self, message: str, is_telling: bool = True) -> Finding:
-        severity: Severity = "wrong" if is_telling and self.is_assumed else "warning"
-        return Finding(
-            "input_kind", severity, f"the {self.whose}'s scores {message}", None if self.whose == "model" else 0
-        )
-
-    def _mismatch(self, sum_to_one: float, count: int) -> Iterator[Finding]:
-        are_probabilities = sum_to_one >= NEARLY_ALL * count
-        if self.input_kind != "logits" and not are_probabilities:
-            yield self._found(
-                f"are taken as {self.input_kind}, but in {count - sum_to_one:,.0f} of {count:,} rows "
-                "the probabilities do not sum to 1; check --input-kind and --axis"
-            )
-        if self.input_kind == "logits" and are_probabilities:
-            yield self._found(
-                "sum to 1, as probabilities do, but are taken as logits; --input-kind says which they are"
-            )
-
-
-@dataclass
-class ScoreKind(_KindCheck):
-    name, needs = "the check of the model's scores", (mass, confidence)
+class ScoreKind(_KindOfScores):
+    name, needs, is_binary = "the check of the scores", (mass, confidence), False
     unit_mass: float = total()
     decisive: float = total()
 
@@ -61,71 +43,56 @@ class ScoreKind(_KindCheck):
         self.decisive += int(np.count_nonzero(scores.of(confidence) > 1.02 * np.e / (np.e + scores.classes - 1)))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
-        result = summary.figures
-        count = result["count"]
-        if mismatches := list(self._mismatch(self.unit_mass, count)):
-            yield from mismatches
-        elif self.input_kind == "logits" and not self.decisive and count >= _ENOUGH_POSITIONS:
-            bins = result.get("reliability", ())
+        model, count = summary.model, summary.figures["count"]
+        are_probabilities = self.unit_mass >= NEARLY_ALL * count
+        if model.input_kind != "logits":
+            if not are_probabilities:
+                found = f"are taken as {model.input_kind}, but in {count - self.unit_mass:,.0f} of {count:,} rows"
+                yield self._found(model, f"{found} the probabilities do not sum to 1; check --input-kind and --axis")
+        elif are_probabilities:
+            found = "sum to 1, as probabilities do, but are taken as logits"
+            yield self._found(model, f"{found}; --input-kind says which they are")
+        elif not self.decisive and count >= _ENOUGH_POSITIONS:
+            bins = summary.figures.get("reliability", ())
             if sum(each["count"] * (each["accuracy"] - each["confidence"]) for each in bins) > 0.1 * count:
-                yield self._found("vary as little as probabilities do; if they are, use --input-kind probs", False)
+                found = "vary as little as probabilities do; if they are, use --input-kind probs"
+                yield self._found(model, found, is_certain=False)
 
 
 @dataclass
-class BaselineScoreKind(_KindCheck):
-    name, needs_of_baseline, whose = "the check of the baseline's scores", (mass,), "baseline"
-    baseline_unit_mass: float = total()
-
-    def update(self, scores: Scores) -> None:
-        self.baseline_unit_mass += int(np.count_nonzero(is_one(baseline_of(scores).of(mass))))
-
-    def findings(self, summary: Summary) -> Iterator[Finding]:
-        result = summary.figures
-        return self._mismatch(self.baseline_unit_mass, result["count"])
-
-
-@dataclass
-class BinaryScoreKind(_KindCheck):
+class BinaryScoreKind(_KindOfScores):
     """The classes of a binary logit `z` are 0 and `z`, so `z` is their mass."""
 
-    name, needs = "the check of the model's binary scores", (mass,)
+    name, needs, is_binary = "the check of the binary scores", (mass,), True
     beyond_unit: float = total()
 
     def update(self, scores: Scores) -> None:
         self.beyond_unit += int(np.count_nonzero(np.abs(scores.of(mass) - 0.5) > 0.51))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
-        result = summary.figures
-        if self.input_kind == "logits" and not self.beyond_unit and result["count"] >= _ENOUGH_POSITIONS:
-            yield self._found("all lie between 0 and 1, as after a sigmoid; use --input-kind probs, or logits")
+        is_enough = summary.figures["count"] >= _ENOUGH_POSITIONS
+        if summary.model.input_kind == "logits" and not self.beyond_unit and is_enough:
+            found = "all lie between 0 and 1, as after a sigmoid; use --input-kind probs, or logits"
+            yield self._found(summary.model, found)
 
 
 @dataclass
-class BinaryBaselineScoreKind(BinaryScoreKind):
-    name, needs_of_baseline, whose = "the check of the baseline's binary scores", (mass,), "baseline"
-
-    def update(self, scores: Scores) -> None:
-        super().update(baseline_of(scores))
-
-
-@dataclass
-class SoftLabelSums(_Check):
+class SoftLabelSums(Metric):
     name = "the check of the soft labels"
     odd_labels: float = total()
+
+    def applies_to(self, model: Model) -> bool:
+        return model.role.is_primary  # Labels are shared, so check them once.
 
     def update(self, scores: Scores) -> None:
         if scores.soft_label is not None:
             self.odd_labels += int(np.count_nonzero(~is_distribution(scores.soft_label, -1)))
 
     def findings(self, summary: Summary) -> Iterator[Finding]:
-        result = summary.figures
         if self.odd_labels:
-            yield summary.finding(
-                "soft_labels",
-                "warning",
-                f"in {self.odd_labels:,.0f} of {result['count']:,} rows the soft labels are negative or do not sum "
-                "to 1; they count as they are",
-            )
+            rows = f"in {self.odd_labels:,.0f} of {summary.figures['count']:,} rows"
+            found = f"{rows} the soft labels are negative or do not sum to 1; they count as they are"
+            yield summary.finding("soft_labels", "warning", found)
 
 
 @dataclass

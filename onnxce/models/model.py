@@ -60,6 +60,11 @@ class Role(NamedTuple):
         return self.is_primary and not self.is_baseline
 
     @property
+    def is_reported(self) -> bool:
+        """A baseline gets a result of its own only where candidates are compared with it."""
+        return self.is_primary or not self.is_baseline
+
+    @property
     def logits_flag(self) -> str:
         return "--baseline-logits" if self.is_baseline else "--logits"
 

@@ -101,7 +101,7 @@ def _device(result: Figures) -> str:
 
 def verdict_lines(result: Figures) -> Iterator[str]:
     for each in result["candidates"]:
-        gates, findings = each["gates"], each.get("findings", ())
+        gates, findings = each["gates"], each["findings"]
         shown = [gate for gate in gates if not gate["passed"]] or gates
         if any(finding["severity"] == "wrong" for finding in findings):
             yield f"FAIL {each['model']}: the device is wrong, so no gate can pass"

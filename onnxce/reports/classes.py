@@ -44,16 +44,10 @@ def class_tables(result: Figures, most_rows: int, widest_matrix: int) -> Iterato
 def _classes(classes: Sequence[Mapping[str, Any]], most: int) -> Table:
     note = f"the {most} classes of highest loss; --json has all {len(classes):,}" * (len(classes) > most)
     shown = sorted(classes, key=lambda entry: -(entry["loss"] or 0))[:most] if note else classes
-    shares = ("accuracy", "precision", "f1")
-    rows = [
-        (
-            name_in(each, "class"),
-            number(each["count"]),
-            number(each["loss"], 4),
-            *(percent(each.get(k)) for k in shares),
-        )
-        for each in shown
-    ]
+    rows = []
+    for each in shown:
+        rates = (percent(each[key]) for key in ("accuracy", "precision", "f1"))
+        rows.append((name_in(each, "class"), number(each["count"]), number(each["loss"], 4), *rates))
     return Table("Classes", note, ("class", "count", "loss", "accuracy", "precision", "F1"), rows)
 
 

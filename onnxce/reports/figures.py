@@ -87,9 +87,8 @@ def _count(result: Figures) -> str:
 
 
 def _windows(result: Figures) -> str:
-    start = (
-        "" if result["bos"] is None else f", {'each ' * result.get('bos_each_window', 0)}after token {result['bos']}"
-    )
+    each = "each " if result["bos_each_window"] else ""
+    start = "" if result["bos"] is None else f", {each}after token {result['bos']}"
     return f"context {result['context']:,}, stride {result['stride']:,}{start}"
 
 

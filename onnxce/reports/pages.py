@@ -79,7 +79,7 @@ def _evaluation(result: Figures) -> _Page:
     figures_shown = figures.headline(result, figures.FIGURES)
     parts = [Section("Figures", rows=figures_shown), _what_ran(result, figures.headline(result, figures.CONDITIONS))]
     title = "Perplexity" if "perplexity" in result else "Evaluation"
-    return _Page(title, _subject(result), verdict, result.get("warnings", ()), [*parts, *sections.details(result)])
+    return _Page(title, _subject(result), verdict, result["warnings"], [*parts, *sections.details(result)])
 
 
 def _comparison(result: Figures) -> _Page:
@@ -124,12 +124,11 @@ def _difference(result: Figures) -> _Page:
 
 
 def _what_ran(result: Figures, conditions: Sequence[Row]) -> Section:
-    """A result that an earlier release saved as JSON names neither models nor data."""
     models = {"model": "model", "baseline_model": "baseline"}
     rows: list[Row] = [(name, result[key] or "a model in memory") for key, name in models.items() if key in result]
     providers = {"provider": "provider", "baseline_provider": "baseline's provider"}
     rows += [(name, result[key]) for key, name in providers.items() if key in result]
-    return Section("What ran", rows=[*rows, *conditions, *(_data_and_versions(result) if "data" in result else ())])
+    return Section("What ran", rows=[*rows, *conditions, *_data_and_versions(result)])
 
 
 def _data_and_versions(result: Figures) -> list[Row]:
@@ -142,7 +141,7 @@ def _listed(by_package: Figures) -> str:
 
 
 def _subject(result: Figures) -> str:
-    return f"{result['model'] or 'a model in memory'}, on {first_of(result['data'])}" if "data" in result else ""
+    return f"{result['model'] or 'a model in memory'}, on {first_of(result['data'])}"
 
 
 def _outcome(passed: bool) -> str:

@@ -76,7 +76,7 @@ def _rows(title: str, result: Figures, records: Sequence[Figures], with_kl: bool
         "confidence": [percent(each["confidence"]) for each in records],
         "loss": [number(each["loss"], 4) for each in records],
         "row": list(map(place_in, records)),
-        "file": [each["file"] for each in records if len(result.get("data", ())) != 1],
+        "file": [each["file"] for each in records if len(result["data"]) != 1],
     }
     columns = {name: cells for name, cells in columns.items() if any(cell or hasattr(cell, "source") for cell in cells)}
     note = "" if "example" in columns else "The examples themselves are shown only from a file with one in each row."

@@ -74,17 +74,3 @@ def test_a_name_that_the_terminal_cannot_encode(tmp_path):
     done = run_command("export", "--shape", "4,5", "-o", "損失.onnx", cwd=tmp_path, env=environment)
     assert (done.returncode, done.stderr) == (0, "") and "\\u640d\\u5931.onnx" in done.stdout
     assert (tmp_path / "損失.onnx").exists()
-
-
-def test_sympy_is_imported_only_when_it_is_used():
-    program = """
-import sys
-from onnxce.cli import main
-try:
-    main()
-except SystemExit as stop:
-    assert not stop.code and "sympy" not in sys.modules
-import onnx_ir, sympy
-assert onnx_ir.SymbolicDim("max(n, 3) + floor(n / 2)").evaluate({"n": 5}) == 7 and sympy.Max(1, 2) == 2
-"""
-    subprocess.run([sys.executable, "-c", program, *EVAL], check=True, stdout=subprocess.DEVNULL)

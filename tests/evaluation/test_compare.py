@@ -169,7 +169,7 @@ def test_a_checkpoint_knows_its_candidates_but_not_its_gates(cli):
     assert again.status == 1 and again.json["baseline"] == first["baseline"] | {"resumed_rows": 360}
     assert cli("compare", FLOAT, INT4, INT8, *arguments[4:]).refused("another candidates")
     assert cli("eval", FLOAT, DATA, "--baseline", FLOAT, "--checkpoint", "state.json").refused("another candidates")
-    assert json.loads(Path("state.json").read_text())["format_version"] == 1
+    assert json.loads(Path("state.json").read_text())["format_version"] == 2
 
 
 @pytest.mark.parametrize(

@@ -211,6 +211,8 @@ class TableInference:
             labels = spec.labels
             if labels.names and (labels.by_value or labels.are_cells or labels.are_gathered):
                 settings["classes"] = labels.names.names
+            if labels.are_aligned:
+                settings["pad token"] = assets.pad_id
             if spec.inputs.made:
                 settings["tokens"] = spec.padding.max_tokens, assets.pad_id, assets.first_position
         return settings

@@ -107,7 +107,7 @@ def test_coverage_with_correlated_tokens():
         figures = {"label": zeros, "share": counts * 1.0, "loss": zeros, "prediction": zeros}
         baseline = Scores(batch, counts, figures, 2, None)
         scored = Scores(batch, counts, figures | {"loss": change, "prediction": turns}, 2, baseline=baseline)
-        result = Metrics([Intervals("document", is_paired=True)]).of_batch(scored, 0).compute([])
+        result = Metrics([Intervals("document")]).of_batch(scored, 0).compute([])
         by_token = stats.ttest_1samp(change[counts], 0).confidence_interval()
         intervals = result["loss_change_interval"], result["accuracy_change_interval"], by_token
         covered += [low <= truth <= high for (low, high), truth in zip(intervals, (0.07, -0.2, 0.07), strict=True)]

@@ -124,7 +124,7 @@ def test_the_rows_survive_a_checkpoint_that_cannot_be_written(monkeypatch):
         Path("state.json").unlink()
         Path("state.json").mkdir()
 
-    monkeypatch.setattr("onnxce.evaluation.running.checkpoint.Checkpoint.is_due", True)
+    monkeypatch.setattr("onnxce.evaluation.checkpoint.Checkpoint.is_due", True)
     with (
         pytest.warns(onnxce.OnnxceWarning, match="goes on without"),
         pytest.raises(onnxce.InputError, match=r"cannot write state\.json") as caught,
@@ -147,4 +147,4 @@ def test_totals_of_probabilities_that_were_taken_as_logits_are_not_resumed(cli):
     arguments, state = ["eval", "c.onnx", "d.npz", "--checkpoint", "state.json", "--json"], Path("state.json")
     assert cli(*arguments).status == 0 and cli(*arguments).json["resumed_rows"] == 90
     state.write_text(state.read_text().replace('"probs"', '"logits"'))
-    assert cli(*arguments).refused("input_kind")
+    assert cli(*arguments).refused("way of scoring")

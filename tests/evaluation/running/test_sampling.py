@@ -5,14 +5,14 @@ from types import SimpleNamespace
 import pytest
 
 from onnxce.data.dataset import Dataset, Source
-from onnxce.evaluation.running.sampling import Sampling
-from onnxce.evaluation.running.state import State
+from onnxce.evaluation.job import State, Totals
+from onnxce.evaluation.sampling import Sampling
 
 
 def checked(lengths, seconds_checking):
     data = Dataset(None, [Source("", length, lambda *_: None, None) for length in lengths], None)
     job = SimpleNamespace(checked=[""], checks_everything=False)
-    tasks = Sampling(job, data, State([], 4, 32, seconds_checking=seconds_checking)).marked(data.shards(32))
+    tasks = Sampling(job, data, State(Totals(seconds_checking=seconds_checking), 4, 32)).marked(data.shards(32))
     return [sum(lengths[: task.shard.file]) + example for task in tasks for example in task.checked]
 
 

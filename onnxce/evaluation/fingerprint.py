@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from onnxce.configuration import LOSS_KEYS
 from onnxce.data.dataset import Dataset, Source
 from onnxce.errors import flag_of
 from onnxce.evaluation.opening import primary_first
@@ -18,9 +17,8 @@ from onnxce.runtime.providers import Provider
 from onnxce.targets import is_built_in
 
 SCORING = "way of scoring"
-_BUILT_IN = "target is built in"
 # Entries that no flag sets: they follow from how the files are read and the models scored.
-_OF_THE_RELEASE = (SCORING, "first token", "kind of file", "tokens", "first_position", "padded_length")
+_IMPLIED = (SCORING, "first token", "kind of file", "tokens", "pad token", "first_position", "padded_length")
 _WITH_A_VALUE = (
     *("axis", "batch_axis", "batch_size", "context", "convention", "ignore_index", "input_kind", "label"),
     *("label_offset", "label_smoothing", "pad_id", "prompt", "stride", "temperature", "top_k"),
@@ -31,30 +29,27 @@ _SWITCHES = ("binary", "bos_each_window", "shift", "soft_label")
 def fingerprint(models: Sequence[Model], data: Dataset, options: Options) -> dict[str, Any]:
     """All that decides the figures, but for the sizes of batch and shard. Workers, devices and paths do not."""
     primary, target = primary_first(models)[0], options.loaded_target
+    digests = [digest(model.file.snapshot.files) for model in models]
     loss = primary.loss.record()
     for name, values in primary.loss.weight_lists.items():
         loss[name] = hashlib.sha256(repr(values).encode()).hexdigest()
-    if primary.is_classical and primary.input_kind == "probs":  # Found so, where earlier releases took logits.
-        loss["input_kind"] = "probs"
+    profile = target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True)
     entries = {
-        "model": _digest(primary.file.snapshot.files),
-        "baseline": _digest(models[0].file.snapshot.files if len(models) > 1 else []),
-        "candidates": [_digest(each.file.snapshot.files) for each in (*models[1:], models[0])]
-        if models[0].role.is_primary and len(models) > 1
-        else None,
-        "data": [_digest(source.snapshot.files) for source in data.sources],
+        "model": digests[primary.index],
+        "baseline": digests[0] if len(models) > 1 else None,
+        "candidates": digests[1:] if primary.role.is_baseline else None,
+        "data": [digest(source.snapshot.files) for source in data.sources],
         "array names": [_names_in(source) for source in data.sources if source.is_folder],
-        "tokenizer": _digest(data.assets.used.files),
+        "tokenizer": digest(data.assets.used.files),
         "provider": _settings(options.providers[0]),
         "baseline_provider": options.other_provider and _settings(options.other_provider),
-        "target": target.model_dump(exclude={"description", "evidence"}, exclude_defaults=True),
-        _BUILT_IN: is_built_in(target),
+        "target": target.name if is_built_in(target) else profile,  # A built-in one may change between releases.
         "logits": [options.logits, options.baseline_logits or options.logits],
         SCORING: [_scoring_of(model) for model in primary_first(models)],
         "fuse": options.fuse,
         "top_k": options.top_k,
         "save_rows": options.save_rows is not None,
-        "save_predictions": options.save_predictions is not None or None,
+        "save_predictions": options.save_predictions is not None,
         **loss,
         **data.spec.settings,
     }
@@ -81,23 +76,8 @@ def _settings(provider: Provider) -> list[Any]:
     return [provider.short_name, provider.text_options, provider.allow_fallback]
 
 
-def differences(ours: Mapping[str, Any], stored: Mapping[str, Any]) -> list[str]:
-    """A built-in profile may change between releases, so it is known by its name alone."""
-    # The first release did not say whether a profile was built in.
-    by_name = ours[_BUILT_IN] and stored.get(_BUILT_IN, True) and stored["target"]["name"] == ours["target"]["name"]
-    settled: tuple[str, ...] = (_BUILT_IN, "target") if by_name else (_BUILT_IN,)
-    if ours["tokenizer"] == _digest([]):  # Earlier releases had it wherever they took a pad token from it.
-        settled += ("tokenizer",)
-    if SCORING not in stored:
-        settled += (SCORING,)
-    if stored.get("soft_label"):  # It never had an effect there.
-        settled += ("ignore_index",)
-    keys = dict.fromkeys([*ours, *LOSS_KEYS, "classes", "tokens"])
-    return [key for key in keys if key not in settled and stored.get(key) != ours.get(key)]
-
-
 def flags_to_resume(changed: Sequence[str], stored: Mapping[str, Any]) -> list[str] | None:
-    """Those that give the stored job back, or None if its files differ. If there are none, this release differs."""
+    """Those that give the stored job back, or None if its files differ."""
     flags = []
     for key in changed:
         value = stored.get(key, getattr(Loss, key, None))
@@ -109,12 +89,12 @@ def flags_to_resume(changed: Sequence[str], stored: Mapping[str, Any]) -> list[s
             flags.append(f"{flag_of(key)} none")
         elif key in _WITH_A_VALUE and value is not None:
             flags.append(f"{flag_of(key)} {shlex.quote(str(value))}")
-        elif key not in _OF_THE_RELEASE and key != "pad_id":
+        elif key not in _IMPLIED and key != "pad_id":
             return None
     return [flag for flag in flags if flag != "--no-bos-each-window" or "--no-bos" not in flags]
 
 
-def _digest(files: Iterable[str]) -> str:
+def digest(files: Iterable[str]) -> str:
     """Of contents and order, not of paths, so that a job can move to another machine."""
     combined = hashlib.sha256()
     for path in files:

@@ -8,8 +8,8 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from onnxce.errors import InputError, OnnxceError, import_extra
-from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult, Task
-from onnxce.evaluation.running.worker import SHARDS_AHEAD, Worker, blaming_this_process
+from onnxce.evaluation.job import Job, ScoreShards, ShardResult, Task
+from onnxce.evaluation.worker import SHARDS_AHEAD, Worker, blaming_this_process
 
 _CONNECT_SECONDS, _NO_WORKER_SECONDS = 5, 30
 # A client that is killed cannot say that its job has ended.

@@ -20,8 +20,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from onnxce.errors import OnnxceError
-from onnxce.evaluation.running.job import Job, ScoreShards, ShardResult, Task
-from onnxce.evaluation.running.worker import SHARDS_AHEAD, Worker, blaming_this_process
+from onnxce.evaluation.job import Job, ScoreShards, ShardResult, Task
+from onnxce.evaluation.worker import SHARDS_AHEAD, Worker, blaming_this_process
 
 _QUEUED = 2  # One to run, and one to start on while the result is on its way.
 

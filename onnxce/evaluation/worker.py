@@ -2,31 +2,31 @@
 
 import os
 import socket
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
-
-import numpy as np
+from typing import TypeVar
 
 from onnxce.checks.check import Check
 from onnxce.checks.device import Coverage, DeviceCheck
 from onnxce.checks.padding import Unpadding
 from onnxce.data.batch import Batch
-from onnxce.data.collate import mask_of
 from onnxce.data.table import OpenTables
-from onnxce.dtypes import Array, first_position
 from onnxce.errors import OnnxceError, blaming
-from onnxce.evaluation.running.job import Account, Extreme, Job, ShardResult, Task, reported
-from onnxce.evaluation.running.sampling import extremes_of
-from onnxce.evaluation.running.saved_predictions import predictions_of
-from onnxce.evaluation.running.threads import Threads
+from onnxce.evaluation.job import Extreme, Job, ShardResult, Task, Totals
+from onnxce.evaluation.sampling import extremes_of
+from onnxce.evaluation.saved import SAVED
 from onnxce.findings import DEVICE, Finding, error_for
 from onnxce.models.runner import Runner
-from onnxce.models.scores import LOSS, Scores
+from onnxce.models.scores import Scores
 from onnxce.runtime.providers import Provider, find_backend
 
 SHARDS_AHEAD = 4  # For each worker: enough to ride out a slow shard, and few enough to bound memory.
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Worker:
@@ -36,22 +36,17 @@ class Worker:
         self.job, self._tables = job, tables
         other = job.baseline_provider and replace(job.baseline_provider, threads=provider.threads, spin=provider.spin)
         self._threads = Threads(provider, 1 if other else job.threading.threads)
-        metrics = dict(zip(reported(job.models), job.metrics, strict=True))
-        needs = [tuple(need for metric in metrics.get(model, ()) for need in metric.needs) for model in job.models]
+        needs = [tuple(need for metric in metrics for need in metric.needs) for metrics in job.metrics]
         if len(job.models) > 1:
-            needs[0] += tuple(need for each in job.metrics for metric in each for need in metric.needs_of_baseline)
-        with_logits = [*job.checked, *(job.models[:1] if job.of_baseline else ())]
+            needs[0] += tuple(
+                need for metrics in job.metrics[1:] for metric in metrics for need in metric.needs_of_baseline
+            )
+        with_logits = [job.models[0], *job.checked] if job.with_original else job.checked
+        where = self._threads.provider
         self._runner = Runner(
-            job.models,
-            job.scoring,
-            needs,
-            job.batch_size,
-            self._threads.provider,
-            other,
-            with_logits,
-            job.has_token_labels,
+            job.models, job.scoring, needs, job.batch_size, where, other, with_logits, job.has_token_labels
         )
-        self._device_checks = [DeviceCheck(model, model in job.of_baseline) for model in job.checked]
+        self._device_checks = [DeviceCheck(model, model in job.with_original) for model in job.checked]
         self._without_padding = Unpadding(self._runner)
         self._best_fit = defaultdict[Check, int](int)
         self._is_device_wrong = False
@@ -69,19 +64,18 @@ class Worker:
 
     def results(self, tasks: Iterable[Task]) -> Iterator[ShardResult]:
         """The threads go on into the next shard while one is being finished."""
-        done = self._nothing()
+        totals, rows = Totals([each.fresh() for each in self.job.metrics]), []
         for task, of_batch in self._threads.map(self._step, self._batches(tasks)):
             if of_batch is not None:
-                done.add(of_batch)
+                totals.add(of_batch.totals)
+                rows += of_batch.rows
                 continue
-            for model, account in zip(reported(self.job.models), done.accounts, strict=True):
-                account.conditions = {} if task.is_rerun else self._runner.run_info(model)
-            done.file = task.shard.file
-            yield done
-            done = self._nothing()
-
-    def _nothing(self) -> ShardResult:
-        return ShardResult([Account(metrics.fresh()) for metrics in self.job.metrics])
+            if task.is_rerun:
+                totals.metrics = []
+            else:
+                totals.run_info = {model.index: self._runner.run_info(model) for model in self.job.models}
+            yield ShardResult(task.shard.file, totals, rows)
+            totals, rows = Totals([each.fresh() for each in self.job.metrics]), []
 
     def _batches(self, tasks: Iterable[Task]) -> Iterator[tuple[Task, Batch | None]]:
         """None marks the end of a shard."""
@@ -96,32 +90,27 @@ class Worker:
         return task, None if batch is None else self._of_batch(task, batch)
 
     def _of_batch(self, task: Task, batch: Batch) -> ShardResult:
-        job, shard, result = self.job, task.shard, ShardResult([])
+        job, shard, totals = self.job, task.shard, Totals()
         is_checked = bool(job.checked) and task.checks(batch)
         scores: Sequence[Scores] = ()
         if task.checks(batch) or not task.is_rerun:
             with blaming(shard.name):
-                scores = self._checked_scores(batch, result, is_checked, is_first=shard.number == batch.start == 0)
+                scores = self._checked_scores(batch, totals, is_checked, is_first=shard.number == batch.start == 0)
         if job.off_cpu or not scores:
             for kind, value in extremes_of(batch, scores).items():
-                result.extremes[kind] = Extreme(value, shard.number, batch.start, is_checked)
-        if not scores:
-            return result
-        for model, metrics in zip(reported(job.models), job.metrics, strict=True):
-            own = scores[model.index]
-            if self._threads.count > 1:  # Their seconds overlap.
+                totals.extremes[kind] = Extreme(value, shard.number, batch.start, is_checked)
+        if task.is_rerun:
+            return ShardResult(shard.file, totals, [])
+        for own, metrics in zip(scores, job.metrics, strict=True):
+            if len(scores) > 1 and self._threads.count > 1:  # The threads' seconds overlap.
                 own = replace(own, seconds=own.seconds / self._threads.count)
-            result.accounts.append(Account(metrics.of_batch(own, shard.file)))
-        if len(job.metrics) < len(job.models):  # Else its own metrics say so.
-            result.findings.merge(_infinite_loss(scores[0], shard.name))
-        if job.keep_losses:
-            result.losses.append(_losses_to_save(scores[-1]))
-        if job.keep_predictions:
-            result.predictions.append(predictions_of(scores[-1], shard.file))
-        return result
+            totals.metrics.append(metrics.of_batch(own, shard.file))
+        return ShardResult(
+            shard.file, totals, [{kind: SAVED[kind].rows_of(scores[-1], shard.file) for kind in job.saved}]
+        )
 
-    def _checked_scores(self, batch: Batch, result: ShardResult, is_checked: bool, is_first: bool) -> list[Scores]:
-        """What the checks find goes into the result."""
+    def _checked_scores(self, batch: Batch, totals: Totals, is_checked: bool, is_first: bool) -> list[Scores]:
+        """What the checks find goes into the totals."""
 
         def add(findings: Iterable[Finding]) -> None:
             """One that is wrong stops the run, unless it is a device's and all of the data is to be compared."""
@@ -129,7 +118,7 @@ class Worker:
                 if finding.severity == "wrong" and not (finding.code == DEVICE and self.job.checks_everything):
                     raise error_for(finding)
                 self._is_device_wrong |= finding.severity == "wrong"
-                result.findings.merge([finding])
+                totals.findings.merge([finding])
 
         def score(batch: Batch) -> list[Scores]:
             scores = self._runner.score(batch, keeps_logits=is_checked)
@@ -140,7 +129,7 @@ class Worker:
 
         add(batch.findings)
         scores = score(batch)
-        self._take_coverage(result)
+        self._take_coverage(totals)
         if scores[0].count and not self._is_device_wrong:  # A wrong device would make any check blame the model.
             for check in self.job.checks:
                 fit = is_first if check.suits is None else check.suits(batch)
@@ -149,15 +138,15 @@ class Worker:
                     add(check.run(scores, self._runner))
         scores, findings = self._without_padding(scores, score)
         add(findings)
-        self._take_coverage(result)
+        self._take_coverage(totals)
         return scores
 
-    def _take_coverage(self, result: ShardResult) -> None:
+    def _take_coverage(self, totals: Totals) -> None:
         """If the batch ran again without its padding, that run is the one that counts."""
         for check in self._device_checks:
             if check.coverage.batches:
-                result.coverage[check.model.index] = check.coverage
-            result.seconds_checking += check.seconds
+                totals.coverage[check.model.index] = check.coverage
+            totals.seconds_checking += check.seconds
             check.coverage, check.seconds = Coverage(), 0.0
 
     def close(self) -> None:
@@ -166,23 +155,32 @@ class Worker:
         self._runner.close()
 
 
-def _losses_to_save(scores: Scores) -> Array:
-    """Rows of one length keep their shape. Of others, and of windows, only the scored places are saved."""
-    batch, losses = scores.batch, scores.outputs[LOSS]
-    if batch.first_token is not None:
-        return np.asarray(losses[scores.valid])
-    if batch.label_lengths is None or batch.label_lengths.min() == losses.shape[1]:
-        return losses
-    return np.asarray(losses[mask_of(batch.label_lengths, losses.shape[1])])
+class Threads:
+    """`count` threads share one session, which is to be started as `provider` says."""
 
+    def __init__(self, provider: Provider, most: int) -> None:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        cores = provider.threads or usable or 1
+        self.count = min(cores, most) if provider.is_cpu else 1
+        # The cores that no thread takes form the session's pool, in which the calling thread counts too.
+        self.provider = replace(provider, threads=cores - self.count + 1) if self.count > 1 else provider
+        self._threads = ThreadPoolExecutor(self.count)
 
-def _infinite_loss(baseline: Scores, file: str) -> Iterator[Finding]:
-    if (infinite := np.isinf(baseline.outputs["loss"]) & baseline.valid).any():
-        example, *index = first_position(infinite)
-        place = f"{file}, {baseline.batch.describe(example, index)}"
-        yield Finding(
-            "infinite_loss", "warning", f"the baseline's loss is not finite at {place}: its label has probability 0", 0
-        )
+    def map(self, function: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """In order, and with just one item read ahead of the threads."""
+        if self.count == 1:
+            yield from map(function, items)
+            return
+        running: deque[Future[_Result]] = deque()
+        for item in items:
+            running.append(self._threads.submit(function, item))
+            if len(running) > self.count:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -10,8 +10,7 @@ import numpy as np
 from onnxce.checks.padding import most_padding
 from onnxce.data.batch import Batch
 from onnxce.data.dataset import Dataset, Shard
-from onnxce.evaluation.running.job import Job, Task
-from onnxce.evaluation.running.state import State
+from onnxce.evaluation.job import Job, State, Task
 from onnxce.models.scores import Scores
 
 SPREAD = 16
@@ -40,17 +39,17 @@ class Sampling:
     """Marks the examples whose batches are checked, in shards that are yet to run and in some that run again."""
 
     def __init__(self, job: Job, data: Dataset, state: State) -> None:
-        self.job = job
-        self._data, self._state, self._started = data, state, time.perf_counter()
+        self._job, self._data, self._state = job, data, state
+        self._started = time.perf_counter()
         self._firsts = [0, *accumulate(source.length for source in data.sources)]
         # An iterable cannot be read again, so the shards that may be wanted are kept.
         self._kept: dict[int, Shard] = {}
 
     def marked(self, shards: Iterable[Shard]) -> Iterator[Task]:
         for shard in shards:
-            if self.job.checks_everything:
+            if self._job.checks_everything:
                 yield Task(shard, shard.examples)
-            elif self.job.checked:
+            elif self._job.checked:
                 self._keep(shard)
                 yield Task(shard, self._affordable(shard))
             else:
@@ -59,7 +58,7 @@ class Sampling:
     def _affordable(self, shard: Shard) -> list[int]:
         """The data's first example and its last are always checked."""
         total, elapsed = self._data.length, time.perf_counter() - self._started
-        has_time = self._state.seconds_checking <= _FREE_SECONDS + _PART_OF_THE_RUN * elapsed
+        has_time = self._state.totals.seconds_checking <= _FREE_SECONDS + _PART_OF_THE_RUN * elapsed
         if total is None:  # Then in batches 0, 1, 2, 4, 8 and so on.
             is_due = not shard.number or (has_time and shard.number.bit_count() == 1)
             return sorted({shard.examples[0], shard.examples[-1]}) if is_due else []
@@ -72,31 +71,20 @@ class Sampling:
 
     def _keep(self, shard: Shard) -> None:
         if self._data.length is None:
-            wanted = {extreme.shard for extreme in self._state.extremes.values()}
+            wanted = {extreme.shard for extreme in self._state.totals.extremes.values()}
             wanted.update(range(self._state.shards, shard.number))  # Their results are yet to come.
-            self._kept = {number: each for number, each in self._kept.items() if number in wanted} | {
-                shard.number: shard
-            }
+            self._kept = {number: each for number, each in self._kept.items() if number in wanted}
+            self._kept[shard.number] = shard
 
-    def finished(self, is_earlier: bool) -> Iterator[Task]:
-        """Those of a checkpoint that was written without the checks.
-
-        An earlier release recorded no extremes, so all of its data is read for them. And any row may show that a
-        model's own label is not its top score; models that have one are quick.
-        """
-        done = int(self._state.totals.examples)
-        scores_all = is_earlier and any(model.own_label for model in self.job.models)
-        reads_all = is_earlier and (
-            any(each.padding.inputs or each.inputs.roles for each in self._data.spec.tables) or bool(self.job.off_cpu)
-        )
-        for shard in islice(self._data.shards(self._state.shard_size, 0), self._state.shards):
-            checked = shard.examples if scores_all else self._spread(shard, done, SPREAD)
-            if checked or reads_all:
-                yield Task(shard, checked, is_rerun=True, is_scanned=reads_all)
+    def finished(self) -> Iterator[Task]:
+        """Those of a checkpoint that was written without the checks."""
+        done = int(self._state.total("examples"))
+        for shard in islice(self._data.shards(self._state.shard_size), self._state.shards):
+            yield Task(shard, self._spread(shard, done, SPREAD), is_rerun=True)
 
     def extremes(self) -> Iterator[Task]:
         """Those that are left to check, once all the data has been seen."""
-        places = {(each.shard, each.example) for each in self._state.extremes.values() if not each.is_checked}
+        places = {(each.shard, each.example) for each in self._state.totals.extremes.values() if not each.is_checked}
         for number, example in sorted(places):
             shard = self._kept.get(number) or next(self._data.shards(self._state.shard_size, number))
             yield Task(shard, [example], is_rerun=True)

@@ -1,1 +1,0 @@
-"""Running a job: shards, lanes, workers and checkpoints."""
