@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from onnxce.evaluation.evaluate import evaluate
     from onnxce.evaluation.perplexity import perplexity
     from onnxce.exporters.export import export
-    from onnxce.exporters.replacing.lower import lower
     from onnxce.findings import Finding
     from onnxce.loss import Loss
     from onnxce.models.attach import attach
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     from onnxce.probing.probe import probe
     from onnxce.reports.pages import write_report
     from onnxce.results import Result, StrictError
+    from onnxce.rewrites.lower import lower
     from onnxce.runtime.providers import Provider
     from onnxce.runtime.session import Session
     from onnxce.targets import Target, load_target
@@ -86,7 +86,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "export": "exporters.export",
     "load_target": "targets",
-    "lower": "exporters.replacing.lower",
+    "lower": "rewrites.lower",
     "perplexity": "evaluation.perplexity",
     "probe": "probing.probe",
     "reference": "numpy_reference",

@@ -24,6 +24,7 @@ from onnxce.findings import stop
 from onnxce.loss import Loss, Shape, flag
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 from onnxce.runtime.session import Session
+from onnxce.weights import within_float16
 
 __all__ = [
     "CrossEntropyLoss",
@@ -261,7 +262,7 @@ def _run(
     for key, weight in weights.items():
         if dtype.itemsize == 2 and loss.ignores_weight_scale:
             # This mean does not depend on the weights' scale, and 16 bits cannot hold very small or large ones.
-            weight = np.ldexp(weight.astype(np.float64), -np.frexp(float(np.abs(weight).max()))[1])
+            weight, _ = within_float16(loss, weight.astype(np.float64), inputs["label"])
         inputs[key] = convert(key, weight, dtype)
     return session.run_scaled(inputs)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from onnxce.configuration import Configuration
 from onnxce.dtypes import ROW_TOLERANCES, smallest
 from onnxce.findings import Finding
+from onnxce.weights import heaviest
 
 _SYMBOLIC_SIZE = 1024  # What the symbolic dimensions together are taken to come to.
 # Float16's small values are multiples of 2^-24, so rounding costs each of them up to half of that.
@@ -80,8 +81,8 @@ def cancellation_weight(config: Configuration) -> float:
         return 0.0
     is_count_known = loss.reduction == "mean" and loss.soft_label  # Any number of hard labels may be ignored.
     sizes = loss.position_shape(config.shape) if is_count_known else ()
-    heaviest = math.prod(max(map(abs, each)) for each in loss.weight_lists.values())
-    return heaviest / math.prod(size for size in sizes if isinstance(size, int) and size)
+    weight = math.prod(map(heaviest, loss.weight_lists.values()))
+    return weight / math.prod(size for size in sizes if isinstance(size, int) and size)
 
 
 def cancellation(config: Configuration) -> Iterator[Finding]:

@@ -13,9 +13,9 @@ import onnx
 from onnx.defs import OpSchema
 
 from onnxce.errors import InputError, import_extra
-from onnxce.exporters.replacing.lower import lower
-from onnxce.exporters.replacing.rules import MARKER, MARKER_DOMAIN
 from onnxce.files import PathLike, check_output
+from onnxce.rewrites.losses import MARKER, MARKER_DOMAIN
+from onnxce.rewrites.lower import lower
 from onnxce.targets import Target, TargetLike, load_target
 
 __all__ = ["export"]

@@ -15,10 +15,10 @@ def run(
     json: Json = False,
 ) -> None:
     """Replace a model's own loss and softmax nodes for a target."""
-    from onnxce.exporters.replacing.lower import lower_opened, open_to_lower
     from onnxce.files import check_output
     from onnxce.graph.builder import dtype_of
     from onnxce.graph.model_files import files_of_model, opset_of, write_model
+    from onnxce.rewrites.lower import lower_opened, open_to_lower
     from onnxce.targets import load_target
 
     device = load_target(target_flag(provider, target).get("target", "onnx" if target is None else target))

@@ -20,7 +20,7 @@ from onnxce.evaluation.saved import beside
 from onnxce.findings import Finding
 from onnxce.models.model import Model
 from onnxce.models.own_answers import OWN_LABEL
-from onnxce.runtime.weights import PLAIN_WEIGHTS
+from onnxce.weights import suit_float16
 
 # The metrics that came later than the format, and their keys, which are null if a checkpoint lacks them.
 _LATER_METRICS = {
@@ -126,9 +126,8 @@ class Migration:
             yield f"it took axis 0 for {model.name}'s batch"
         if model.activation and (model.has_float16 or not self._options.is_on_cpu):  # Else it is as good as logits.
             yield f"it scored the result of {model.name}'s own {model.activation}, which float16 and devices spoil"
-        weights, (least, most) = model.loss.weight, PLAIN_WEIGHTS
         is_narrow = self._options.providers[0].target.precision == "float16"
-        if is_narrow and isinstance(weights, tuple) and not least <= max(map(abs, weights)) <= most:
+        if is_narrow and isinstance(model.loss.weight, tuple) and not suit_float16(model.loss.weight):
             yield "it lost class weights this far from 1 in float16"
 
     def miscount(self, state: State) -> str | None:

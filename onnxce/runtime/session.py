@@ -19,9 +19,9 @@ from onnxce.graph.signature import TensorSpec, input_specs
 from onnxce.rounding import cancellation, underflow
 from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import ProviderLike, as_provider
-from onnxce.runtime.weights import proportional_outputs, refuse_beyond_float16, within_float16
 from onnxce.targets import built_in_names, load_target
 from onnxce.targets.target import HAZARDS
+from onnxce.weights import proportional_outputs, refuse_beyond_float16, within_float16
 
 
 class Session:

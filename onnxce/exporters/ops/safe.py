@@ -12,6 +12,7 @@ from onnxce.exporters.ops.elementwise import choice, is_finite, or_one
 from onnxce.exporters.ops.sums import in_blocks, is_long, max_along, sum_along
 from onnxce.graph.builder import Builder, dtype_of, fixed, shape_of
 from onnxce.targets import Target
+from onnxce.weights import heaviest
 
 # Called only where a remedy needs it, so other targets get none of its nodes.
 Condition = Callable[[], ir.Value]
@@ -202,13 +203,16 @@ class Ops(Builder):
 
     def unit_of(self, factors: Sequence[float]) -> float:
         """What to divide known factors by. In float16 a large one overflows its product, and a small one vanishes."""
-        return float(np.abs(factors).max() or 1) if self.target.has("float16_range") else 1.0
+        return (heaviest(factors) or 1.0) if self.target.has("float16_range") else 1.0
+
+    def heaviest(self, factors: ir.Value, axis: int = 0) -> ir.Value:
+        return self.ReduceMax(self.Abs(factors), axes=[axis], name="heaviest")
 
     def in_own_unit(self, factors: ir.Value) -> tuple[ir.Value, ir.Value | None]:
         """`unit_of` at run time: a vector of factors over their unit, and that unit unless it is 1."""
         if not self.target.has("float16_range"):
             return factors, None
-        unit = or_one(self, self.ReduceMax(self.Abs(factors), axes=[0], name="heaviest"))
+        unit = or_one(self, self.heaviest(factors))
         # The reciprocal of a large number is flushed to zero, so both sides shrink first.
         step = choice(self, self.Greater(unit, _LARGE), 1 / _LARGE, 1.0, unit, "step")
         return self.Div(self.Mul(factors, step), self.Mul(unit, step), name="in_own_unit"), unit
@@ -217,8 +221,8 @@ class Ops(Builder):
         """What brings run-time factors down to `limit`, where float16 could not hold their products."""
         if not self.target.has("float16_range"):
             return None
-        heaviest = self.ReduceMax(self.Abs(self.Reshape(factors, [-1], name="line")), axes=[0], name="heaviest")
-        return self.Max(self.Mul(heaviest, 1 / limit), 1.0, name="excess")
+        most = self.heaviest(self.Reshape(factors, [-1], name="line"))
+        return self.Max(self.Mul(most, 1 / limit), 1.0, name="excess")
 
     def log_softmax_may_drift(self, dtype: str, classes: int | None) -> bool:
         """Whether ONNX Runtime's LogSoftmax can leave the tolerance.

@@ -106,7 +106,7 @@ class _Float16Totals(Totals):
         total, weight = (op.Reshape(terms, [1, -1], name="line") for terms in (self._terms.loss, self._terms.share))
         levels: list[tuple[ir.Value, int]] = []
         while not levels or shape_of(total)[1] != 1:
-            unit = or_one(op, op.ReduceMax(op.Abs(weight), axes=[1], name="heaviest"))
+            unit = or_one(op, op.heaviest(weight, axis=1))
             block = block_size(op.target, shape_of(total))
             total, weight = (
                 block_sums(op, op.target, op.Mul(op.Div(values, unit), 1 / block, name="scaled"))

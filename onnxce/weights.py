@@ -1,25 +1,30 @@
-"""Class weights that are passed at run time to a device that computes in float16."""
+"""Class weights that float16 cannot hold as they are. A heavy one overflows its product, and a light one vanishes."""
 
 from collections.abc import Iterable, Mapping
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from onnxce.dtypes import Array, largest, smallest
 from onnxce.findings import stop
 from onnxce.loss import Loss
 
-# Weights whose heaviest lies in this range are safe in float16 as they are.
-PLAIN_WEIGHTS = (2**-6, 2**8)
+
+def heaviest(weights: ArrayLike) -> float:
+    return float(np.abs(weights).max(initial=0))
+
+
+def suit_float16(weights: ArrayLike) -> bool:
+    return 2**-6 <= heaviest(weights) <= 2**8
 
 
 def within_float16(loss: Loss, weight: Array, label: Array) -> tuple[Array, float]:
     """The weights over a power of two, and that power. A class that no label has must not set it."""
     if not (loss.spreads_label or loss.binary):
         weight = np.where(np.isin(np.arange(len(weight)), label[label != loss.ignore_index]), weight, 0 * weight)
-    heaviest = float(np.abs(weight).max(initial=0))
-    if not 0 < heaviest < np.inf or PLAIN_WEIGHTS[0] <= heaviest <= PLAIN_WEIGHTS[1]:
+    if suit_float16(weight) or not 0 < heaviest(weight) < np.inf:
         return weight, 1.0
-    unit = 2.0 ** int(np.frexp(heaviest)[1])
+    unit = 2.0 ** int(np.frexp(heaviest(weight))[1])
     return (weight.astype(np.float64) / unit).astype(weight.dtype), unit
 
 
@@ -32,10 +37,9 @@ def proportional_outputs(loss: Loss) -> list[str]:
 def refuse_beyond_float16(names: Iterable[str], inputs: Mapping[str, Array]) -> None:
     """Of weights that cannot be scaled."""
     for name in (name for name in names if name in inputs):
-        heaviest = float(np.abs(inputs[name]).max(initial=0))
-        if heaviest and not smallest("float16") <= heaviest <= largest("float16"):
+        if (most := heaviest(inputs[name])) and not smallest("float16") <= most <= largest("float16"):
             stop(
                 "weight_range",
-                f"the heaviest weight in {name!r} is {heaviest:.3g}, but this device computes in float16, "
+                f"the heaviest weight in {name!r} is {most:.3g}, but this device computes in float16, "
                 f"which holds {smallest('float16'):.1g} to {largest('float16'):,.0f}",
             )

@@ -1,4 +1,4 @@
-"""A model with its own loss and softmax nodes replaced, in place, for one target."""
+"""A model with its own loss and softmax nodes replaced for one target."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -9,17 +9,14 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import LABEL_TYPES, type_name
-from onnxce.errors import InputError, UnsupportedError, blaming, brief
+from onnxce.errors import InputError, UnsupportedError, brief
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ops.limits import check_inputs
-from onnxce.exporters.replacing.label_types import retype_labels, way_to_labels
-from onnxce.exporters.replacing.rules import LABEL_RULES, MARKER_DOMAIN, RULES, has_hard_labels, is_loss
-from onnxce.exporters.replacing.site import Site
 from onnxce.files import PathLike, check_output
 from onnxce.findings import note, warn
-from onnxce.graph.builder import dtype_of, is_standard
+from onnxce.graph.builder import dtype_of
 from onnxce.graph.classical import note_if_unzipped
-from onnxce.graph.host import drop_unused, fix_dimensions, inline_functions_with, is_used
+from onnxce.graph.host import fix_dimensions, inline_functions_with
 from onnxce.graph.model_files import (
     ModelLike,
     all_nodes,
@@ -29,14 +26,20 @@ from onnxce.graph.model_files import (
     read_model,
     remove_source_traces,
 )
-from onnxce.graph.own_loss import LOWERED_KEY, LoweringRecord, refuse_merged_losses
+from onnxce.graph.own_loss import LOSS_OPERATORS, LoweringRecord, refuse_merged_losses
 from onnxce.graph.precompiled import warn_if_precompiled
 from onnxce.graph.shapes import infer_shapes
+from onnxce.rewrites import Rewrite, rewritten
+from onnxce.rewrites.labels import PadLabels, SliceLabels, retype_labels, way_to_labels
+from onnxce.rewrites.losses import MARKER, MARKER_DOMAIN, LowerLoss, has_hard_labels, is_loss
+from onnxce.rewrites.softmax import LogOfProbability, LowerLogSumExp, LowerSoftmax
 from onnxce.targets import Target, TargetLike, load_target
 from onnxce.targets.target import FIRST_OPSET
 
+RULES: list[Rewrite] = [LowerLoss(), LowerSoftmax(), LowerLogSumExp(), LogOfProbability()]
 
-class Outcome(NamedTuple):
+
+class Lowered(NamedTuple):
     """`replaced` has an entry for each node, and `retyped` the names of the inputs whose type changed."""
 
     model: ir.Model
@@ -81,30 +84,24 @@ def open_to_lower(source: ModelLike, target: Target) -> ir.Model:
     return model
 
 
-def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label_dtype: Any) -> Outcome:
-    """Edits the model."""
+def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label_dtype: Any) -> Lowered:
+    """The model itself is not changed."""
+    original, model = model, model.clone()
     record = _record_so_far(model, target)
     warn_if_precompiled(model)
     note_if_unzipped(model)
-    untouched = model.clone() if LOWERED_KEY in model.metadata_props else None
     refuse_merged_losses(model)
-    inline_functions_with(model, RULES.keys() - LABEL_RULES)
+    inline_functions_with(model, {*LOSS_OPERATORS, MARKER, "LogSoftmax", "Softmax", "ReduceLogSumExp", "Log"})
     fix_dimensions(model, {name: size for name, size in dims.items() if record.dims.get(name) != size})
     record.dims |= {name: int(size) for name, size in dims.items()}
     infer_shapes(model)
     op = Ops(model.graph, opset_of(model), target.at_any_opset())
     readers = [node for node in model.graph.all_nodes() if is_loss(node) and has_hard_labels(node)]
     retyped = _settle_labels(op, readers, record, label_dtype)
-    labels = {value for value in way_to_labels(op, readers) if value.dtype is not None and value.dtype.is_integer()}
-
-    replaced = []
-    # From the end, so that a loss takes over the LogSoftmax before it, and no one else replaces that.
-    for node in reversed(list(model.graph.all_nodes())):
-        is_known = is_loss(node) or is_standard(node, *RULES)
-        if is_known and any(map(is_used, node.outputs)) and (entry := _replace(op, model, node, labels)):
-            replaced.append(entry)
-    replaced.reverse()
-    drop_unused(model)
+    labels = {
+        value.name for value in way_to_labels(op, readers) if value.dtype is not None and value.dtype.is_integer()
+    }
+    model, replaced = rewritten(model, [*RULES, PadLabels(labels), SliceLabels(labels)], target)
     if not any(node.domain == MARKER_DOMAIN for node in all_nodes(model)):
         model.opset_imports.pop(MARKER_DOMAIN, None)
     check_inputs(target, model.graph)
@@ -112,9 +109,9 @@ def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label
     _report_the_rest(model, target)
     record.replaced += replaced
     model.metadata_props.update(record.to_metadata())
-    if untouched is not None and untouched.metadata_props == model.metadata_props:
-        return Outcome(untouched, [], [])  # Without the shapes that were inferred on the way.
-    return Outcome(model, replaced, retyped)
+    if original.metadata_props == model.metadata_props:
+        return Lowered(original, [], [])  # Without the shapes that were inferred on the way.
+    return Lowered(model, replaced, retyped)
 
 
 def _record_so_far(model: ir.Model, target: Target) -> LoweringRecord:
@@ -143,24 +140,6 @@ def _settle_labels(op: Ops, readers: list[ir.Node], record: LoweringRecord, aske
         return []
     record.label_dtype = dtype or usable[0]
     return retype_labels(op, readers, record.label_dtype)
-
-
-def _replace(op: Ops, model: ir.Model, node: ir.Node, labels: set[ir.Value]) -> dict[str, Any] | None:
-    assert node.graph is not None
-    name = node.name or str(node.outputs[0].name)
-    site = Site(op.before(node, f"{name}/"), model, node, labels, {"node": name, "operators": [node.op_type]})
-    with blaming(f"the {node.op_type if is_standard(node) else 'loss'} node {name!r}"):
-        if (results := RULES[node.op_type](site)) is None:
-            return None
-        for old, new in zip(node.outputs, results, strict=False):
-            if new.dtype != old.dtype and is_loss(node):
-                new = site.op.fit_for(dtype_of(old), new)
-            new = site.op.cast(new, dtype_of(old))
-            new = new if site.op.made(new) else site.op.Identity(new)
-            old.replace_all_uses_with(new, replace_graph_outputs=True)
-            new.name, old.name, new.shape = old.name, new.name, new.shape if old.shape is None else old.shape
-    node.graph.remove(node, safe=True)
-    return site.entry
 
 
 def _report_the_rest(model: ir.Model, target: Target) -> None:

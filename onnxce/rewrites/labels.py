@@ -1,14 +1,20 @@
-"""Changing the type of a model's label inputs, and of all that carries the labels to the loss."""
+"""What carries a model's labels to its loss: changing its type, and the rules for nodes that cannot take integers."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
 from onnxce.dtypes import LABEL_TYPES, can_hold
-from onnxce.graph.builder import Builder, dtype_of, element_type, is_standard
+from onnxce.exporters.ops import Ops
+from onnxce.graph.builder import Builder, dtype_of, element_type, is_standard, operand, resized, shape_of
 from onnxce.graph.host import bodies
+from onnxce.graph.model_files import opset_of
 from onnxce.graph.shapes import small_constant
+from onnxce.rewrites import Match, Replacement
+from onnxce.targets import Target
 
 # Operators that move, compare or offset labels, and so give the same in either type.
 _INDIFFERENT = (
@@ -16,6 +22,53 @@ _INDIFFERENT = (
     *("ScatterND", "Shape", "Size", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"),
     *("Add", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Sub"),
 )
+
+
+@dataclass
+class PadLabels:
+    """Hugging Face's models shift their labels with a Pad, which QNN cannot do to integers. `labels` are names."""
+
+    labels: Collection[str | None]
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        if not is_standard(node, "Pad") or target.supports("Pad") or node.outputs[0].name not in self.labels:
+            return None
+        given = [small_constant(each) for each in node.inputs[1:] if each is not None]
+        constants = [each.numpy().ravel().tolist() for each in given if each is not None]
+        is_plain = node.attributes.get_string("mode", "constant") == "constant" and not any(node.inputs[3:])
+        is_known = len(constants) == len(given) > 0 and (shape := operand(node).shape) is not None and shape.is_static()
+        return Match([node], constants) if is_plain and is_known and min(constants[0]) >= 0 else None
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        values, pads = operand(match.node), match.found[0]
+        shape, filler = shape_of(values), match.found[1][0] if len(match.found) > 1 else 0
+
+        def filling(axis: int, count: int) -> list[ir.Value]:
+            sizes = np.array(resized(shape_of(values), axis, count))
+            return [op.constant(np.full(sizes, filler), dtype_of(values), "filler")] if count else []
+
+        for axis, (before, after) in enumerate(zip(pads, pads[len(shape) :], strict=False)):
+            if before or after:
+                values = op.Concat(*filling(axis, before), values, *filling(axis, after), axis=axis, name="padded")
+        return Replacement([values], {"shape": shape})
+
+
+@dataclass
+class SliceLabels:
+    """For a target that slices integers wrongly. `labels` are names."""
+
+    labels: Collection[str | None]
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        if not is_standard(node, "Slice") or node.outputs[0].name not in self.labels or operand(node).dtype is None:
+            return None
+        return Match([node]) if Ops(model.graph, opset_of(model), target).slices_as_float(operand(node)) else None
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        values = operand(match.node)
+        return Replacement(
+            [op.slice_labels(values, *match.node.inputs[1:])], {"shape": values.shape and shape_of(values)}
+        )
 
 
 def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[str]:
