@@ -108,10 +108,7 @@ class Configuration:
 
     def inputs(self) -> dict[str, tuple[str, Shape]]:
         """The type and shape of each input of the graph, in order."""
-        inputs = {
-            "input": (self.dtype, self.shape),
-            "label": (self.label_dtype, self.loss.label_shape(self.shape)),
-        }
+        inputs = {"input": (self.dtype, self.shape), "label": (self.label_dtype, self.loss.label_shape(self.shape))}
         return inputs | dict.fromkeys(self.loss.weight_inputs, (self.dtype, (self.shape[self.axis],)))
 
     def output(self, name: str) -> tuple[str, Shape]:
@@ -141,10 +138,8 @@ class Configuration:
             return None, None
         try:
             record = json.loads(metadata[METADATA_KEY])
-            if record["format_version"] != FORMAT_VERSION:
-                raise InputError(
-                    f"it has format version {record['format_version']}, and this onnxce reads {FORMAT_VERSION}"
-                )
+            if (version := record["format_version"]) != FORMAT_VERSION:
+                raise InputError(f"it has format version {version}, and this onnxce reads {FORMAT_VERSION}")
             if isinstance(record["target"], dict):
                 record["target"] = Target.from_table(record["target"])
             if record["loss"].get("soft_label"):  # Stored graphs may have one, which never had an effect.

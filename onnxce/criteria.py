@@ -38,14 +38,13 @@ def _kind_of(criterion: object) -> tuple[str, str]:
         if framework in _FRAMEWORKS and ancestor.__name__ in _MEANINGS:
             for method in ("forward", "__call__"):
                 if getattr(type(criterion), method, None) is not getattr(ancestor, method, None):
+                    found = f"{type(criterion).__name__} has a {method} of its own, so it may be another loss"
                     raise UnsupportedError(
-                        f"{type(criterion).__name__} has a {method} of its own, so it may be another loss than "
-                        f"{ancestor.__name__}; onnxce.torch.export follows any PyTorch module"
+                        f"{found} than {ancestor.__name__}; onnxce.torch.export follows any PyTorch module"
                     )
             return framework, ancestor.__name__
-    raise InputError(
-        f"expected an instance of PyTorch's, Paddle's or onnxce's {', '.join(_MEANINGS)}, not {brief(criterion)}"
-    )
+    known = ", ".join(_MEANINGS)
+    raise InputError(f"expected an instance of PyTorch's, Paddle's or onnxce's {known}, not {brief(criterion)}")
 
 
 def _along_one_axis(weights: dict[str, Array]) -> dict[str, Any]:

@@ -111,7 +111,6 @@ def convert(name: str, array: Array, dtype: np.dtype[Any] | str, first_row: int 
     lost = np.isfinite(array) & ~np.isfinite(converted) if is_float(dtype) else converted != array
     if lost.any():
         position = first_position(lost)
-        raise InputError(
-            f"{name} has the value {array[position]} at row {first_row + position[0]}, which {dtype} cannot hold"
-        )
+        found = f"{name} has the value {array[position]} at row {first_row + position[0]}"
+        raise InputError(f"{found}, which {dtype} cannot hold")
     return converted

@@ -85,9 +85,8 @@ def match_name(available: Iterable[str], wanted: Sequence[str], purpose: str) ->
     """The one available name that is wanted: as it is written, or else but for case and surrounding spaces."""
     names = list(available)
     loosely = {name.strip().casefold() for name in wanted}
-    found = [name for name in names if name in wanted] or [
-        name for name in names if str(name).strip().casefold() in loosely
-    ]
+    exact = [name for name in names if name in wanted]
+    found = exact or [name for name in names if str(name).strip().casefold() in loosely]
     if len(found) != 1:
         problem = f"{found} could each be" if found else "there is nothing for"
         raise InputError(f"{problem} {purpose}; it has {names[:20]}")

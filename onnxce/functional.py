@@ -26,15 +26,8 @@ from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 from onnxce.runtime.session import Session
 from onnxce.weights import within_float16
 
-__all__ = [
-    "CrossEntropyLoss",
-    "NLLLoss",
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "cross_entropy",
-    "nll_loss",
-    "softmax_with_cross_entropy",
-]
+__all__ = ["CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss", "softmax_with_cross_entropy"]
+__all__ += ["binary_cross_entropy", "binary_cross_entropy_with_logits"]
 
 CACHED_GRAPHS = 32
 _SMALL_INPUT = 2**21  # Up to this many elements, a graph without tiles is quicker to build and to run.
@@ -83,11 +76,8 @@ def cross_entropy(
     is_torch = type(input).__module__.startswith("torch") or str(convention).strip().lower() == "torch"
     fits_both = soft_label or labels.shape == scores.shape[:1] + scores.shape[2:] == scores.shape[:-1]
     if axis is _LAST and scores.ndim > 2 and is_torch and fits_both:
-        stop(
-            "class_axis",
-            f"the labels fit two class axes of the input of shape {scores.shape}: the last, as in Paddle, and 1, "
-            "as in PyTorch; pass axis=-1 or axis=1",
-        )
+        found = f"the labels fit two class axes of the input of shape {scores.shape}"
+        stop("class_axis", f"{found}: the last, as in Paddle, and 1, as in PyTorch; pass axis=-1 or axis=1")
     return _compute(options, (scores, labels, weight), ("loss",), name, provider)["loss"]
 
 
@@ -281,8 +271,4 @@ def _session(call: _Call) -> tuple[Session, np.dtype[Any], np.dtype[Any]]:
     find_backend(provider)  # A missing provider is the cause to name, not a limit of its target.
     target = provider.target.model_copy(update={"tile_bytes": None}) if call.is_small else provider.target
     config = Configuration.of(call.loss, call.shape, call.dtype, target=target, outputs=call.outputs, name=call.name)
-    return (
-        Session(export_configuration(config), provider),
-        np.dtype(config.dtype),
-        np.dtype(config.label_dtype),
-    )
+    return Session(export_configuration(config), provider), np.dtype(config.dtype), np.dtype(config.label_dtype)

@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from onnxce.errors import InputError, UnsupportedError, blaming, import_extra
 from onnxce.evaluation.likelihoods import Likelihoods, Request
+from onnxce.evaluation.options import Options
 from onnxce.files import PathLike
 from onnxce.findings import as_keys, collecting, warn
 from onnxce.graph.model_files import ModelLike
@@ -44,11 +45,10 @@ class Model(_LM):  # type: ignore[misc]
         check: bool = True,
     ) -> None:
         super().__init__()
-        self._likelihoods = Likelihoods(
-            model, provider, tokenizer, context, batch_size=batch_size, logits=logits, check=check
-        )
-        side, self.max_length = self._likelihoods.side, self._likelihoods.context
-        self._tokenizer, self._opening = side.tokenizer, side.opening_id
+        options = Options(provider, batch_size=batch_size, logits=logits, check=check)
+        self._likelihoods = Likelihoods(model, options, tokenizer, context)
+        assets, self.max_length = self._likelihoods.assets, self._likelihoods.context
+        self._tokenizer, self._opening = assets.tokenizer, assets.opening_id
         sample = []
         with suppress(InputError):  # Another script's tokenizer may not know these words.
             sample = self._with_bos(self._tokenizer.encode(_SAMPLE))
@@ -85,10 +85,9 @@ class Model(_LM):  # type: ignore[misc]
 
     def generate_until(self, requests: Sequence[Any]) -> NoReturn:
         tasks = sorted({str(request.task_name) for request in requests if getattr(request, "task_name", None)})
-        raise UnsupportedError(
-            f"onnxce scores text and does not generate it, which {', '.join(tasks) or 'this task'} needs; "
-            "it runs the tasks whose output_type is loglikelihood, loglikelihood_rolling or multiple_choice"
-        )
+        found = f"onnxce scores text and does not generate it, which {', '.join(tasks) or 'this task'} needs"
+        runs = "it runs the tasks whose output_type is loglikelihood, loglikelihood_rolling or multiple_choice"
+        raise UnsupportedError(f"{found}; {runs}")
 
     def chat_template(self, chat_template: bool | str = False) -> None:
         if chat_template:
@@ -105,7 +104,7 @@ class Model(_LM):  # type: ignore[misc]
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds this to the `config` of its results."""
         facts = {"context": self.max_length} | as_keys(self._likelihoods.findings)
-        return {"onnxce": self._likelihoods.conditions | facts}
+        return {"onnxce": self._likelihoods.run_info | facts}
 
     def _split(self, context: str, continuation: str) -> Request:
         if not continuation:

@@ -112,10 +112,8 @@ class Loss:
 
     def _refuse_idle_options(self) -> None:
         if self.soft_label and self.ignore_index != Loss.ignore_index:
-            raise InputError(
-                f"ignore_index {self.ignore_index} would have no effect, since soft labels have no ignored positions; "
-                "leave out --ignore-index"
-            )
+            found = f"ignore_index {self.ignore_index} would have no effect"
+            raise InputError(f"{found}, since soft labels have no ignored positions; leave out --ignore-index")
         if self.temperature != 1 and self.input_kind != "logits":
             raise InputError(f"temperature {self.temperature} divides logits, but input_kind is {self.input_kind!r}")
         if self.pos_weight is not None and not self.binary:
@@ -200,8 +198,6 @@ class Loss:
         positions = self.position_shape(shape)
         return tuple(shape) if self.soft_label else positions
 
-    spreads_target, row_shape = spreads_label, position_shape  # Released names.
-
     def check_arrays(
         self, input: Array, label: Array, weight: Array | None = None, pos_weight: Array | None = None
     ) -> None:
@@ -211,10 +207,8 @@ class Loss:
         self.check_label_type(label)
         expected = self.label_shape(input.shape)
         if label.shape != expected:
-            raise InputError(
-                f"label has shape {label.shape}, but an input of shape {input.shape} "
-                f"with class axis {self.axis} needs {expected}"
-            )
+            needs = f"an input of shape {input.shape} with class axis {self.axis} needs {expected}"
+            raise InputError(f"label has shape {label.shape}, but {needs}")
         classes = input.shape[self.axis]
         for name, given in zip(WEIGHTS, (weight, pos_weight), strict=True):
             if given is None and name in self.weight_inputs:
@@ -244,7 +238,7 @@ class Loss:
             classes = 2 if self.binary else classes
             bad = ((label < 0) | (label >= classes)) & (label != self.ignore_index)
             allowed = f"[0, {classes})"
-            allowed += f" and is not ignore_index ({self.ignore_index})" * (self.ignore_index != NO_LABEL)
+            allowed += f" and is not ignore_index ({self.ignore_index})" if self.ignore_index != NO_LABEL else ""
         if bad.any():
             row, *within = position = first_position(bad)
             where = f"row {first_row + row}" + (f", position {(first_row + row, *within)}" if within else "")

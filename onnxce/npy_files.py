@@ -54,6 +54,10 @@ class StoredArray:
 Openers = dict[str, Callable[[], StoredArray]]
 
 
+def ragged(column: str, where: str) -> InputError:
+    return InputError(f"column {column!r} has an empty list or one of another length at {where}; pad them alike")
+
+
 def open_mapping(arrays: Mapping[str, ArrayLike]) -> Openers:
     return {name: partial(StoredArray.holding, array) for name, array in arrays.items()}
 
@@ -144,9 +148,8 @@ def _scattered_rows(
 
 def _header(name: str, stream: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
     old = npy_format.read_magic(stream) == (1, 0)
-    shape, fortran_order, dtype = (npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0)(
-        stream
-    )
+    read_header = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
+    shape, fortran_order, dtype = read_header(stream)
     if dtype.hasobject:
         raise InputError(f"{name} is an object array, which needs pickle; onnxce never loads pickles")
     if stream.tell() + math.prod(shape) * dtype.itemsize > size:

@@ -44,13 +44,11 @@ def underflow(config: Configuration) -> Iterator[Finding]:
     if not 0 < row_scale / growth * config.grad_scale < least_row_scale(length):
         return
     is_certain = row_scale * config.grad_scale < least_row_scale(least_length)
-    over = f" for a mean over {'as many as ' * (growth > 1)}{count * growth:,} positions" * is_mean
-    yield Finding(
-        "grad_underflow",
-        "wrong" if is_certain else "warning",
-        f"grad would lose its small values in float16{over}; set grad_scale to "
-        f"{scale_that_suffices(row_scale / growth, length)} (--grad-scale), and divide the step by it",
-    )
+    over = f" for a mean over {'as many as ' * (growth > 1)}{count * growth:,} positions" if is_mean else ""
+    found = f"grad would lose its small values in float16{over}"
+    scale = scale_that_suffices(row_scale / growth, length)
+    remedy = f"set grad_scale to {scale} (--grad-scale), and divide the step by it"
+    yield Finding("grad_underflow", "wrong" if is_certain else "warning", f"{found}; {remedy}")
 
 
 def _harmless_weight(config: Configuration) -> float:
@@ -87,9 +85,8 @@ def cancellation_weight(config: Configuration) -> float:
 
 def cancellation(config: Configuration) -> Iterator[Finding]:
     if (weight := cancellation_weight(config)) > _harmless_weight(config):
-        yield Finding(
-            "coarse_grad",
-            "warning",
-            f"with soft or smoothed labels, grad is a difference, whose rounding a weight of {weight:.3g} multiplies; "
-            "so its values near 0 may miss the tolerance by up to that factor",
+        found = (
+            f"with soft or smoothed labels, grad is a difference, whose rounding a weight of {weight:.3g} multiplies"
         )
+        effect = "its values near 0 may miss the tolerance by up to that factor"
+        yield Finding("coarse_grad", "warning", f"{found}; so {effect}")

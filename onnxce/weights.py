@@ -38,8 +38,5 @@ def refuse_beyond_float16(names: Iterable[str], inputs: Mapping[str, Array]) -> 
     """Of weights that cannot be scaled."""
     for name in (name for name in names if name in inputs):
         if (most := heaviest(inputs[name])) and not smallest("float16") <= most <= largest("float16"):
-            stop(
-                "weight_range",
-                f"the heaviest weight in {name!r} is {most:.3g}, but this device computes in float16, "
-                f"which holds {smallest('float16'):.1g} to {largest('float16'):,.0f}",
-            )
+            found = f"the heaviest weight in {name!r} is {most:.3g}, but this device computes in float16"
+            stop("weight_range", f"{found}, which holds {smallest('float16'):.1g} to {largest('float16'):,.0f}")

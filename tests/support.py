@@ -13,14 +13,14 @@ import pytest
 import onnxce
 from onnxce.dtypes import TOLERANCES
 from onnxce.loss import OUTPUTS
-from onnxce.runtime import survey
+from onnxce.runtime import session as runtime
 
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "models" / "digits"
 LINUX_X86 = sys.platform == "linux" and platform.machine() == "x86_64"
 
 
-availability = cache(survey.availability)
+availability = cache(runtime.availability)
 
 
 def require(provider):
@@ -60,7 +60,7 @@ def random_inputs(loss, shape, dtype="float32", label_dtype="int64", seed=0):
         soft = random.random(shape)
         inputs["label"] = (soft / soft.sum(loss.axis, keepdims=True)).astype(dtype)
     else:
-        label = random.integers(0, classes, loss.row_shape(shape))
+        label = random.integers(0, classes, loss.position_shape(shape))
         label.flat[1::4] = loss.ignore_index
         inputs["label"] = label.astype(label_dtype)
     if loss.weight == "input":

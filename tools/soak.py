@@ -23,7 +23,7 @@ from onnx import helper
 import onnxce
 from onnxce.configuration import Configuration
 from onnxce.dtypes import TOLERANCES, largest
-from onnxce.probing.child import Child
+from onnxce.probing.device import Child
 from onnxce.rounding import cancellation, cancellation_weight
 from onnxce.verification.comparison import Check, unit_of
 

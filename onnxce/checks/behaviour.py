@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
-from onnxce.checks.check import Check, gaps
+from onnxce.checks.check import EXACT, Check, gap, gaps, tolerance_of
+from onnxce.data.batch import Batch
 from onnxce.dtypes import Array, is_float
+from onnxce.errors import ProviderError
 from onnxce.findings import Finding
 from onnxce.graph.builder import fixed
 from onnxce.models.measurements import prediction
@@ -18,6 +21,7 @@ from onnxce.models.scores import LOSS, Scores
 _TRIED_ALONE = 2
 _LEAST_PIXELS, _BRIGHT = 16, 32
 _IN_TRAINING = "export it in inference mode, as after model.eval()"
+_TOKENS_TRIED = 30
 
 
 def _examples_alone(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
@@ -59,18 +63,17 @@ def _alone(scores: Sequence[Scores], example: int, runner: Runner) -> Iterator[F
 
 def _batch_axis(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
     """In batches of one, a model that takes time first gives each step alone. Behind another row, it shows."""
-    batch, suspects = scores[0].batch, list(filter(_may_take_time_first, runner.models))
-    if len(batch) > 1 or scores[0].valid.ndim == 1 or not suspects or not runner.takes_two:
+    batch, time_first = scores[0].batch, list(filter(_may_take_time_first, runner.models))
+    if len(batch) > 1 or scores[0].valid.ndim == 1 or not time_first or not runner.takes_two:
         return
     pair = batch.filled(2)
     inputs = {name: np.stack([np.roll(array[0], 1, axis=0), array[1]]) for name, array in pair.inputs.items()}
     if (behind := runner.attempt(replace(pair, inputs=inputs))) is None:
         return
     for model, (alone, second) in gaps(scores, 0, behind, 1, runner).items():
-        if model in suspects:
-            found = (
-                f"{model.name} gives row {batch.rows[0]} a loss of {alone:.4g} alone, and {second:.4g} behind another"
-            )
+        if model in time_first:
+            losses = f"a loss of {alone:.4g} alone, and {second:.4g} behind another"
+            found = f"{model.name} gives row {batch.rows[0]} {losses}"
             remedy = "say which axis is the batch with --batch-axis"
             yield model.finding("batch_axis", "wrong", f"{found}, so its first axis may be time; {remedy}")
 
@@ -95,9 +98,8 @@ def _class_axis(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
 def _pixels(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
     """Some models scale their input themselves, and some are just bad. So scaled pixels must give a good result."""
     model, batch = runner.models[0], scores[0].batch
-    floats = (
-        name for name, spec in model.feeder.specs.items() if is_float(spec.dtype) or name in model.feeder.quantised
-    )
+    feeder = model.feeder
+    floats = (name for name, spec in feeder.specs.items() if is_float(spec.dtype) or name in feeder.quantised)
     name = next((name for name in floats if name in batch.inputs and _are_bytes(batch.inputs[name])), None)
     if name is None:
         return
@@ -134,3 +136,69 @@ ALONE = Check(_examples_alone)
 BATCH_AXIS = Check(_batch_axis)
 CLASS_AXIS = Check(_class_axis)
 PIXELS = Check(_pixels)
+
+
+def _can_show_it(batch: Batch) -> bool:
+    return batch.label_spec.predict_next and batch.mask is not None and batch.mask.sum(axis=1).max() > 1
+
+
+def _causality(scores: Sequence[Scores], runner: Runner) -> list[Finding]:
+    """The later half of a row is changed, and the earlier half must keep its losses."""
+    batch = scores[0].batch
+    assert batch.mask is not None
+    example = int(batch.mask.sum(axis=1).argmax())
+    places = np.flatnonzero(batch.mask[example])[:_TOKENS_TRIED]
+    middle, both = places[len(places) // 2], batch.take([example, example])
+    tokens = both.tokens.astype(np.int64)
+    tokens[1, middle:] = np.abs(tokens[1, middle:] - 1)
+    valid = np.zeros(tokens.shape, bool)
+    valid[:, places[places < middle]] = True
+    inputs = {**both.inputs, str(both.with_role("tokens")): tokens}
+    both = replace(both, inputs=inputs, labels=np.full(tokens.shape, scores[0].label[0]), valid=valid)
+    if runner.takes_any_length and both.inputs.keys() <= both.roles.keys():
+        with suppress(ProviderError):  # A length may be baked into the model.
+            return list(_compared(both.cut(slice(places[-1] + 1)), runner))
+    return list(_compared(both, runner))
+
+
+def _compared(both: Batch, runner: Runner) -> Iterator[Finding]:
+    together = None
+    if runner.takes_two and any(model.mixes_examples for model in runner.models):
+        together = runner.attempt(both)  # In one batch they share the ranges that are quantised for it.
+    first = together or runner.score(both.take([0]))
+    second, other = (together, 1) if together else (runner.score(both.take([1])), 0)
+    beyond_rounding = gaps(first, 0, second, other, runner)
+    for model in runner.models:
+        tolerance = EXACT if runner.is_on_cpu else tolerance_of(model, is_on_cpu=False)
+        if (losses := gap(first[model.index], 0, second[model.index], other, tolerance)) is None:
+            continue
+        found = f"changing later tokens moves a loss from {losses[0]:.4g} to {losses[1]:.4g}"
+        if (model.mixes_examples and not together) or model not in beyond_rounding:
+            message = f"in {model.name}, {found}; unless its rounding is the cause, it is not causal"
+            yield model.finding("not_causal", "unverified", message)
+        elif model in gaps(runner.score(both.take([0])), 0, runner.score(both.take([0])), 0, runner):
+            cause = f"{model.name} gives other losses each time that it runs; export it in inference mode"
+            yield model.finding("training_mode", "wrong", cause)
+        else:
+            cause = f"{model.name} is not causal: {found}, so it sees what it is to predict"
+            example = "a masked language model, such as BERT, has no perplexity of this kind"
+            yield model.finding("not_causal", "wrong", f"{cause}; {example}")
+
+
+def _forgotten_shift(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
+    """A model that sees all its input may be meant to give it back, as an autoencoder is."""
+    labels = scores[0].batch.label_spec
+    found = "the labels equal the input, so each token is scored against itself"
+    remedy = "use --shift, or --no-shift to score each position against its own label"
+    if labels.predict_next:
+        return
+    if any(model.own_loss_shifts for model in runner.models):
+        yield Finding("shift", "wrong", f"the model's own loss cuts its labels, as a language model's does; {remedy}")
+    elif labels.repeat_input and any(each.severity == "wrong" for each in _causality(scores, runner)):
+        yield Finding("shift", "warning", f"{found}, which the model can see")
+    elif labels.repeat_input:
+        yield Finding("shift", "wrong", f"{found}, but a causal language model predicts the next; {remedy}")
+
+
+CAUSALITY = Check(_causality, _can_show_it)
+FORGOTTEN_SHIFT = Check(_forgotten_shift)

@@ -11,10 +11,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.data.batch import Batch
-from onnxce.diagnosis.dissection import Dissection
 from onnxce.diagnosis.outputs import NOTICEABLE, Departure, Expected
 from onnxce.diagnosis.search import Search
-from onnxce.diagnosis.suspect import Suspect
+from onnxce.diagnosis.slicer import GraphSlicer
+from onnxce.diagnosis.subgraph import FailingSubgraph
 from onnxce.dtypes import Array, Tolerance
 from onnxce.errors import InputError, ProviderError
 from onnxce.findings import DEVICE, Finding
@@ -119,13 +119,13 @@ def _probabilities(logits: Array, loss: Loss) -> Array:
     return np.asarray(np.exp(logits - np.logaddexp.reduce(logits, loss.axis, keepdims=True)))
 
 
-def _search(scorer: Scorer, batch: Batch, severity: float) -> Suspect | None:
+def _search(scorer: Scorer, batch: Batch, severity: float) -> FailingSubgraph | None:
     inputs, cpu = scorer.model.feeder.inputs(batch), ExactCpu(threads=scorer.provider.threads, spin=False)
     edited, logits = for_inputs(scorer.model, scorer.scoring, inputs)
     edited.graph.outputs.clear()
     edited.graph.outputs.append(logits)
     with suppress(InputError, ProviderError):  # Then the outputs alone decide, as they do in `diff`.
-        model = Dissection(edited, inputs)
+        model = GraphSlicer(edited, inputs)
         want, _ = model.run_whole(cpu)
         model.survey()
         expected = Expected(want, model.outputs[0], True, len(batch), batch.mask, scorer.scoring.loss)

@@ -33,12 +33,10 @@ def main(arguments: list[str] | None = None) -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # A file's name may be beyond the terminal's encoding.
-    show_once = cache(complain)
+    show = cache(complain)  # Each message once.
     try:
         with _ctrl_c_after_imports(), warnings.catch_warnings():
-            warnings.showwarning = lambda shown, *_, **__: show_once(
-                f"{getattr(shown, 'severity', 'warning')}: {shown}"
-            )
+            warnings.showwarning = lambda shown, *_, **__: show(f"{getattr(shown, 'severity', 'warning')}: {shown}")
             from onnxce.cli.app import app
 
             app(arguments, prog_name="onnxce")

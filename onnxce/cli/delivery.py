@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxce.cli.terminal import say, show_json, show_table
 from onnxce.errors import OnnxceError
-from onnxce.reports import candidates, classes, differences, figures
+from onnxce.reports import candidates, classes, figures
 from onnxce.results import Outcome, Result
 
 if TYPE_CHECKING:
@@ -82,9 +82,9 @@ def _difference(result: Result) -> None:
     tensors = result["tensors"]
     if len(tensors) > _MOST_TENSORS:
         say(f"the {_MOST_TENSORS} tensors of highest own error; --json has all {len(tensors):,}")
-    show_table(differences.TENSOR_HEADINGS, differences.tensor_rows(differences.lossiest(tensors, _MOST_TENSORS)))
+    show_table(figures.TENSOR_HEADINGS, figures.tensor_rows(figures.lossiest(tensors, _MOST_TENSORS)))
     say()
-    show_table(None, differences.findings(result))
+    show_table(None, figures.diagnosis_rows(result))
 
 
 _SHOWN: dict[str, Callable[[Any], None]] = {

@@ -48,10 +48,8 @@ class Preprocessor:
         prepared = [self._prepared(file, is_grey) for file in files]
         for file, pixels in zip(files, prepared, strict=True):
             if pixels.shape != prepared[0].shape:
-                raise InputError(
-                    f"{self.path} gives {file} the shape {pixels.shape}, and {files[0]} the shape "
-                    f"{prepared[0].shape}; use --batch-size 1, or settings that crop"
-                )
+                shapes = f"{file} the shape {pixels.shape}, and {files[0]} the shape {prepared[0].shape}"
+                raise InputError(f"{self.path} gives {shapes}; use --batch-size 1, or settings that crop")
         return np.moveaxis(np.stack(prepared), 1, 3 if is_channels_last else 1)
 
     def _prepared(self, file: Path, is_grey: bool) -> Array:

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
-from onnxce.data.columns import BadCellError, number
 from onnxce.data.model_folder import ModelFolder
+from onnxce.data.table import BadCellError, number
 from onnxce.errors import InputError, brief
 from onnxce.files import MAX_SETTINGS_BYTES, PathLike, reading
 from onnxce.findings import note
@@ -34,9 +34,8 @@ class Classes:
     def given(cls, classes: ClassesLike) -> Self:
         """A list, names parted by commas, or a file with one in each line."""
         if isinstance(classes, str | os.PathLike) and ("," not in str(classes) or os.path.exists(classes)):
-            with reading(
-                classes, "a file with a class in each line, or a list with commas", MAX_SETTINGS_BYTES
-            ) as file:
+            kind = "a file with a class in each line, or a list with commas"
+            with reading(classes, kind, MAX_SETTINGS_BYTES) as file:
                 classes = [line for line in file.read_text(encoding="utf-8-sig").splitlines() if line.strip()]
         listed = classes.split(",") if isinstance(classes, str) else classes
         if not isinstance(listed, Iterable) or isinstance(listed, Mapping):

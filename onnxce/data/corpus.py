@@ -10,10 +10,9 @@ from typing import IO
 import numpy as np
 
 from onnxce.data.assets import Assets
-from onnxce.data.columns import BadCellError, Column, text
 from onnxce.data.padding import SAMPLE_ROWS, kept_by_mask, unnamed_padding, unpadded
 from onnxce.data.spec import TextSpec
-from onnxce.data.table import Table
+from onnxce.data.table import BadCellError, Column, Table, text
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.files import reading, writing
@@ -122,9 +121,8 @@ class Corpus:
             self.text_bytes += _bytes(prompt[len(prompt.rstrip()) :] + row) if row else 0
             self.words += len(row.split())
             if _WORD_THEN_WORD.fullmatch(prompt[-1:] + row[:1]):
-                found = (
-                    f"nothing is put between a prompt and its text, so row {number} reads {prompt[-20:] + row[:20]!r}"
-                )
+                joined = prompt[-20:] + row[:20]
+                found = f"nothing is put between a prompt and its text, so row {number} reads {joined!r}"
                 self.findings.add("no_space", "note", f"{found}; if a space belongs there, begin the text with one")
 
     def _add_rows_of_ids(self, ids: Column, mask: Column | None, spec: TextSpec) -> None:
@@ -140,9 +138,8 @@ class Corpus:
                 places = np.flatnonzero(kept_by_mask(marks, spec.padding.mask_is_additive))
                 if len(places) < len(row):
                     self.findings.add("masked", "note", f"tokens that {mask.name} leaves out do not count")
-            places = places[
-                unpadded(row[places], self._assets, self.findings, mask is not None, spec.padding.keeps_ends)
-            ]
+            kept = unpadded(row[places], self._assets, self.findings, mask is not None, spec.padding.keeps_ends)
+            places = places[kept]
             self._add([(row[places], True)], skipped=int(places[0]) if len(places) else 0)
             recent.append(row[places])
             if len(recent) == SAMPLE_ROWS:
@@ -166,9 +163,8 @@ class Corpus:
     def _seek_padding(self, rows: list[Array], is_masked: bool) -> None:
         """A mask of ones may have been made for padded rows, but it is also how a user says that they are text."""
         if not self._assets.pad_id_is_given:
-            self.findings.merge(
-                each._replace(severity="warning") if is_masked else each for each in unnamed_padding(rows)
-            )
+            found = unnamed_padding(rows)
+            self.findings.merge(each._replace(severity="warning") if is_masked else each for each in found)
 
 
 def rows_of_ids(column: Column) -> Iterator[Array]:

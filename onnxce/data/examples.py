@@ -8,12 +8,11 @@ import numpy as np
 from onnxce.data.assets import Assets
 from onnxce.data.batch import Batch
 from onnxce.data.collate import lengths_of, mask_of, pad, shifted, token_inputs, with_role
-from onnxce.data.columns import Column, Values, number, side_by_side, text
 from onnxce.data.labels import Labels
 from onnxce.data.padding import kept_by_mask, mask_without_pad, trimmed_mask
 from onnxce.data.readers.images import ImageFiles
 from onnxce.data.spec import TableSpec
-from onnxce.data.table import Table
+from onnxce.data.table import Column, Table, Values, as_matrix, number, text
 from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError
 from onnxce.findings import Finding, Findings
@@ -50,10 +49,8 @@ class Examples:
             tokenised, truncated = self._tokenised(start, stop)
             values = tokenised | values
         lengths = {name: lengths_of(values[name]) for name in values if name in spec.padding.inputs}
-        inputs = {
-            name: self._padded(name, rows, lengths[name], start) if name in lengths else np.asarray(rows)
-            for name, rows in values.items()
-        }
+        padded = {name: self._padded(name, values[name], lengths[name], start) for name in lengths}
+        inputs = {name: np.asarray(rows) for name, rows in (values | padded).items()}
         batch = Batch(inputs, np.zeros(size), np.ones(size, bool), np.arange(start, stop), lengths=lengths)
         batch = replace(batch, roles=spec.inputs.roles, shown=shown, truncated=truncated)
         return batch if batch.with_role("tokens") is None else self._with_token_inputs(batch)
@@ -68,7 +65,7 @@ class Examples:
         if len(first.stored.shape) > 1:
             values = first.for_input(start, stop, tensor)
             return values if name in self.spec.padding.inputs else first.regular(values, start)
-        matrix = side_by_side(columns, start, stop, tensor)
+        matrix = as_matrix(columns, start, stop, tensor)
         if spaced := self.spec.inputs.spellings.get(name):
             matrix = np.frompyfunc(lambda cell: spaced.get(cell, cell), 1, 1)(matrix)
         if tensor.shape is None:
@@ -123,9 +120,8 @@ class Examples:
             findings.add("fixed_length", "note", taken)
         for other in inputs.roles:
             if name in batch.lengths and other in batch.lengths and other in inputs.columns:
-                _require_lengths(
-                    self.column(inputs.columns[other][0]), batch.lengths[other], batch.lengths[name], batch
-                )
+                column = self.column(inputs.columns[other][0])
+                _require_lengths(column, batch.lengths[other], batch.lengths[name], batch)
         missing = {other: inputs.roles[other] for other in inputs.made if other not in batch.inputs}
         if missing and ids.ndim != 2:
             raise InputError(f"{next(iter(missing))!r} cannot be made for {name!r} of shape {ids.shape}")
@@ -134,9 +130,8 @@ class Examples:
             mask = None
         if missing:
             kept = np.ones(ids.shape, bool) if mask is None else mask
-            made = token_inputs(
-                missing, ids, kept, self._assets.first_position if "positions" in missing.values() else 0
-            )
+            first_position = self._assets.first_position if "positions" in missing.values() else 0
+            made = token_inputs(missing, ids, kept, first_position)
             lengths = dict.fromkeys(missing, batch.lengths[name]) if name in batch.lengths else {}
             batch = replace(batch, inputs={**batch.inputs, **made}, lengths={**batch.lengths, **lengths})
         return replace(batch, mask=mask, findings=findings, padding_is_meant=is_meant)

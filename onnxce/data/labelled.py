@@ -70,9 +70,8 @@ class _Rows:
         examples = Examples(tables.open(self.place), self.spec, self.assets)
         length = examples.column(self.spec.inputs.all_columns[0]).stored.shape[0]
         if length != self.spec.length:
-            raise InputError(
-                f"{self.place} has {length:,} examples here, but had {self.spec.length:,} when the job began"
-            )
+            found = f"{self.place} has {length:,} examples here"
+            raise InputError(f"{found}, but had {self.spec.length:,} when the job began")
         for first in range(start, stop, size):
             batch = examples.batch(first, min(first + size, stop))
             yield replace(batch, rows=batch.rows + self.first_row) if self.first_row else batch

@@ -5,8 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from onnxce.data.columns import BadCellError, Column, Values, number, text
 from onnxce.data.spec import LabelSpec
+from onnxce.data.table import BadCellError, Column, Values, number, text
 from onnxce.dtypes import Array, first_position
 
 ANSWERS = {"no": 0, "yes": 1}
@@ -66,9 +66,8 @@ class Labels:
         except BadCellError:
             value = None
         if classes is None and value is None:
-            raise BadCellError(
-                "not a number, and nothing names the model's classes; list them in its order with --classes"
-            )
+            remedy = "list them in its order with --classes"
+            raise BadCellError(f"not a number, and nothing names the model's classes; {remedy}")
         # Beside classes that are called 1 to 5, a 0 must not pass for the first.
         if classes is not None and (value is None or (classes.has_numbers_as_names and value != spec.ignore_index)):
             raise BadCellError(f"not among {classes}; --classes gives others")

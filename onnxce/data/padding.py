@@ -29,12 +29,9 @@ def unpadded(row: Array, assets: Assets, findings: Findings, is_masked: bool = F
     elif start and assets.pad_is_a_token_too:
         findings.add("opening_run", "note", f"a run of token {pad} that begins a row is taken as padding")
     if findings.has("opening_token") and findings.has("opening_run"):  # Either all texts begin with it, or none does.
-        findings.add(
-            "padding",
-            "wrong",
-            f"rows begin with one token {pad} or with several, and it is both padding and the start of a text; "
-            f"add an attention_mask, or give --pad-id {pad} if every one is padding",
-        )
+        found = f"rows begin with one token {pad} or with several, and it is both padding and the start of a text"
+        remedy = f"add an attention_mask, or give --pad-id {pad} if every one is padding"
+        findings.add("padding", "wrong", f"{found}; {remedy}")
     if stop - start < len(row):
         findings.add("pad_token", "note", f"the pad token, {pad}, does not count at the ends of a row")
     if stop < len(row) and assets.pad_is_a_token_too:

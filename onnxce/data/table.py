@@ -1,18 +1,149 @@
-"""A file or a mapping of arrays, opened as named columns."""
+"""A file or a mapping of arrays, opened as named columns, whose cells become numbers or text."""
 
+import math
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from onnxce.data.columns import Column
+import numpy as np
+
 from onnxce.data.readers import Reader, is_table, read_arrays
-from onnxce.npy_files import open_mapping, with_axis_first
+from onnxce.dtypes import Array, is_float, largest
+from onnxce.errors import InputError, brief
+from onnxce.graph.signature import TensorSpec
+from onnxce.npy_files import StoredArray, open_mapping, ragged, with_axis_first
 
+Values = Array | list[Array]  # A list where the rows differ in length.
+
+_TRUTHS = {"true": 1, "false": 0}
+_DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?"), re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 Given = Path | Mapping[str, Any]
 
 _MAX_OPEN = 16
+
+
+class BadCellError(Exception):
+    """Says what the cell is not. The column adds where it is."""
+
+
+def number(cell: object) -> int | float:
+    """Whole where it can be, so that a large id keeps its digits."""
+    if isinstance(cell, str):
+        try:
+            return int(cell)
+        except ValueError:
+            with suppress(ValueError):
+                cell = _TRUTHS[word] if (word := cell.strip().lower()) in _TRUTHS else float(cell)
+    if not isinstance(cell, int | float | np.number | np.bool_) or not math.isfinite(cell):
+        raise BadCellError("not a finite number")
+    return int(cell) if int(cell) == cell and abs(int(cell)) < 2**63 else float(cell)
+
+
+def text(cell: object) -> str:
+    if isinstance(cell, bytes):
+        with suppress(UnicodeDecodeError):
+            return cell.decode()
+    if not isinstance(cell, str):
+        raise BadCellError("not text")
+    return cell
+
+
+class Column(NamedTuple):
+    name: str
+    stored: StoredArray
+
+    @property
+    def has_cells(self) -> bool:
+        """Whether its values are Python's objects or text, and not numbers of one type."""
+        return self.stored.dtype.kind in "OSU"
+
+    def error(self, row: int, value: object, why: object) -> InputError:
+        return InputError(f"column {self.name!r} has {brief(value)} at {self.stored.where(row)}: {why}")
+
+    def read(self, start: int, stop: int, parse: Callable[[Any], Any], dtype: Any) -> Values:
+        """`parse` makes a `dtype` of each cell that is not part of an array of numbers."""
+        values = self.stored.rows(start, stop)
+        if self.stored.may_vary and len(values) and not values.size:
+            raise ragged(self.name, self.stored.where(start))
+        if values.dtype.kind in "Mm":
+            raise self.error(start, str(values[0]), "a time, not a number")
+        if values.dtype.kind not in "OSU":
+            return values
+        rows = [self._parsed(row, cell, parse, dtype) for row, cell in enumerate(values.tolist(), start)]
+        if len({row.shape for row in rows}) == 1:
+            return np.stack(rows)
+        for place, row in enumerate(rows):
+            if not row.ndim or row.shape[1:] != self.stored.shape[2:] or len(self.stored.shape) < 2:
+                self.regular([row], start + place)
+        return rows
+
+    def _parsed(self, row: int, cell: object, parse: Callable[[Any], Any], dtype: Any) -> Array:
+        if isinstance(cell, list | tuple | np.ndarray):
+            try:
+                values = np.asarray(cell)
+            except ValueError:
+                raise self.error(row, cell, "its inner lists differ in length") from None
+            if not values.size:
+                raise ragged(self.name, self.stored.where(row))
+            if values.dtype.kind not in "OSU":
+                return values
+            return np.stack([self._parsed(row, each, parse, dtype) for each in cell])
+        try:
+            return np.array(parse(cell), dtype)
+        except (BadCellError, OverflowError) as why:
+            raise self.error(row, cell, why) from None
+
+    def regular(self, values: Values, start: int) -> Array:
+        """Refuse rows of another shape than the first."""
+        for row, each in enumerate(values if isinstance(values, list) else values[:1], start):
+            if np.shape(each) != self.stored.shape[1:]:
+                raise ragged(self.name, self.stored.where(row))
+        return np.asarray(values)
+
+    def for_input(self, start: int, stop: int, spec: TensorSpec) -> Values:
+        if spec.is_text:
+            return self.read(start, stop, text, object)
+        if not is_float(spec.dtype):
+            return self.read(start, stop, _whole, np.int64)
+        most = largest(spec.dtype.name)
+        if self.has_cells and len(self.stored.shape) == 1:
+            with suppress(TypeError, ValueError, OverflowError):  # The slow way names the cell.
+                if (np.abs(values := self.stored.rows(start, stop).astype(np.float64)) <= most).all():
+                    return values
+
+        def within_range(cell: object) -> float:
+            if abs(value := number(_with_point(cell))) > most:
+                raise BadCellError(f"more than {spec.dtype} can hold")
+            return value
+
+        return self.read(start, stop, within_range, np.float64)
+
+
+def _with_point(cell: object) -> object:
+    """Spreadsheets in much of the world write a decimal comma."""
+    if not isinstance(cell, str) or not _DECIMAL_COMMA.fullmatch(cell):
+        return cell
+    if _THOUSANDS.fullmatch(cell):
+        raise BadCellError("its comma may mark decimals or thousands; save the numbers with a decimal point")
+    return cell.replace(",", ".")
+
+
+def _whole(cell: object) -> int:
+    if not isinstance(value := number(cell), int):
+        raise BadCellError("not a whole number")
+    return value
+
+
+def as_matrix(columns: Sequence[Column], start: int, stop: int, spec: TensorSpec) -> Array:
+    """Columns of single values as a matrix."""
+    parts = [column.regular(column.for_input(start, stop, spec), start) for column in columns]
+    for column, part in zip(columns, parts, strict=True):
+        if part.dtype.kind == "f" and not column.has_cells and np.isnan(part).any():
+            raise column.error(start + int(np.argmax(np.isnan(part))), math.nan, "not a number")
+    return np.stack(parts, axis=1)
 
 
 def name_of(source: object) -> str:

@@ -53,10 +53,8 @@ def open_text(
         windows = [Windows(spec, each) for each in files]
         totals = _totals(files, are_documents)
         if not any(windows):
-            tokens = totals["tokens"]
-            raise InputError(
-                f"nothing was scored: a sequence needs two tokens or more, and the data has {tokens} in all"
-            )
+            why = f"a sequence needs two tokens or more, and the data has {totals['tokens']} in all"
+            raise InputError(f"nothing was scored: {why}")
         findings = Findings()
         findings.merge(found for each in files for found in each.findings if checks or found.code != "padding")
         findings.merge(_about_rows(spec, files, windows))

@@ -107,9 +107,8 @@ class Tokenizer:
             text = "".join(waiting)
             cut = self._safe_cut(text)
             if cut is None and size > MAX_UNCUT_CHARACTERS:
-                raise InputError(
-                    f"no token seems to end within {MAX_UNCUT_CHARACTERS:,} characters, which is the limit"
-                )
+                found = f"no token seems to end within {MAX_UNCUT_CHARACTERS:,} characters"
+                raise InputError(f"{found}, which is the limit")
             if cut is not None:
                 yield self._after(before, text[:cut])
                 before, text = text[cut - _MARGIN : cut], text[cut:]
@@ -140,9 +139,8 @@ class Tokenizer:
         if not given and opening is not None:
             given, scored = [opening], scored[scored[:1] == [opening] :]
         if not scored:
-            raise InputError(
-                f"no token is left to score after the prompt {brief(prompt[-40:])}; a space may be missing"
-            )
+            found = f"no token is left to score after the prompt {brief(prompt[-40:])}"
+            raise InputError(f"{found}; a space may be missing")
         return given, scored
 
     @cached_property

@@ -7,10 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxce.diagnosis.dissection import Arrays
-from onnxce.diagnosis.gaps import are_indices, gap, peak_of
-from onnxce.diagnosis.points import Point
-from onnxce.diagnosis.suspect import Suspect
+from onnxce.diagnosis.slicer import Arrays
+from onnxce.diagnosis.subgraph import FailingSubgraph
+from onnxce.diagnosis.tensors import CutPoint, are_indices, gap, peak_of
 from onnxce.divergence import is_distribution, kl_divergence, kl_of_probabilities, mean_kl
 from onnxce.dtypes import TOLERANCES, Array, largest
 from onnxce.findings import Finding
@@ -49,11 +48,11 @@ class Departure(NamedTuple):
             return (self.error > _MOST_ERROR and self.error != self.flips) or (self.kl or 0) > _MOST_KL_OF_ROUNDING
         return self.error > _MOST_ERROR or (self.kl or 0) > SOUND_KL
 
-    def is_fault(self, suspect: Suspect | None) -> bool:
-        """The verdict on a device. `suspect` is what a search found, if the departure is noticeable."""
-        if suspect is None:
+    def is_fault(self, subgraph: FailingSubgraph | None) -> bool:
+        """The verdict on a device. `subgraph` is what a search found, if the departure is noticeable."""
+        if subgraph is None:
             return self.is_too_much(is_rounding=False)
-        return suspect.is_wrong or self.is_too_much(is_rounding=True)
+        return subgraph.is_wrong or self.is_too_much(is_rounding=True)
 
     def rounding_findings(self) -> Iterator[Finding]:
         """Of one that is no fault."""
@@ -88,7 +87,7 @@ class Expected:
         self._logits = scores if (self._scores or is_classifier) and self._loss.input_kind != "probs" else None
 
     def departure(self, got: Arrays) -> Departure:
-        got = {value: self._unpadded(value, Point(value).real(got[value])) for value in self.values if value in got}
+        got = {value: self._unpadded(value, CutPoint(value).real(got[value])) for value in self.values if value in got}
         errors = {value: self._error(value, array) for value, array in got.items()}
         flips = {value: errors[value] for value in got if are_indices(got[value])}
         worst = max([value for value in errors if value not in flips] or errors, key=errors.__getitem__)
@@ -105,10 +104,9 @@ class Expected:
         want = self.values[value]
         if value is self._logits:
             are_few = want.size <= _FEW_LOGITS * self.examples and np.unique(want).size <= _FEW_LOGITS
+            least_size = 1 if are_few else _NEAR_ZERO
             # A logit that float16 cannot hold has probability 0 either way.
-            return gap(
-                got, want, self.examples, least_size=1 if are_few else _NEAR_ZERO, mask=-largest("float16")
-            ).error
+            return gap(got, want, self.examples, least_size=least_size, mask=-largest("float16")).error
         if want.size <= self.examples:
             return gap(got, want, self.examples, least_size=_NEAR_ZERO).error
         return gap(got, want, self.examples).error
@@ -120,10 +118,10 @@ class Expected:
         with np.errstate(invalid="ignore"):
             are_probabilities = self._loss.input_kind == "probs"
             kl = kl_of_probabilities(want, ours) if are_probabilities else kl_divergence(want, ours, True)
-        counts = np.isfinite(want.max(-1))
-        if self._mask is not None and self._mask.shape == counts.shape:
-            counts &= self._mask
-        return mean_kl(kl[counts]) if counts.any() else None
+        valid = np.isfinite(want.max(-1))
+        if self._mask is not None and self._mask.shape == valid.shape:
+            valid &= self._mask
+        return mean_kl(kl[valid]) if valid.any() else None
 
     def _by_class(self, scores: Array) -> Array:
         """With the classes last."""

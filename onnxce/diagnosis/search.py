@@ -10,10 +10,10 @@ from functools import cache
 
 import onnx_ir as ir
 
-from onnxce.diagnosis.dissection import Arrays, Dissection
-from onnxce.diagnosis.gaps import peak_of
 from onnxce.diagnosis.outputs import NOTICEABLE, Expected
-from onnxce.diagnosis.suspect import Suspect, coarser
+from onnxce.diagnosis.slicer import Arrays, GraphSlicer
+from onnxce.diagnosis.subgraph import FailingSubgraph, coarser
+from onnxce.diagnosis.tensors import peak_of
 from onnxce.dtypes import HALF_TYPES, Array, largest
 from onnxce.errors import ProviderError
 from onnxce.runtime.providers import Provider
@@ -23,7 +23,7 @@ _MOST_TO_PARE = 32
 
 
 class Search:
-    def __init__(self, model: Dissection, expected: Expected, device: Provider, reference: Provider) -> None:
+    def __init__(self, model: GraphSlicer, expected: Expected, device: Provider, reference: Provider) -> None:
         self._model, self._expected, self._device, self._reference = model, expected, device, reference
         self._points = points = model.points
         self._all, self._numbers = set(points), {value: number for number, value in enumerate(points)}
@@ -33,7 +33,7 @@ class Search:
                 self._users[source].append(number)
         self._severity = cache(self._measure)
 
-    def run(self, severity: float) -> Suspect | None:
+    def run(self, severity: float) -> FailingSubgraph | None:
         """`severity` is the whole model's. None means that no cut-out graph shows it."""
         found = self._locate(NOTICEABLE)
         # Rounding may be noticeable before the fault comes.
@@ -41,44 +41,41 @@ class Search:
             return self._locate(higher) or found
         return found
 
-    def _locate(self, limit: float) -> Suspect | None:
+    def _locate(self, limit: float) -> FailingSubgraph | None:
         stop = _first(range(1, len(self._points) + 1), lambda stop: self._severity(0, stop) > limit)
         if stop is None:
             return None
         least = max(min(self._severity(0, stop), 1) / 2, limit / 2)
         length = _first(range(1, stop + 1), lambda size: self._severity(stop - size, stop) > least, near_start=True)
         start = stop - (length or stop)
-        suspect = None
+        subgraph = None
         with suppress(ProviderError):
-            suspect = self._pared(self._points[start:stop])
-            if suspect.overflow is not None and suspect.overflow[0] in self._points[:start]:
-                suspect = self._examine(self._points[self._numbers[suspect.overflow[0]] : stop])
-        return suspect
+            subgraph = self._pared(self._points[start:stop])
+            if subgraph.overflow is not None and subgraph.overflow[0] in self._points[:start]:
+                subgraph = self._examine(self._points[self._numbers[subgraph.overflow[0]] : stop])
+        return subgraph
 
     def _measure(self, start: int, stop: int) -> float:
         """How far the outputs are off when just these points come from the device."""
         held: Arrays = {}
-        for first, last, provider in (
-            (0, start, self._reference),
-            (start, stop, self._device),
-            (stop, len(self._points), self._reference),
-        ):
+        stages = (0, start, self._reference), (start, stop, self._device), (stop, len(self._points), self._reference)
+        for first, last, provider in stages:
             leaving = [value for value in self._points[first:last] if max(self._users[value], default=0) >= last]
             held |= self._model.compute(leaving, held, provider)
         return self._expected.departure(held).severity
 
-    def _pared(self, points: list[ir.Value]) -> Suspect:
+    def _pared(self, points: list[ir.Value]) -> FailingSubgraph:
         """Without each point that the fault does not need."""
-        suspect = self._examine(points)
-        for value in points if len(points) <= _MOST_TO_PARE and suspect.is_wrong else ():
+        subgraph = self._examine(points)
+        for value in points if len(points) <= _MOST_TO_PARE and subgraph.is_wrong else ():
             with suppress(ProviderError):
-                if fewer := [each for each in suspect.points if each is not value]:
+                if fewer := [each for each in subgraph.points if each is not value]:
                     smaller = self._examine(fewer)
-                    if smaller.is_wrong and smaller.error >= min(suspect.error, 1) / 2:
-                        suspect = smaller
-        return suspect
+                    if smaller.is_wrong and smaller.error >= min(subgraph.error, 1) / 2:
+                        subgraph = smaller
+        return subgraph
 
-    def _examine(self, points: list[ir.Value]) -> Suspect:
+    def _examine(self, points: list[ir.Value]) -> FailingSubgraph:
         model, device = self._model, coarser(self._device, self._reference)
         inside = {self._numbers[value] for value in points}
         leaving = [value for value in points if not inside.issuperset(self._users[value])]
@@ -86,7 +83,7 @@ class Search:
         given = model.inputs | model.compute(self._all.intersection(part.inputs), {}, self._reference)
         inputs = {value: _as_taken_in(given[value], device.precision) for value in part.inputs}
         got, want = (model.load(part, provider)(inputs) for provider in (self._device, self._reference))
-        return Suspect(model, device, self._expected.examples, points, part, inputs, got, want)
+        return FailingSubgraph(model, device, self._expected.examples, points, part, inputs, got, want)
 
 
 def _as_taken_in(array: Array, precision: str) -> Array:

@@ -43,9 +43,8 @@ def choose_batch_size(models: Sequence[Model], options: Options, suitable: int) 
     for model in primary_first(models):
         if model.mixes_examples:
             taken = f"its figures are those of batches of {size}" if size > 1 else "each example runs alone"
-            note(
-                "per_batch", f"{model.name} is quantised anew for each batch, so {taken}; see --batch-size", model.index
-            )
+            found = f"{model.name} is quantised anew for each batch"
+            note("per_batch", f"{found}, so {taken}; see --batch-size", model.index)
     return size
 
 

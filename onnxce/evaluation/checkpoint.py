@@ -30,6 +30,11 @@ FORMAT_VERSION = 2
 MAX_BYTES = 2**30
 
 
+def beside(checkpoint: Path, kind: str) -> Path:
+    """Where it keeps the rows that are to be saved."""
+    return checkpoint.with_name(f"{checkpoint.name}.onnxce-{kind}")
+
+
 def lock_of(path: Path) -> Path:
     """Links to one checkpoint share it."""
     return Path(f"{os.path.realpath(path)}.onnxce-lock")
@@ -64,16 +69,15 @@ class Checkpoint:
             stored = json.loads(self.path.read_text(encoding="utf-8-sig"))
             self._require_whole(stored)
             if stored["format_version"] == 1:
-                self.migration = Migration(self.path, stored, self._models, self._data, self._options)
+                self.migration = Migration(beside(self.path, "rows"), stored, self._models, self._data, self._options)
                 stored = self.migration.to_format_2(self._fingerprint)
             self._require_same_job(stored["fingerprint"], stored["state"]["batch_size"])
             state = _restored(stored["state"], metrics)
         if self.migration is not None and (fault := self.migration.miscount(state)):
             stop("checkpoint", self.was_wrong(fault))
         pairs = zip(metrics, state.totals.metrics, strict=True)
-        lacking = dict.fromkeys(
-            each.name for wanted, had in pairs for each in wanted if type(each) not in map(type, had)
-        )
+        missing = (each for wanted, had in pairs for each in wanted if type(each) not in map(type, had))
+        lacking = dict.fromkeys(each.name for each in missing)
         if "loss" in lacking:
             raise InputError(f"the checkpoint {self.path} is damaged: it lacks the totals of the loss")
         state.unknown = {name: keys for name, keys in state.unknown.items() if name in lacking}

@@ -1,20 +1,20 @@
 """Several models against one baseline on the same data, with a verdict for each."""
 
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from onnxce.data.labelled import LabelledData
 from onnxce.data.spec import TableOptions, TextOptions
 from onnxce.data.text import TextData
-from onnxce.errors import InputError, from_keywords
-from onnxce.evaluation.conclusion import delivered
+from onnxce.errors import InputError, from_keywords, real_number
 from onnxce.evaluation.evaluate import evaluate_all
-from onnxce.evaluation.gates import check_gates, checked_limits
 from onnxce.evaluation.opening import open_candidates
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import perplexity_of_all
+from onnxce.evaluation.run import delivered
 from onnxce.findings import as_keys, collected, collecting
 from onnxce.graph.model_files import ModelLike
 from onnxce.models.model import ModelFile
@@ -24,6 +24,45 @@ MAX_CANDIDATES = 64
 
 _Model = ModelLike | ModelFile
 _KEYWORDS = {"data": ("loss", *TableOptions.__annotations__), "text": tuple(TextOptions.__annotations__)}
+
+
+class Gate(NamedTuple):
+    """`sign` times the result's `figure` is what must not exceed the limit."""
+
+    figure: str
+    sign: int = 1
+    limit_below: float = math.inf
+
+
+GATES = {
+    "max_kl": Gate("kl"),
+    "max_accuracy_drop": Gate("accuracy_change", -1, limit_below=1),
+    "max_loss_increase": Gate("loss_change"),
+}
+
+
+def checked_limits(**given: float | None) -> dict[str, float]:
+    """A limit that nothing could exceed is refused."""
+    limits = {name: real_number(name, value) for name, value in given.items() if value is not None}
+    for name, limit in limits.items():
+        if not 0 <= limit < math.inf:
+            raise InputError(f"{name} must be a finite number of 0 or more, not {limit:g}")
+        if limit >= GATES[name].limit_below:
+            raise InputError(f"{name} is a fraction below 1, such as 0.01 for one point, not {limit:g}")
+    return limits
+
+
+def check_gates(result: Mapping[str, Any], limits: Mapping[str, float], is_wrong: bool = False) -> list[dict[str, Any]]:
+    """A gate is `within_noise` if the figure's interval lies on both sides of the limit."""
+    checked = []
+    for name, limit in limits.items():
+        figure, sign, _ = GATES[name]
+        value = None if result.get(figure) is None else sign * result[figure] + 0.0
+        ends = sorted(sign * end for end in result.get(f"{figure}_interval") or ())
+        passed = not is_wrong and value is not None and math.isfinite(value) and value <= limit
+        within_noise = bool(ends) and ends[0] <= limit < ends[1]
+        checked.append({"gate": name, "limit": limit, "value": value, "passed": passed, "within_noise": within_noise})
+    return checked
 
 
 @collecting()
@@ -49,9 +88,7 @@ def compare(
         max_loss_increase: The most that the mean loss may rise.
         options: Those of `evaluate` or of `perplexity`, but for `save_rows` and `save_predictions`.
     """
-    limits = checked_limits(
-        {"max_kl": max_kl, "max_accuracy_drop": max_accuracy_drop, "max_loss_increase": max_loss_increase}
-    )
+    limits = checked_limits(max_kl=max_kl, max_accuracy_drop=max_accuracy_drop, max_loss_increase=max_loss_increase)
     if (data is None) == (text is None):
         raise InputError("give either data (--data), as for eval, or text (--text), as for perplexity")
     if baseline is None:

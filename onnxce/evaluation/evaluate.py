@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from onnxce.checks.behaviour import ALONE, BATCH_AXIS, CLASS_AXIS, PIXELS
-from onnxce.checks.causality import CAUSALITY, FORGOTTEN_SHIFT
+from onnxce.checks.behaviour import ALONE, BATCH_AXIS, CAUSALITY, CLASS_AXIS, FORGOTTEN_SHIFT, PIXELS
 from onnxce.checks.check import Check
 from onnxce.checks.padding import FIXED_PADDING, OWN_PADDING
 from onnxce.data.assets import Assets
@@ -14,21 +13,18 @@ from onnxce.data.infer.tables import TableInference
 from onnxce.data.labelled import LabelledData, open_labelled
 from onnxce.data.spec import DataSpec, TableOptions
 from onnxce.errors import InputError, from_keywords
-from onnxce.evaluation.conclusion import delivered
 from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, primary_first, signatures_of
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.run import run
+from onnxce.evaluation.run import delivered, run
 from onnxce.files import PathLike
 from onnxce.findings import collecting
 from onnxce.graph.builder import fixed
 from onnxce.loss import Loss, require_loss
 from onnxce.metrics import usual_metrics
 from onnxce.metrics.accuracy import ClassNames, PerClass, PerLabel
-from onnxce.metrics.auroc import Auroc
-from onnxce.metrics.chance import AgainstChance
-from onnxce.metrics.confusion import Confusion
+from onnxce.metrics.confusion import Auroc, Confusion
 from onnxce.metrics.metric import Metric
-from onnxce.metrics.plausibility import Truncation
+from onnxce.metrics.plausibility import AgainstChance, Truncation
 from onnxce.models.model import Model
 from onnxce.results import Result
 

@@ -59,10 +59,8 @@ def fingerprint(models: Sequence[Model], data: Dataset, options: Options) -> dic
 def _scoring_of(model: Model) -> dict[str, Any]:
     """What onnxce took, where no flag said."""
     taken = ("logits_name", "input_kind", "factor", "gives_margins", "own_label")
-    return {key: getattr(model, key) for key in taken} | {
-        "batch_axes": model.signature.batch_axes,
-        "quantised": model.feeder.quantised,
-    }
+    of_inputs = {"batch_axes": model.signature.batch_axes, "quantised": model.feeder.quantised}
+    return {key: getattr(model, key) for key in taken} | of_inputs
 
 
 def _names_in(folder: Source) -> list[str] | str:

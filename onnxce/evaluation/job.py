@@ -46,9 +46,8 @@ class Job:
     @property
     def with_original(self) -> list[Model]:
         """Those whose original is the baseline on the CPU. For a precompiled one, that is the only check there is."""
-        return [
-            each for each in self.off_cpu if self.is_against_cpu and (self.models[0].is_copy or each.is_precompiled)
-        ]
+        has_original = [each for each in self.off_cpu if self.models[0].is_copy or each.is_precompiled]
+        return has_original if self.is_against_cpu else []
 
     @property
     def checked(self) -> list[Model]:

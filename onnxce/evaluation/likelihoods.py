@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxce.checks.causality import CAUSALITY
+from onnxce.checks.behaviour import CAUSALITY
 from onnxce.checks.check import gap, tolerance_of
 from onnxce.checks.device import UNCHECKED, DeviceCheck
 from onnxce.data.assets import Assets
@@ -27,12 +27,12 @@ from onnxce.evaluation.worker import Threads
 from onnxce.files import PathLike
 from onnxce.findings import WAIVED, Finding, collecting, note, report, warn
 from onnxce.graph.model_files import ModelLike
-from onnxce.models.cache import CACHE_SWITCH
+from onnxce.models.feeder import CACHE_SWITCH
 from onnxce.models.measurements import prediction
 from onnxce.models.model import Model
 from onnxce.models.runner import Runner
 from onnxce.models.scores import Scores
-from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
+from onnxce.runtime.providers import find_backend
 
 _CONTEXT_IF_UNSTATED = 2048  # As in lm-evaluation-harness.
 _USUAL_BATCH, _MOST_THREADS = 16, 4
@@ -63,30 +63,21 @@ class _Work(NamedTuple):
 
 
 class Likelihoods:
-    """`conditions` says where and how the model ran, and `side` has the files beside it.
-
-    `options` are `batch_size`, `logits` and `check`.
-    """
+    """`run_info` says where and how the model ran, and `assets` has the files beside it."""
 
     def __init__(
-        self,
-        source: ModelLike,
-        where: ProviderLike = "cpu",
-        tokenizer: PathLike | None = None,
-        context: int | None = None,
-        **options: Any,
+        self, source: ModelLike, options: Options, tokenizer: PathLike | None = None, context: int | None = None
     ) -> None:
-        provider = as_provider(where)
+        self._options, provider = options, options.providers[0]
         with collecting() as self.findings:
-            chosen = Options(provider, **options)
-            self._options, (model,) = chosen, open_one(source, chosen, NEXT_TOKEN_LOSS)
-            self._is_checked = chosen.check and not provider.is_cpu
-            self._batch_size = choose_batch_size([model], chosen, _USUAL_BATCH)
-            if not chosen.check:
+            (model,) = open_one(source, options, NEXT_TOKEN_LOSS)
+            self._is_checked = options.check and not provider.is_cpu
+            self._batch_size = choose_batch_size([model], options, _USUAL_BATCH)
+            if not options.check:
                 report(Finding(WAIVED if provider.is_cpu else UNCHECKED, "unverified", "check=False waived the checks"))
-        self.side = side = Assets(model.signature.folder, tokenizer)
-        limit = min(side.most_positions or side.most_tokens or _CONTEXT_IF_UNSTATED, MAX_CONTEXT)
-        self._inputs = infer_windows([model.signature], side, TextOptions(context=context), chosen.is_static, limit)
+        self.assets = assets = Assets(model.signature.folder, tokenizer)
+        limit = min(assets.most_positions or assets.most_tokens or _CONTEXT_IF_UNSTATED, MAX_CONTEXT)
+        self._inputs = infer_windows([model.signature], assets, TextOptions(context=context), options.is_static, limit)
         self.context = self._inputs.context
         find_backend(provider)
         with collecting(self.findings):
@@ -94,13 +85,13 @@ class Likelihoods:
         self._model = model
         self._threads = partial(Threads, provider, _MOST_THREADS)
         with closing(self._threads()) as threads:
-            where = threads.provider
+            scoring = replace(options.scoring(model.loss), provider=threads.provider)
 
         def runner(model: Model) -> Runner:
             checked = [model] if self._is_checked else []
-            return Runner([model], chosen.scoring(model.loss), [(prediction,)], self._batch_size, where, None, checked)
+            return Runner([model], scoring, [(prediction,)], self._batch_size, None, checked)
 
-        takes_any_length = not chosen.is_static and not model.fixed_length
+        takes_any_length = not options.is_static and not model.fixed_length
         takes_parts = takes_any_length and (model.fixed_batch_size or 1) == 1 and not model.mixes_examples
         # How many continuations run at once after the cache, if it is used. The first that could use it settle that.
         self._after_cache = self._batch_size if model.presents and takes_parts and not model.why_apart else 0
@@ -112,7 +103,7 @@ class Likelihoods:
         self._runner, self._device_check = runner(first), DeviceCheck(first)
         self._scorer = self._runner.scorers[0]
         self._later = runner(later).scorers[0] if CACHE_SWITCH in model.feeder.specs else self._scorer
-        self.conditions: dict[str, Any] = self._device_check.coverage.as_keys() | {"uses_cache": False}
+        self.run_info: dict[str, Any] = self._device_check.coverage.as_keys() | {"uses_cache": False}
 
     def of(self, requests: Sequence[Request]) -> list[Likelihood]:
         """A context that is too long loses its start."""
@@ -129,8 +120,8 @@ class Likelihoods:
                 self._try_model(windows)
                 results |= self._all(windows)
                 self._check_more(windows, results)
-                self.conditions |= self._scorer.run_info | self._device_check.coverage.as_keys()
-                self.conditions["uses_cache"] = bool(self._after_cache and self._tried_past)
+                self.run_info |= self._scorer.run_info | self._device_check.coverage.as_keys()
+                self.run_info["uses_cache"] = bool(self._after_cache and self._tried_past)
         return list(results.values())
 
     def prepare(self, text: Sequence[int]) -> None:
@@ -144,7 +135,7 @@ class Likelihoods:
         """A cache may go wrong at some length, as with a sliding window, so its longest use is run whole too."""
         works, results = list(self._planned(windows)), dict[int, Likelihood]()
         longest = max(works, key=lambda work: work.shared)
-        again = [_Work(longest.windows[:1])] * (longest.shared > self._tried_past)
+        again = [_Work(longest.windows[:1])] if longest.shared > self._tried_past else []
         with closing(self._threads()) as threads:
             done = threads.map(self._score, again + works)
             whole = next(done) if again else None
@@ -160,10 +151,8 @@ class Likelihoods:
 
     def _window(self, row: int, context: Sequence[int], continuation: Sequence[int]) -> Window:
         if len(continuation) > self.context:
-            raise InputError(
-                f"request {row} has a continuation of {len(continuation):,} tokens, "
-                f"more than the context of {self.context:,}"
-            )
+            found = f"request {row} has a continuation of {len(continuation):,} tokens"
+            raise InputError(f"{found}, more than the context of {self.context:,}")
         tokens = np.array([*context, *continuation][-self.context - 1 :], np.int64)
         valid = np.arange(1, len(tokens)) >= len(tokens) - len(continuation)
         return Window(tokens[:-1], tokens[1:], valid, row, len(context) + len(continuation) - len(valid))
@@ -186,9 +175,8 @@ class Likelihoods:
     def _batched(self, windows: list[Window]) -> Iterator[list[Window]]:
         is_rigid = self._options.is_static or self._model.fixed_batch_size or self._options.batch_size
         most_tokens = math.inf if is_rigid else _TOKENS_A_BATCH[self._runner.is_on_cpu]
-        return of_like_length(
-            windows, self._batch_size, most_tokens, math.inf if self._inputs.padded_length else MAX_PADDING
-        )
+        most_padding = math.inf if self._inputs.padded_length else MAX_PADDING
+        return of_like_length(windows, self._batch_size, most_tokens, most_padding)
 
     def _score(self, work: _Work) -> list[Scores]:
         windows, shared = work
@@ -248,21 +236,18 @@ class Likelihoods:
     def _fault(self, cached: list[Scores], whole: list[Scores]) -> str | None:
         examples = ((scores, example) for scores in cached for example in range(len(scores.valid)))
         tolerance = tolerance_of(self._model, self._runner.is_on_cpu)
-        gaps = (
-            gap(scores, example, alone, 0, tolerance) for (scores, example), alone in zip(examples, whole, strict=False)
-        )
+        pairs = zip(examples, whole, strict=False)
+        gaps = (gap(scores, example, alone, 0, tolerance) for (scores, example), alone in pairs)
         return next((f"a loss of {losses[1]:.4g} becomes {losses[0]:.4g}" for losses in gaps if losses), None)
 
     def _give_up_cache(self, fault: str) -> None:
-        note(
-            "no_cache",
-            f"every continuation runs from the start of its context, since through the model's cache {fault}",
-        )
+        taken = "every continuation runs from the start of its context"
+        note("no_cache", f"{taken}, since through the model's cache {fault}")
         self._after_cache = 0
 
 
 def _likelihoods(scores: Scores) -> Iterator[tuple[int, Likelihood]]:
     is_right = scores.outputs[prediction.__name__] == scores.outputs["label"]
-    for example, (row, counts) in enumerate(zip(scores.batch.rows.tolist(), scores.valid, strict=True)):
-        total = scores.outputs["loss"][example][counts].sum(dtype=np.float64)
-        yield row, Likelihood(-float(total), bool(is_right[example][counts].all()))
+    for example, (row, valid) in enumerate(zip(scores.batch.rows.tolist(), scores.valid, strict=True)):
+        total = scores.outputs["loss"][example][valid].sum(dtype=np.float64)
+        yield row, Likelihood(-float(total), bool(is_right[example][valid].all()))

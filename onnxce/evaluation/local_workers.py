@@ -38,9 +38,8 @@ class _Child:
             yield self.pipe
         except (EOFError, OSError):
             self.process.join(1)
-            raise OnnxceError(
-                f"worker {self.process.pid} went away with status {self.process.exitcode}, perhaps for lack of memory"
-            ) from None
+            found = f"worker {self.process.pid} went away with status {self.process.exitcode}"
+            raise OnnxceError(f"{found}, perhaps for lack of memory") from None
 
 
 @contextmanager

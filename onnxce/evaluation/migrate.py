@@ -16,10 +16,9 @@ from onnxce.evaluation.fingerprint import SCORING, digest
 from onnxce.evaluation.job import State, Task
 from onnxce.evaluation.opening import primary_first
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.saved import beside
 from onnxce.findings import Finding
 from onnxce.models.model import Model
-from onnxce.models.own_answers import OWN_LABEL
+from onnxce.models.scores import OWN_LABEL
 from onnxce.weights import suit_float16
 
 # The metrics that came later than the format, and their keys, which are null if a checkpoint lacks them.
@@ -36,8 +35,8 @@ _PIECE_BYTES = 2**20
 class Migration:
     """Most checkpoints of format 1 record neither how they scored nor any check: they `lack_checks`."""
 
-    def __init__(self, path: Path, stored: Mapping[str, Any], models: Sequence[Model], data: Dataset, options: Options):
-        self._path, self._stored, self._models, self._data, self._options = path, stored, models, data, options
+    def __init__(self, rows: Path, stored: Mapping[str, Any], models: Sequence[Model], data: Dataset, options: Options):
+        self._rows, self._stored, self._models, self._data, self._options = rows, stored, models, data, options
         self.lacks_checks = "checks" not in stored["state"]
         self._is_first_release = "rows_crc32" not in stored
 
@@ -92,7 +91,7 @@ class Migration:
 
     def _checksum_of_rows(self) -> int | None:
         """The first release kept none, so its rows must at least add up to its total."""
-        state, file = self._stored["state"], beside(self._path, "rows")
+        state, file = self._stored["state"], self._rows
         if not (self._is_first_release and state["row_count"] and file.is_file()):
             return self._stored.get("rows_crc32", 0)  # type: ignore[no-any-return]
         checksum, total, size = 0, 0.0, 8 * min(state["row_count"], file.stat().st_size // 8)
@@ -136,9 +135,8 @@ class Migration:
         if not any(table.labels.are_per_token for table in data.spec.tables):
             return None
         shards = islice(data.shards(state.shard_size), state.shards)
-        count = sum(
-            int(batch.valid.sum()) for shard in shards for batch in shard.batches(state.batch_size, data.tables)
-        )
+        batches = (batch for shard in shards for batch in shard.batches(state.batch_size, data.tables))
+        count = sum(int(batch.valid.sum()) for batch in batches)
         if count == state.total("count"):
             return None
         counted = f"it counts {state.total('count'):,.0f} labels where there are {count:,}"

@@ -24,26 +24,7 @@ MAX_TOP_K = 1000
 
 @dataclass(frozen=True)
 class Options:
-    """
-    Args:
-        provider: Where to run. Several, such as `["cuda:0", "cuda:1"]`, get a worker each.
-        baseline: A model to compare with, such as the original of a quantised one.
-        baseline_provider: Where the baseline runs, if elsewhere. Without a baseline, the model itself runs there.
-        batch_size: By default the model's own, or one that suits the data.
-        top_k: The k of `top_k_accuracy`.
-        logits: The tensor that holds the class scores, where the model has several candidates.
-        baseline_logits: The same in the baseline, if its name there differs.
-        target: What the loss is lowered for; by default the provider's own target.
-        fuse: False keeps the model's last layer apart from the loss.
-        check: False waives the checks of the model, its labels and its device.
-        strict: Raise a `StrictError`, which has the result, if there was a warning.
-        save_rows: An .npy file for each position's loss.
-        save_predictions: A .parquet file for each scored position's label, prediction, confidence and loss.
-        workers: How many local processes share the work.
-        scheduler: The address of a Dask cluster to share the work instead.
-        checkpoint: A file that records progress, and from which a second run continues.
-        progress: Called with the number of examples done, and the total if that is known.
-    """
+    """docs/reference.md explains them."""
 
     provider: ProviderLike | Sequence[ProviderLike] = "cpu"
     baseline: ModelLike | ModelFile | None = None
@@ -75,16 +56,13 @@ class Options:
             raise InputError(f"baseline_logits {self.baseline_logits!r} was given without a baseline")
         devices = len(self.providers)
         if self.scheduler is not None and (self.workers is not None or devices > 1):
-            raise InputError(
-                "a Dask cluster brings its own workers and devices; give --scheduler one provider and no --workers"
-            )
+            remedy = "give --scheduler one provider and no --workers"
+            raise InputError(f"a Dask cluster brings its own workers and devices; {remedy}")
         if self.workers is not None and self.workers < devices:
             raise InputError(f"{devices} devices are named, but there are only {self.workers} workers")
         if len({provider.short_name for provider in self.providers}) != 1:
-            names = [provider.name for provider in self.providers]
-            raise InputError(
-                f"workers must share one provider, since providers differ in their last digits, not {names}"
-            )
+            rule = "workers must share one provider, since providers differ in their last digits"
+            raise InputError(f"{rule}, not {[provider.name for provider in self.providers]}")
 
     @property
     def providers(self) -> tuple[Provider, ...]:
@@ -122,7 +100,7 @@ class Options:
 
     def scoring(self, loss: Loss, upsample: bool = False) -> Scoring:
         device = self.providers[0].profile(self.loaded_target)
-        return Scoring(loss, self.loaded_target, device, self.fuse, self.check, upsample)
+        return Scoring(loss, self.providers[0], self.loaded_target, device, self.fuse, self.check, upsample)
 
     @property
     def saved(self) -> dict[str, Path]:

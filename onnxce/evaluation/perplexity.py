@@ -3,16 +3,15 @@
 from functools import partial
 from typing import Any
 
-from onnxce.checks.causality import CAUSALITY
+from onnxce.checks.behaviour import CAUSALITY
 from onnxce.configuration import LOSS_KEYS
 from onnxce.data.assets import Assets
 from onnxce.data.spec import TextOptions
 from onnxce.data.text import TextData, open_text
 from onnxce.errors import from_keywords
-from onnxce.evaluation.conclusion import delivered
 from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, signatures_of
 from onnxce.evaluation.options import Options
-from onnxce.evaluation.run import run
+from onnxce.evaluation.run import delivered, run
 from onnxce.files import PathLike
 from onnxce.findings import collecting
 from onnxce.loss import Loss

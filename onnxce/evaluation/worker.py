@@ -16,8 +16,8 @@ from onnxce.data.batch import Batch
 from onnxce.data.table import OpenTables
 from onnxce.errors import OnnxceError, blaming
 from onnxce.evaluation.job import Extreme, Job, ShardResult, Task, Totals
+from onnxce.evaluation.outputs import SAVED
 from onnxce.evaluation.sampling import extremes_of
-from onnxce.evaluation.saved import SAVED
 from onnxce.findings import DEVICE, Finding, error_for
 from onnxce.models.runner import Runner
 from onnxce.models.scores import Scores
@@ -38,14 +38,11 @@ class Worker:
         self._threads = Threads(provider, 1 if other else job.threading.threads)
         needs = [tuple(need for metric in metrics for need in metric.needs) for metrics in job.metrics]
         if len(job.models) > 1:
-            needs[0] += tuple(
-                need for metrics in job.metrics[1:] for metric in metrics for need in metric.needs_of_baseline
-            )
+            paired = (metric for metrics in job.metrics[1:] for metric in metrics)
+            needs[0] += tuple(need for metric in paired for need in metric.needs_of_baseline)
         with_logits = [job.models[0], *job.checked] if job.with_original else job.checked
-        where = self._threads.provider
-        self._runner = Runner(
-            job.models, job.scoring, needs, job.batch_size, where, other, with_logits, job.has_token_labels
-        )
+        scoring = replace(job.scoring, provider=self._threads.provider)
+        self._runner = Runner(job.models, scoring, needs, job.batch_size, other, with_logits, job.has_token_labels)
         self._device_checks = [DeviceCheck(model, model in job.with_original) for model in job.checked]
         self._without_padding = Unpadding(self._runner)
         self._best_fit = defaultdict[Check, int](int)
@@ -105,9 +102,8 @@ class Worker:
             if len(scores) > 1 and self._threads.count > 1:  # The threads' seconds overlap.
                 own = replace(own, seconds=own.seconds / self._threads.count)
             totals.metrics.append(metrics.of_batch(own, shard.file))
-        return ShardResult(
-            shard.file, totals, [{kind: SAVED[kind].rows_of(scores[-1], shard.file) for kind in job.saved}]
-        )
+        rows = {kind: SAVED[kind].rows_of(scores[-1], shard.file) for kind in job.saved}
+        return ShardResult(shard.file, totals, [rows])
 
     def _checked_scores(self, batch: Batch, totals: Totals, is_checked: bool, is_first: bool) -> list[Scores]:
         """What the checks find goes into the totals."""

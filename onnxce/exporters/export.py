@@ -1,18 +1,20 @@
-"""A loss as a graph of its own."""
+"""A loss as a graph of its own, and what is known to go wrong with it before it has run."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
 from onnxce.configuration import METADATA_KEY, Configuration
-from onnxce.exporters.known_faults import report_known_faults
-from onnxce.exporters.lowering import lower, settled
+from onnxce.exporters.lowering import add_label_inputs, add_outputs, lower, settled
 from onnxce.exporters.ops import Ops
-from onnxce.exporters.ports import add_label_inputs, add_outputs
+from onnxce.exporters.softmax import lowering_of
+from onnxce.findings import Finding, report
 from onnxce.loss import Dimension, Loss
-from onnxce.targets import TargetLike
+from onnxce.rounding import cancellation, underflow
+from onnxce.targets import Target, TargetLike
 
 
 def export(
@@ -66,3 +68,21 @@ def export_configuration(config: Configuration) -> onnx.ModelProto:
     metadata = {METADATA_KEY: config.to_metadata()}
     model = ir.Model(graph, ir_version=ir_version, producer_name="onnxce", metadata_props=metadata)
     return ir.serde.serialize_model(model)
+
+
+def report_known_faults(config: Configuration, check: bool) -> None:
+    """Before a graph is handed to its user. Without `check`, one that is known to be wrong is handed over too."""
+    faults = (*wrong_lowering(config, config.target), *underflow(config), *cancellation(config))
+    report(*(each if check or each.severity != "wrong" else each._replace(severity="unverified") for each in faults))
+
+
+def wrong_lowering(config: Configuration, device: Target) -> Iterator[Finding]:
+    """The faults lie in the standard operators' softmax, which only logits go through."""
+    lowering = lowering_of(config)
+    if lowering not in device.wrong_lowerings or config.loss.input_kind != "logits":
+        return
+    if (config.classes or math.inf) > device.right_up_to_classes:
+        beyond = f" above {device.right_up_to_classes:,} classes" if device.right_up_to_classes else ""
+        found = f"lowering {lowering!r} is known to be wrong on target {device.name!r}{beyond}"
+        how = device.wrong_lowerings[lowering]
+        yield Finding("wrong_lowering", "wrong", f"{found}: {how}; use --lowering primitive")

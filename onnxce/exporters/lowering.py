@@ -1,7 +1,7 @@
 """The one lowering, behind `export`, `attach` and evaluation: values go in, and checked values come out."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import onnx_ir as ir
 
@@ -9,17 +9,16 @@ from onnxce.configuration import Configuration
 from onnxce.errors import UnsupportedError
 from onnxce.exporters import quick
 from onnxce.exporters.losses.binary import Elements
-from onnxce.exporters.losses.gradient import gradient
-from onnxce.exporters.losses.positions import Extras, Positions
-from onnxce.exporters.losses.reduction import mean
+from onnxce.exporters.losses.categorical import Extras, Positions, gradient
 from onnxce.exporters.ops import Ops
-from onnxce.exporters.ops.limits import check_configuration, check_nodes
-from onnxce.exporters.ops.totals import Totals, totals_of
+from onnxce.exporters.ops.limits import check_configuration, check_inputs, check_nodes
+from onnxce.exporters.ops.totals import Totals, mean, totals_of
 from onnxce.exporters.schedule.layout import Layout
 from onnxce.exporters.softmax import distribution_of, lowering_of
 from onnxce.exporters.softmax.distribution import Distribution
-from onnxce.graph.builder import declare
+from onnxce.graph.builder import declare, fixed, shape_of
 from onnxce.graph.head import Head
+from onnxce.graph.host import shielded
 
 _WITHOUT_LABEL = ("softmax", "log_prob")
 
@@ -115,3 +114,24 @@ def _output(op: Ops, name: str, positions: Positions | Elements, totals: Totals)
 
 def _of_distribution(name: str, predicted: Distribution) -> ir.Value:
     return predicted.softmax if name == "softmax" else predicted.minus_infinity_if_unbounded(predicted.log_prob)
+
+
+def add_label_inputs(op: Ops, config: Configuration) -> dict[str, Any]:
+    """Add `label`, and the weights that the loss takes at run time."""
+    return {name: op.input(name, *spec) for name, spec in config.inputs().items() if name != "input"}
+
+
+def add_outputs(op: Ops, lowered: Lowered) -> None:
+    for name, value in lowered.values.items():
+        op.output(value, name)
+    check_inputs(op.target, op.graph)
+
+
+def scores_of(op: Ops, config: Configuration, model: ir.Model, logits: ir.Value, head: Head | None) -> ir.Value:
+    """What the lowering reads from a model: the head's input, or the logits, held to their number of classes."""
+    if head is not None:
+        return head.hidden
+    scores = shielded(op, model, logits)
+    if config.classes is None or all(map(fixed, shape_of(logits))):
+        return scores
+    return op.with_size(scores, config.axis, config.classes)

@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.configuration import Configuration
-from onnxce.exporters.losses.weights import class_weights
+from onnxce.exporters.losses.categorical import class_weights
 from onnxce.exporters.ops import Ops, is_finite
 from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, divisor_of
 from onnxce.exporters.schedule import tiling
@@ -53,9 +53,8 @@ def quick_or(
     elements = tile_elements(config, False) or 1  # Doubled below, since half as many tensors of that size are alive.
 
     def attempt(op: Ops) -> list[ir.Value]:
-        layout = Layout(
-            op, config, scores, as_matrix=config.axis == len(config.shape) - 1 or classes > MOST_ON_INNER_AXIS
-        )
+        as_matrix = config.axis == len(config.shape) - 1 or classes > MOST_ON_INNER_AXIS
+        layout = Layout(op, config, scores, as_matrix=as_matrix)
         tensors = layout.enter(scores), layout.enter_positions(label)
         example = math.prod(fixed(size) or math.inf for size in shape_of(tensors[0])[1:])
         function = partial(_tile, config, class_weights(op, config, weight, False).values)

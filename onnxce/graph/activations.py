@@ -1,4 +1,4 @@
-"""Looking back from a tensor, past nodes that only rearrange it, to the Softmax, LogSoftmax or Sigmoid that made it."""
+"""What a model's last nodes show of its scores: the Softmax, LogSoftmax or Sigmoid that made them, or linear layers."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -6,13 +6,16 @@ from typing import NamedTuple
 
 import onnx_ir as ir
 
-from onnxce.graph.builder import Builder, fixed, is_standard, operand, shape_of
-from onnxce.graph.model_files import opset_of
+from onnxce.graph.builder import Builder, fixed, is_standard, operand, opset_of, shape_of
+from onnxce.graph.host import REARRANGING, origin
 from onnxce.graph.own_loss import LoweringRecord
 from onnxce.loss import Shape
 
 GIVES = {"Softmax": "probs", "Sigmoid": "probs", "LogSoftmax": "log_probs"}
-_REARRANGING = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
+_MATRIX_PRODUCTS = ("FusedMatMul", "Gemm", "MatMul", "MatMulInteger", "MatMulNBits", "QGemm", "QLinearMatMul")
+_LINEAR = (*_MATRIX_PRODUCTS, "Conv", "ConvInteger", "ConvTranspose", "QLinearConv")
+_SQUASHING = ("Clip", "Exp", "HardSigmoid", "LpNormalization", "Normalizer", "QLinearSoftmax", "Sigmoid", "Softmax")
+_OF_SIZES = ("DynamicQuantizeLinear", "Shape", "Size")  # They give a scale or a shape, not the scores.
 
 
 class Activation(NamedTuple):
@@ -46,13 +49,14 @@ def activation_behind(model: ir.Model, value: ir.Value) -> Activation | None:
 def way_back(value: ir.Value, stop: Collection[str | None] = ()) -> tuple[ir.Value, list[ir.Node]]:
     """The tensor that this one was rearranged from, and the steps. Copies and floating-point casts do not count."""
     steps: list[ir.Node] = []
-    while value.name not in stop and is_standard(node := value.producer(), "Cast", "Identity", *_REARRANGING):
+    while value.name not in stop and is_standard(node := value.producer(), "Cast", "Identity", *REARRANGING):
         source = operand(node)
-        if node.op_type == "Cast" and not all(
-            each.dtype and each.dtype.is_floating_point() for each in (source, value)
-        ):
+        are_floats = all(each.dtype and each.dtype.is_floating_point() for each in (source, value))
+        if node.op_type == "Cast" and not are_floats:
             break
-        steps[:0], value = [node] * (node.op_type in _REARRANGING), source
+        if node.op_type in REARRANGING:
+            steps.insert(0, node)
+        value = source
     return value, steps
 
 
@@ -96,3 +100,35 @@ def _axis_after(step: ir.Node, axis: int) -> int | None:
 def _stride(shape: Shape, axis: int) -> tuple[int, list[object]]:
     later = shape[axis:][1:]
     return math.prod(fixed(size) or 1 for size in later), [size or object() for size in later if not fixed(size)]
+
+
+class Tail(NamedTuple):
+    """The nodes after the model's last linear layers.
+
+    It `is_linear` if the scores come from such layers alone, and so are no probabilities. It `squashes` if it has a
+    node that could make probabilities. `classes_are_last` says that a matrix product has put them on the last axis.
+    """
+
+    is_linear: bool
+    squashes: bool
+    classes_are_last: bool
+
+
+def tail_of(model: ir.Model, scores: ir.Value) -> Tail:
+    operators, has_input, seen, waiting = set[str](), False, set[ir.Value](), [scores]
+    while waiting:
+        if (value := waiting.pop()) in seen:
+            continue
+        seen.add(value)
+        if (node := value.producer()) is None:
+            has_input |= not value.is_initializer()
+            continue
+        divides = node.op_type == "Div" and node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1]) is None
+        operators.add("Normalizer" if divides else node.op_type)
+        # A product of probabilities may only merge classes.
+        is_layer = node.op_type in _LINEAR and origin(model, node.inputs[0], ["Softmax"]) is None
+        if not (is_layer or node.op_type in _OF_SIZES):
+            waiting += filter(None, node.inputs)
+    squashes = not operators.isdisjoint(_SQUASHING)
+    are_last = not operators.isdisjoint(_MATRIX_PRODUCTS) and "Transpose" not in operators
+    return Tail(not (squashes or has_input), squashes, are_last)

@@ -21,6 +21,10 @@ def element_type(name: str) -> ir.DataType:
     return ir.DataType.from_numpy(np.dtype(name))
 
 
+def opset_of(model: ir.Model) -> int:
+    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
+
+
 def is_standard(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
     """Whether this is a node of ONNX's own domain, and of one of these operators if any are named."""
     return node is not None and node.domain in ("", "ai.onnx") and (not operators or node.op_type in operators)
@@ -48,6 +52,16 @@ def shape_of(value: ir.Value) -> Shape:
 def fixed(size: Dimension) -> int | None:
     """A size that can be written into the graph. Zero cannot: to Reshape it means "copy"."""
     return size if isinstance(size, int) and size > 0 else None
+
+
+def may_be_same(one: Shape, other: Shape) -> bool:
+    sizes = zip(one, other, strict=False)
+    return len(one) == len(other) and all(a == b or not (fixed(a) and fixed(b)) for a, b in sizes)
+
+
+def fed_inputs(graph: ir.Graph) -> list[ir.Value]:
+    """Old exporters list weights as inputs too."""
+    return [value for value in graph.inputs if not value.is_initializer()]
 
 
 def resized(shape: Shape, axis: int, size: Dimension) -> Shape:
@@ -157,9 +171,9 @@ class Builder:
 
     def own_copy(self, value: ir.Value) -> ir.Value:
         """One of the host's weights as a constant of this graph, sharing its data."""
-        twin = ir.Value(name=self.unique("weight"), type=value.type, shape=value.shape, const_value=value.const_value)
-        self.graph.initializers.add(twin)
-        return twin
+        same = ir.Value(name=self.unique("weight"), type=value.type, shape=value.shape, const_value=value.const_value)
+        self.graph.initializers.add(same)
+        return same
 
     def cast(self, value: ir.Value, dtype: str) -> ir.Value:
         if dtype_of(value) == dtype:
@@ -244,11 +258,9 @@ def inferred_types(
     """The types and shapes of a standard node's outputs, by name."""
     operands = [value for value in node.inputs if value is not None]
     types = {str(value.name): ir.serde.serialize_value(value).type for value in operands}
-    data = {
-        str(value.name): ir.serde.serialize_tensor(constants[value])
-        for value in operands
-        if value in constants and constants[value].size <= LONGEST_SHAPE_CONSTANT
-    }
+    known = {value: constants[value] for value in operands if value in constants}
+    short = {value: tensor for value, tensor in known.items() if tensor.size <= LONGEST_SHAPE_CONSTANT}
+    data = {str(value.name): ir.serde.serialize_tensor(tensor) for value, tensor in short.items()}
     schema, opsets = onnx.defs.get_schema(node.op_type, opset), [onnx.helper.make_opsetid("", opset)]
     try:
         return onnx.shape_inference.infer_node_outputs(

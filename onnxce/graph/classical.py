@@ -59,10 +59,8 @@ def own_label(model: ir.Model, scores: ir.Value) -> ir.Value | None:
         return None
     before_scores = upstream([scores])
     for maker in (value.producer() for value in upstream(found) - before_scores):
-        if (
-            is_standard(maker, "ArgMax")
-            and operand(origin(model, operand(maker), ["Softmax"]) or maker) in before_scores
-        ):
+        source = (origin(model, operand(maker), ["Softmax"]) or maker) if is_standard(maker, "ArgMax") else None
+        if source is not None and operand(source) in before_scores:
             return None
     return found[0]
 

@@ -9,25 +9,13 @@ from onnx_ir.passes.common import InlinePass, ShapeInferencePass
 
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, whole_number
-from onnxce.graph.builder import Builder, all_values, declare, dtype_of, fixed, is_standard, shape_of
+from onnxce.graph.builder import Builder, all_values, declare, dtype_of, fed_inputs, fixed, is_standard, shape_of
 from onnxce.graph.signature import TensorSpec, named_sizes
 
 _MANY_EXAMPLES = 2**20  # So that tensors computed from the weights alone hardly count.
+REARRANGING = ("Flatten", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
 # Operators that pass values on much as they are.
-_CARRIERS = {
-    "Cast",
-    "Clip",
-    "DequantizeLinear",
-    "Flatten",
-    "Identity",
-    "MaxPool",
-    "QuantizeLinear",
-    "Reshape",
-    "Slice",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
-}
+_CARRIERS = ("Cast", "Clip", "DequantizeLinear", "Identity", "MaxPool", "QuantizeLinear", *REARRANGING)
 
 
 def origin(model: ir.Model, value: ir.Value | None, operators: Collection[str]) -> ir.Node | None:
@@ -46,7 +34,7 @@ def readers_of(value: ir.Value) -> Iterator[ir.Node]:
     """The nodes whose first input it is, as it is or rearranged."""
     for node in (node for node in value.consumers() if node.inputs[0] is value):
         yield node
-        if is_standard(node, "Flatten", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze"):
+        if is_standard(node, "Identity", *REARRANGING):
             yield from readers_of(node.outputs[0])
 
 
@@ -94,11 +82,11 @@ def shielded(op: Builder, model: ir.Model, logits: ir.Value) -> ir.Value:
     """
     if origin(model, logits, ["DequantizeLinear"]) is None:
         return logits
-    twin = declare(op.Max(logits, -math.inf, name="dequantised"), dtype_of(logits), shape_of(logits))
+    same = declare(op.Max(logits, -math.inf, name="dequantised"), dtype_of(logits), shape_of(logits))
     if logits in op.graph.outputs:  # A second use of the DequantizeLinear would change the kernel too.
-        op.graph.outputs[op.graph.outputs.index(logits)] = twin
-        logits.name, twin.name = twin.name, logits.name
-    return twin
+        op.graph.outputs[op.graph.outputs.index(logits)] = same
+        logits.name, same.name = same.name, logits.name
+    return same
 
 
 def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
@@ -111,9 +99,8 @@ def fix_dimensions(model: ir.Model, sizes: Mapping[str, int]) -> None:
             raise InputError(f"the model's inputs have no dimension {name!r}; they have {names}")
     for value in all_values(model.graph) if sizes else ():
         if value.shape is not None:
-            value.shape = ir.Shape(
-                [sizes.get(size, size) if isinstance(size, str) else size for size in shape_of(value)]
-            )
+            shape = [sizes.get(size, size) if isinstance(size, str) else size for size in shape_of(value)]
+            value.shape = ir.Shape(shape)
 
 
 def fix_shapes(model: ir.Model, specs: Mapping[str, TensorSpec], inputs: Mapping[str, Array]) -> None:
@@ -131,9 +118,8 @@ def fold_empty_inputs(model: ir.Model) -> None:
         if 0 not in shape_of(value) or value.is_initializer():
             continue
         graph.inputs.remove(value)
-        value.const_value = ir.tensor(
-            np.zeros([size or 0 for size in map(fixed, shape_of(value))], dtype_of(value)), name=value.name
-        )
+        empty = np.zeros([size or 0 for size in map(fixed, shape_of(value))], dtype_of(value))
+        value.const_value = ir.tensor(empty, name=value.name)
         graph.register_initializer(value)
         for node in value.consumers():
             if is_standard(node, "Concat") and (others := [each for each in node.inputs if each is not value]):
@@ -209,8 +195,35 @@ def drop_unused(model: ir.Model, keep: Collection[ir.Value] = ()) -> None:
 def drop_unused_inputs(model: ir.Model) -> list[str]:
     """Returns the inputs that are left. With an unused one, OpenVINO binds the others by their old positions."""
     drop_unused(model)
-    fed = [value for value in model.graph.inputs if not value.is_initializer()]
+    fed = fed_inputs(model.graph)
     unused = [value for value in fed if not is_used(value)]
     for value in unused:
         model.graph.inputs.remove(value)
     return [str(value.name) for value in fed if value not in unused]
+
+
+def take_branch(model: ir.Model, switch: str, condition: bool) -> None:
+    """For every `If` of the main graph that the input `switch` decides. Its results keep their names and types."""
+    graph = model.graph
+    for node in [node for node in graph if is_standard(node, "If") and node.inputs[0] in graph.inputs]:
+        if node.inputs[0] is None or node.inputs[0].name != switch:
+            continue
+        body = node.attributes["then_branch" if condition else "else_branch"].as_graph()
+        nodes, weights, results = list(body), list(body.initializers.values()), list(body.outputs)
+        body.outputs.clear()
+        body.initializers.clear()
+        body.remove(nodes)
+        for inner in within(node):  # The other branch lets go of the weights.
+            for position in range(len(inner.inputs)):
+                inner.replace_input_with(position, None)
+        node.attributes.clear()
+        taken = {value.name for value in all_values(graph)}
+        for value in (*weights, *(value for inner in nodes for value in inner.outputs)):
+            while value.name and value.name in taken:
+                value.name += "_inner"
+        for weight in weights:
+            graph.register_initializer(weight)
+        copies = [ir.node("Identity", [result]) for result in results]
+        graph.insert_before(node, nodes)
+        new = [copy.outputs[0] for copy in copies]
+        ir.convenience.replace_nodes_and_values(graph, node, [node], copies, node.outputs, new)

@@ -53,9 +53,8 @@ def read_model(source: ModelLike, opset: int | None = None) -> ir.Model:
 
 def _deserialize(proto: onnx.ModelProto, opset: int | None) -> ir.Model:
     if proto.graph.sparse_initializer:  # onnx-ir would drop them without a word.
-        raise InputError(
-            f"the model has a sparse initializer, {proto.graph.sparse_initializer[0].values.name!r}; make it dense"
-        )
+        name = proto.graph.sparse_initializer[0].values.name
+        raise InputError(f"the model has a sparse initializer, {name!r}; make it dense")
     zipped = unzip(proto.graph)
     if zipped and not any(each.domain in ("", "ai.onnx") for each in proto.opset_import):
         proto.opset_import.add(domain="", version=FIRST_OPSET)
@@ -106,10 +105,6 @@ def files_of_model(source: ModelLike, opened: ir.Model | None = None) -> list[Pa
     return [Path(source), *weight_files(opened or read_model(source))]
 
 
-def opset_of(model: ir.Model) -> int:
-    return model.opset_imports.get("", model.opset_imports.get("ai.onnx", 0))
-
-
 def serialize_in_place(model: ir.Model) -> tuple[bytes, str | None]:
     """The model's bytes, and the folder in which a runtime finds its external weights."""
     files = {file: file.resolve() for file in weight_files(model)}
@@ -137,9 +132,8 @@ def serialize_whole(model: ir.Model) -> bytes:
 
 def finished(model: ir.Model, output: PathLike | None, sources: Sequence[PathLike]) -> onnx.ModelProto:
     """The model as a caller gets it: saved if there is an `output`, and else with its external weights read in."""
-    return onnx.load_model_from_string(
-        serialize_whole(model) if output is None else write_model(model, output, sources)
-    )
+    serialized = serialize_whole(model) if output is None else write_model(model, output, sources)
+    return onnx.load_model_from_string(serialized)
 
 
 def write_model(model: ir.Model, path: PathLike, sources: Sequence[PathLike]) -> bytes:
@@ -199,9 +193,8 @@ def _serialize(model: ir.Model, places: dict[int, tuple[str, int]]) -> bytes:
 
     def moved(tensor: ir.ExternalTensor) -> ir.ExternalTensor:
         location, offset = places[id(tensor)]
-        return ir.ExternalTensor(
-            location, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=tensor.name or ""
-        )
+        name = tensor.name or ""
+        return ir.ExternalTensor(location, offset, tensor.nbytes, tensor.dtype, shape=tensor.shape, name=name)
 
     _replace_external(model, moved)
     return bytes(ir.serde.serialize_model(model).SerializeToString(deterministic=True))

@@ -13,7 +13,7 @@ from onnxce.configuration import METADATA_KEY, Configuration
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.findings import Finding, report
-from onnxce.graph.builder import is_standard, operand, shape_of
+from onnxce.graph.builder import fed_inputs, is_standard, operand, shape_of
 from onnxce.graph.host import drop_unused, is_used, upstream, within
 from onnxce.loss import NO_LABEL, WEIGHTS, Loss
 
@@ -168,7 +168,7 @@ def loss_outputs(model: ir.Model, logits: ir.Value | None = None) -> list[ir.Val
     sources = {value for loss in own_losses(model) for value in loss.results}
     if logits is not None:
         only_numbers = all(value.shape is not None and value.shape.rank() == 0 for value in model.graph.outputs)
-        fed = (value for value in model.graph.inputs if not value.is_initializer())
+        fed = fed_inputs(model.graph)
         sources |= {value for value in fed if only_numbers or str(value.name).lower() in LABEL_NAMES}
         sources -= upstream([logits])
     for node in model.graph if sources else ():

@@ -15,12 +15,11 @@ from onnxce.loss import WEIGHTS, Loss
 
 def losses_of(model: ir.Model, scores: ir.Value) -> list[OwnLoss]:
     """The model's own losses that are computed from these scores, or from the logits before them."""
-    return [
-        own for own in own_losses(model) if own.scores is None or origins_of(model, scores) & upstream([own.scores])
-    ]
+    origins = origins_of(model, scores)
+    return [own for own in own_losses(model) if own.scores is None or origins & upstream([own.scores])]
 
 
-def own_options(model: ir.Model, name: str | None, loss: Loss, flag: str, whose: str) -> dict[str, Any] | None:
+def own_options(model: ir.Model, name: str | None, loss: Loss, flag: str, model_name: str) -> dict[str, Any] | None:
     """Those that `loss` leaves out, and that are not its defaults anyway; None if the scores have no loss.
 
     `name` and `flag` are as in `find_scores`.
@@ -39,9 +38,10 @@ def own_options(model: ir.Model, name: str | None, loss: Loss, flag: str, whose:
     first, *others = [_taken_from(own, given, loss) for own in owns]
     for key in (key for other in others for key in first | other if first.get(key) != other.get(key)):
         if key != "reduction":
-            stop("own_loss", f"{whose}'s own losses differ in their {key}; choose with {flag_of(key)}")
+            stop("own_loss", f"{model_name}'s own losses differ in their {key}; choose with {flag_of(key)}")
     for key in (key for key in WEIGHTS if first.get(key) == "input"):
-        stop("own_loss", f"{whose}'s own loss has a {key} that is no list in the file; give {flag_of(key)}, or 'none'")
+        found = f"{model_name}'s own loss has a {key} that is no list in the file"
+        stop("own_loss", f"{found}; give {flag_of(key)}, or 'none'")
     return first
 
 

@@ -22,11 +22,8 @@ def compiled_parts(model: ir.Model) -> list[ir.Node]:
 def warn_if_precompiled(model: ir.Model) -> None:
     """Before a changed model is handed to its user."""
     if compiled_parts(model):
-        warn(
-            "precompiled",
-            "the model is precompiled, so its provider may refuse any other node, and a binary beside it "
-            "is not copied; add or lower the loss before compiling",
-        )
+        found = "the model is precompiled, so its provider may refuse any other node"
+        warn("precompiled", f"{found}, and a binary beside it is not copied; add or lower the loss before compiling")
 
 
 def binaries(model: ir.Model) -> Iterator[tuple[ir.Node, str]]:

@@ -6,9 +6,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
-from onnxce.graph.builder import Builder
+from onnxce.graph.builder import Builder, fed_inputs, opset_of
 from onnxce.graph.host import origin, readers_of
-from onnxce.graph.model_files import opset_of
 
 _TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 # Which of an operator's inputs is the scale of its result. The zero point follows it.
@@ -34,7 +33,7 @@ class Grid(NamedTuple):
 
 def input_grids(model: ir.Model) -> dict[str, Grid]:
     """Of the inputs that the model reads as quantised numbers."""
-    inputs = [value for value in model.graph.inputs if value.dtype in _TYPES and not value.is_initializer()]
+    inputs = [value for value in fed_inputs(model.graph) if value.dtype in _TYPES]
     grids = {}
     for value in inputs:
         for node in readers_of(value):
@@ -66,7 +65,6 @@ def dequantised(model: ir.Model, value: ir.Value) -> ir.Value | None:
     name = Builder(model.graph, opset_of(model)).unique(f"{value.name}/dequantised")
     real = ir.Value(name=name, type=ir.TensorType(scale.dtype or ir.DataType.FLOAT), shape=value.shape)
     inputs, domain = [value, scale, *zero_point], maker.domain if is_quantiser else ""
-    model.graph.append(
-        ir.node("DequantizeLinear", inputs, attributes if is_per_axis else {}, domain=domain, outputs=[real], name=name)
-    )
+    attributes = attributes if is_per_axis else {}
+    model.graph.append(ir.node("DequantizeLinear", inputs, attributes, domain=domain, outputs=[real], name=name))
     return real

@@ -8,9 +8,18 @@ import onnx_ir as ir
 from onnxce.errors import InputError
 from onnxce.findings import Finding, stop
 from onnxce.graph.activations import GIVES, Activation, activation_behind, rearranged, way_back
-from onnxce.graph.builder import Builder, declare, dtype_of, fixed, is_standard, operand, shape_of
+from onnxce.graph.builder import (
+    Builder,
+    declare,
+    dtype_of,
+    fixed,
+    is_standard,
+    may_be_same,
+    operand,
+    opset_of,
+    shape_of,
+)
 from onnxce.graph.host import inline_functions_with, origin, upstream
-from onnxce.graph.model_files import opset_of
 from onnxce.graph.own_loss import OwnLoss, loss_outputs, own_losses
 from onnxce.graph.quantised import dequantised
 from onnxce.graph.shapes import infer_shapes
@@ -21,7 +30,7 @@ _STATE_NAMES = ("present", "last_hidden_state", "hidden_states", "pooler_output"
 _MADE_BY = {"probs": ("Softmax", "QLinearSoftmax", "Sigmoid", "QLinearSigmoid"), "log_probs": ("LogSoftmax",)}
 
 
-class Scores(NamedTuple):
+class ScoredTensor(NamedTuple):
     """`given` is the model's tensor. With an `activation`, the loss reads the logits before that instead.
 
     `is_certain` says that the graph shows their kind. `displaced` is the output that the model's own loss passes over.
@@ -61,7 +70,7 @@ class Scores(NamedTuple):
 
 def find_scores(
     model: ir.Model, name: str | None, loss: Loss, flag: str = "--logits", as_given: bool = False
-) -> Scores:
+) -> ScoredTensor:
     """The tensor of this name, or else the one that holds class scores. `flag` is for messages.
 
     Unless they are wanted `as_given`, the logits take the place of a last Softmax, LogSoftmax or Sigmoid:
@@ -84,35 +93,38 @@ def find_scores(
         if loss.input_kind not in ("logits", GIVES[op_type]):
             raise InputError(f"{holds}, not {loss.input_kind}; leave out --input-kind")
         if not as_given:
-            return Scores(given, "logits", found, True, displaced)
+            return ScoredTensor(given, "logits", found, True, displaced)
     is_sigmoid = op_type.endswith("Sigmoid") and not loss.binary
     is_quantised = found is None and op_type in _MADE_BY["probs"] and op_type.endswith("Sigmoid") == loss.binary
     if is_open and (is_quantised or len(own_kinds) == 1) and not is_sigmoid:
-        return Scores(given, "probs" if is_quantised else own_kinds.pop(), None, True, displaced)
+        return ScoredTensor(given, "probs" if is_quantised else own_kinds.pop(), None, True, displaced)
     # A second softmax gives a plausible, wrong loss. Some models do train on sigmoids, so a name settles that.
     if loss.input_kind != "probs" and op_type in _MADE_BY["probs"] and not (is_sigmoid and name is not None):
         choices = [f"{flag} {found.logits.name}"] if found else []
-        choices += ["--binary for independent labels"] * is_sigmoid + ["--input-kind probs with eval and attach"]
+        choices += ["--binary for independent labels"] if is_sigmoid else []
+        choices.append("--input-kind probs with eval and attach")
         raise InputError(f"{holds}, not {loss.input_kind}; use {', or '.join(choices)}")
-    return Scores(given, loss.input_kind, None, bool(op_type), displaced)
+    return ScoredTensor(given, loss.input_kind, None, bool(op_type), displaced)
 
 
-def what_was_taken(model: ir.Model, scores: Scores, whose: str = "the model") -> Iterator[Finding]:
+def what_was_taken(model: ir.Model, scores: ScoredTensor, model_name: str = "the model") -> Iterator[Finding]:
     if scores.activation is not None:
-        taken = f"{whose} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.name!r}"
+        taken = (
+            f"{model_name} ends in {scores.activation.op_type}; the loss reads the logits before it, {scores.name!r}"
+        )
         yield Finding("scored_tensor", "note", taken)
     elif (stays := own_activation(model, scores)) is not None:
-        taken = f"{whose}'s own {stays.op_type} makes the scores, from {operand(stays).name!r}"
+        taken = f"{model_name}'s own {stays.op_type} makes the scores, from {operand(stays).name!r}"
         yield Finding("scored_tensor", "note", taken)
     if scores.displaced is not None:
-        taken = f"{whose}'s own loss reads {scores.name!r}, so that is scored; --logits {scores.displaced} chooses"
+        taken = f"{model_name}'s own loss reads {scores.name!r}, so that is scored; --logits {scores.displaced} chooses"
         yield Finding("own_loss", "note", taken)
     elif (other := _read_in_its_place(model, scores.given)) is not None:
-        taken = f"{whose}'s own loss reads {other.name!r}, but {scores.name!r} is scored; --logits chooses"
+        taken = f"{model_name}'s own loss reads {other.name!r}, but {scores.name!r} is scored; --logits chooses"
         yield Finding("own_loss", "note" if scores.given in upstream([other]) else "warning", taken)
 
 
-def own_activation(model: ir.Model, scores: Scores) -> ir.Node | None:
+def own_activation(model: ir.Model, scores: ScoredTensor) -> ir.Node | None:
     """The model's last Softmax, LogSoftmax or Sigmoid, where the loss reads its result."""
     stays = None if scores.activation else origin(model, scores.given, [*GIVES, "DequantizeLinear"])
     return stays if stays is not None and stays.op_type in GIVES else None
@@ -180,13 +192,11 @@ def _chosen(model: ir.Model, name: str | None, loss: Loss, flag: str) -> ir.Valu
             candidates = list(dict.fromkeys(inner + candidates))
         found = found or candidates
         problem = "cannot tell which tensor holds the logits" if found else "no output looks like floating-point logits"
-        problem += ", and none is found behind the loss that the model has already" * bool(of_loss and not found)
+        problem += ", and none is found behind the loss that the model has already" if of_loss and not found else ""
     if len(found) != 1:
         listed = [f"{value.name} {value.dtype} {value.shape}" for value in candidates or graph.outputs]
-        raise InputError(
-            f"{problem}; name a tensor with {flag}. "
-            f"{'Candidates' if candidates else 'Outputs'}: {'; '.join(listed[:_MOST_LISTED])}"
-        )
+        heading = "Candidates" if candidates else "Outputs"
+        raise InputError(f"{problem}; name a tensor with {flag}. {heading}: {'; '.join(listed[:_MOST_LISTED])}")
     return found[0]
 
 
@@ -200,10 +210,7 @@ def _read_by_own_losses(model: ir.Model, loss: Loss, flag: str, is_sole_source: 
 
 
 def _may_match(one: ir.Value, other: ir.Value) -> bool:
-    if one.shape is None or other.shape is None:
-        return True
-    pairs = zip(shape_of(one), shape_of(other), strict=False)
-    return len(one.shape) == len(other.shape) and all(a == b or not (fixed(a) and fixed(b)) for a, b in pairs)
+    return one.shape is None or other.shape is None or may_be_same(shape_of(one), shape_of(other))
 
 
 def _may_be_scores(value: ir.Value, loss: Loss) -> bool:

@@ -10,8 +10,15 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from onnxce.dtypes import Array
 from onnxce.errors import UnsupportedError
-from onnxce.graph.builder import LONGEST_SHAPE_CONSTANT, all_values, inferred_types, is_standard, operand, shape_of
-from onnxce.graph.model_files import opset_of
+from onnxce.graph.builder import (
+    LONGEST_SHAPE_CONSTANT,
+    all_values,
+    inferred_types,
+    is_standard,
+    operand,
+    opset_of,
+    shape_of,
+)
 
 _Constants = dict[ir.Value, ir.TensorProtocol]
 
@@ -23,14 +30,11 @@ def infer_shapes(model: ir.Model) -> None:
             value.shape = ir.Shape(shape_of(value))
     for is_last in (False, True):
         if is_last:  # Only ONNX's own inference enters bodies and follows symbolic sizes; only ours, all fixed ones.
-            if not any(
-                each.name and (each.shape is None or each.shape.is_dynamic()) for each in all_values(model.graph)
-            ):
+            if all(each.shape is not None and each.shape.is_static() for each in all_values(model.graph) if each.name):
                 return
             ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        constants = {
-            value: tensor for value in all_values(model.graph) if (tensor := small_constant(value)) is not None
-        }
+        tensors = {value: small_constant(value) for value in all_values(model.graph)}
+        constants = {value: tensor for value, tensor in tensors.items() if tensor is not None}
         for node in model.graph.all_nodes():
             _infer(node, opset_of(model), constants)
 

@@ -66,22 +66,17 @@ class Calibration(Metric):
 
     def compute(self) -> Figures:
         counts, confidences, correct = self.calibration
-        reliability = [
-            {
-                "confidence_up_to": (index + 1) / CALIBRATION_BINS,
-                "count": int(count),
-                "confidence": sure / count,
-                "accuracy": right / count,
-            }
-            for index, (count, sure, right) in enumerate(self.calibration.T.tolist())
-            if count
-        ]
+        reliability = []
+        for index, (count, sure, right) in enumerate(self.calibration.T.tolist()):
+            if count:
+                means = {"confidence": sure / count, "accuracy": right / count}
+                reliability.append({"confidence_up_to": (index + 1) / CALIBRATION_BINS, "count": int(count), **means})
         return {self.name: float(np.abs(correct - confidences).sum() / counts.sum()), "reliability": reliability}
 
 
 @dataclass
 class PerClass(Metric):
-    """For each class: its count, the number right, its loss, its share, and how often it is predicted."""
+    """For each class: its count, the number right, its loss, its weight, and how often it is predicted."""
 
     name, needs = "per_class", (prediction,)
     names: tuple[str | int, ...] = ()
@@ -103,13 +98,13 @@ class PerClass(Metric):
                 {
                     "class": index,
                     "count": int(count),
-                    "loss": _ratio(loss, share),
+                    "loss": _ratio(loss, weight),
                     "accuracy": _ratio(correct, count),
                     "precision": _ratio(correct, predicted),
                     "f1": 2 * correct / (count + predicted),
                     "iou": correct / (count + predicted - correct),
                 }
-                for index, (count, correct, loss, share, predicted) in enumerate(self.per_class.T.tolist())
+                for index, (count, correct, loss, weight, predicted) in enumerate(self.per_class.T.tolist())
                 if count or predicted
             ],
         }
@@ -129,18 +124,11 @@ class PerLabel(Metric):
 
     def compute(self) -> Figures:
         names = self.names if len(self.names) == self.per_label.shape[1] else range(self.per_label.shape[1])
-        return _overlaps(*self.per_label) | {
-            self.name: [
-                {
-                    "name": str(name),
-                    "count": int(count),
-                    "recall": _ratio(right, count),
-                    "precision": _ratio(right, predicted),
-                    "f1": _ratio(2 * right, count + predicted),
-                }
-                for name, (count, right, predicted) in zip(names, self.per_label.T.tolist(), strict=True)
-            ]
-        }
+        labels = []
+        for name, (count, right, predicted) in zip(names, self.per_label.T.tolist(), strict=True):
+            rates = {"recall": _ratio(right, count), "precision": _ratio(right, predicted)}
+            labels.append({"name": str(name), "count": int(count), **rates, "f1": _ratio(2 * right, count + predicted)})
+        return _overlaps(*self.per_label) | {self.name: labels}
 
 
 @dataclass
@@ -156,9 +144,8 @@ class ClassNames(Metric):
         def named(record: Record) -> Record:
             if labels and "position" in record:
                 record = record | {"position_name": labels[record["position"][0]]["name"]}
-            names = {
-                key: str(classes[record[number]]) for number, key in _NAME_KEYS.items() if classes and number in record
-            }
+            numbers = {key: record[number] for number, key in _NAME_KEYS.items() if number in record}
+            names = {key: str(classes[number]) for key, number in numbers.items()} if classes else {}
             return record | names
 
         figures = figures | {key: figures.get(key) for key in ("confusion", "auroc", "truncated")}

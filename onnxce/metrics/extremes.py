@@ -79,7 +79,7 @@ class DisagreeingPassages(PairedMetric, _Passages):
 
 
 def _place(record: Record) -> str:
-    return f"{record['file']}, row {record['row']}" + f", position {record['position']}" * bool(record["position"])
+    return f"{record['file']}, row {record['row']}" + (f", position {record['position']}" if record["position"] else "")
 
 
 def _highest(scores: Scores, score: Array) -> list[Record]:
@@ -96,20 +96,16 @@ def _highest(scores: Scores, score: Array) -> list[Record]:
     if scores.baseline is not None:
         columns["baseline_prediction"] = scores.baseline.of(prediction)
     values = zip(*(column[chosen].tolist() for column in columns.values()), strict=True)
-    return [
-        place | dict(zip(columns, row, strict=True)) for place, row in zip(scores.places(chosen), values, strict=True)
-    ]
+    records = (dict(zip(columns, row, strict=True)) for row in values)
+    return [place | record for place, record in zip(scores.places(chosen), records, strict=True)]
 
 
 def _passages(scores: Scores, score: Array) -> list[Record]:
     """Runs of scored tokens, with their mean score. A short remainder joins the runs before it."""
     by_example = np.split(np.arange(scores.count), np.cumsum(scores.valid.sum(axis=1)))
-    runs = [
-        run
-        for numbers in by_example
-        if len(numbers)
-        for run in np.array_split(numbers, max(len(numbers) // PASSAGE_TOKENS, 1))
-    ]
+    runs = []
+    for numbers in filter(len, by_example):
+        runs += np.array_split(numbers, max(len(numbers) // PASSAGE_TOKENS, 1))
     return [
         place | {"score": float(score[run].mean()), "tokens": scores.label[run].tolist(), "values": score[run].tolist()}
         for place, run in zip(scores.places(np.array([run[0] for run in runs], np.int64)), runs, strict=True)

@@ -61,11 +61,8 @@ class Intervals(Metric):
         moments = self._all_moments
         units, loss = int(moments[-1, -1]), _ratio(moments, _LOSS, _WEIGHT)
         figures: Figures = {"unit": self.unit, "units": units} | dict.fromkeys(_ERROR_KEYS, loss and loss[1])
-        changes = (
-            {"loss": (_LOSS_CHANGE, _WEIGHT), "accuracy": (_CORRECT_CHANGE, _COUNT)}
-            if len(self.unit_tail) > _LOSS_CHANGE
-            else {}
-        )
+        has_baseline = len(self.unit_tail) > _LOSS_CHANGE
+        changes = {"loss": (_LOSS_CHANGE, _WEIGHT), "accuracy": (_CORRECT_CHANGE, _COUNT)} if has_baseline else {}
         for name, rows in changes.items():
             figures[f"{name}_change_interval"] = None
             if (change := _ratio(moments, *rows)) is not None:
@@ -87,9 +84,8 @@ def _by_example(scores: Scores) -> Array:
     values = [valid, outputs[WEIGHT], outputs[LOSS]]
     with np.errstate(invalid="ignore"):
         if (baseline := scores.baseline) is not None:
-            ours, theirs = (
-                (each.outputs[prediction.__name__] == outputs[LABEL]) & valid for each in (scores, baseline)
-            )
+            answers = (each.outputs[prediction.__name__] for each in (scores, baseline))
+            ours, theirs = ((answer == outputs[LABEL]) & valid for answer in answers)
             values += [outputs[LOSS] - baseline.outputs[LOSS], ours.astype(np.int8) - theirs]
         return np.array([each if each.ndim == 1 else each.reshape(len(each), -1).sum(1) for each in values], np.float64)
 

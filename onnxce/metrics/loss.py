@@ -55,13 +55,10 @@ class LossByPosition(Metric):
         self.by_position += binned(np.nonzero(scores.valid)[1] // self._width, POSITION_BINS, None, scores.loss)
 
     def compute(self) -> Figures:
-        return {
-            self.name: [
-                {"position": index * self._width + 1, "count": int(count), "loss": loss / count}
-                for index, (count, loss) in enumerate(self.by_position.T.tolist())
-                if count
-            ]
-        }
+        firsts = range(1, POSITION_BINS * self._width + 1, self._width)
+        bins = zip(firsts, *self.by_position.tolist(), strict=True)
+        means = [{"position": first, "count": int(count), "loss": loss / count} for first, count, loss in bins if count]
+        return {self.name: means}
 
 
 @dataclass

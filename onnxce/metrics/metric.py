@@ -8,7 +8,7 @@ import numpy as np
 
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.exporters.losses.positions import Measurement
+from onnxce.exporters.losses.categorical import Measurement
 from onnxce.findings import Finding, Severity
 from onnxce.models.model import Model
 from onnxce.models.scores import Scores

@@ -9,21 +9,20 @@ import onnx_ir as ir
 
 from onnxce.configuration import EXPORT_KEYS, METADATA_KEY, Configuration, checked_outputs
 from onnxce.errors import InputError, UnsupportedError, from_keywords
-from onnxce.exporters.known_faults import report_known_faults, wrong_lowering
-from onnxce.exporters.lowering import lower, settled
+from onnxce.exporters.export import report_known_faults, wrong_lowering
+from onnxce.exporters.lowering import add_label_inputs, add_outputs, lower, scores_of, settled
 from onnxce.exporters.ops import Ops
-from onnxce.exporters.ports import add_label_inputs, add_outputs, scores_of
 from onnxce.exporters.schedule.plan import choose_head
 from onnxce.files import PathLike
 from onnxce.findings import note, report, stop
-from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
+from onnxce.graph.builder import declare, dtype_of, fixed, opset_of, resized, shape_of
 from onnxce.graph.classical import note_if_unzipped
 from onnxce.graph.host import drop_unused, fix_dimensions, free_names
-from onnxce.graph.model_files import ModelLike, files_of_model, finished, opset_of, read_model, remove_source_traces
+from onnxce.graph.model_files import ModelLike, files_of_model, finished, read_model, remove_source_traces
 from onnxce.graph.own_loss import label_inputs, loss_outputs, remove_own_loss
 from onnxce.graph.own_options import losses_of, own_options
 from onnxce.graph.precompiled import warn_if_precompiled
-from onnxce.graph.scores import Scores, find_scores, own_activation, what_was_taken
+from onnxce.graph.scores import ScoredTensor, find_scores, own_activation, what_was_taken
 from onnxce.graph.signature import input_specs
 from onnxce.loss import Loss, describe_options, require_loss
 from onnxce.models.score_kind import made_up_inputs, needs_a_run, settled_by_a_run, what_the_run_showed
@@ -36,17 +35,7 @@ HEAD_KEY = f"{METADATA_KEY}.head"
 
 @dataclass(frozen=True)
 class Attachment:
-    """The options of `attach`; those that it shares with `export` mean the same.
-
-    Args:
-        logits: The tensor to attach to, where the model has several candidates.
-        shift: Score position `t` against the label at `t + 1`, as a causal language model needs.
-            It must be given where the model's own loss shifts its labels.
-        loss_only: Drop the model's own outputs, which lets its last linear layer be fused with the loss.
-        fuse: False keeps the last layer as it is.
-        dims: Sizes for symbolic dimensions of the model's inputs, for a target that needs static shapes.
-        check: False adds a loss that is known to be wrong on its target too.
-    """
+    """The options of `attach`, which docs/reference.md explains. Those that `export` has too mean the same."""
 
     logits: str | None = None
     shift: bool | None = None
@@ -82,10 +71,8 @@ def attach(
 
 def check_host(model: ir.Model) -> None:
     if opset_of(model) < FIRST_OPSET:
-        raise UnsupportedError(
-            f"the model has opset {opset_of(model)}, and onnxce needs {FIRST_OPSET} or later; "
-            "convert it with onnx.version_converter"
-        )
+        found = f"the model has opset {opset_of(model)}, and onnxce needs {FIRST_OPSET} or later"
+        raise UnsupportedError(f"{found}; convert it with onnx.version_converter")
     model.ir_version = max(model.ir_version, 4)  # Before that, every constant had to be an input too.
 
 
@@ -127,7 +114,7 @@ def attach_to(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Configu
     return config, scores.name
 
 
-def _settled_scores(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Loss, Scores]:
+def _settled_scores(model: ir.Model, loss: Loss, options: Attachment) -> tuple[Loss, ScoredTensor]:
     """The loss with the options of the model's own, and what it is to read."""
     taken = own_options(model, options.logits, loss, "--logits", "the model") or {}
     loss = loss.with_defaults(**taken)
@@ -152,11 +139,9 @@ def _refuse_wrong_log_softmax(config: Configuration) -> None:
     """The model's own is the one that the lowering `nll` starts with."""
     as_nll = replace(config, loss=Loss(axis=config.loss.axis), lowering="nll", opset=max(config.opset, 12))
     if any(wrong_lowering(as_nll, config.target)):
-        stop(
-            "wrong_node",
-            f"the loss would read the model's own LogSoftmax, which is known to be wrong on target "
-            f"{config.target.name!r}; leave out --input-kind, or replace that node with `onnxce lower` first",
-        )
+        found = "the loss would read the model's own LogSoftmax, which is known to be wrong"
+        remedy = "leave out --input-kind, or replace that node with `onnxce lower` first"
+        stop("wrong_node", f"{found} on target {config.target.name!r}; {remedy}")
 
 
 def _make_way(model: ir.Model, logits: ir.Value, ours: Sequence[str], options: Attachment) -> None:
@@ -195,8 +180,6 @@ def _shifted(
         return declare(result, dtype_of(value), resized(shape_of(value), position, shorter))
 
     label_axis = axis if len(shape_of(label)) == len(config.shape) else len(config.shape) - 2
-    return (
-        replace(config, shape=resized(config.shape, axis, shorter)),
-        cut(source, axis, 0, -1, "all_but_last"),
-        cut(label, label_axis, 1, 2**31 - 1, "all_but_first"),
-    )
+    scores = cut(source, axis, 0, -1, "all_but_last")
+    labels = cut(label, label_axis, 1, 2**31 - 1, "all_but_first")
+    return replace(config, shape=resized(config.shape, axis, shorter)), scores, labels

@@ -1,7 +1,9 @@
-"""Turning a batch into the inputs that one model takes."""
+"""Turning a batch into the inputs that one model takes, a language model's cache among them."""
 
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping
 from copy import copy
+from itertools import zip_longest
 
 import numpy as np
 import onnx_ir as ir
@@ -12,17 +14,21 @@ from onnxce.data.spec import Signature
 from onnxce.dtypes import Array, convert, is_float
 from onnxce.errors import InputError, brief
 from onnxce.findings import note, stop
-from onnxce.graph.batch_axis import axis_first, batch_axis, logits_batch_axis
 from onnxce.graph.builder import fixed
 from onnxce.graph.classical import class_labels, spaced_categories
 from onnxce.graph.quantised import input_grids
-from onnxce.graph.signature import TensorSpec, input_specs
+from onnxce.graph.signature import TensorSpec, axis_first, batch_axis, input_specs, logits_batch_axis
 from onnxce.loss import Shape
-from onnxce.models.cache import CACHE_SWITCH, empty_cache, is_past
 
 # Each is the number of tokens in a row, or a vector of their places. Only the last counts those in the cache too.
 _OF_LENGTH = ("num_logits_to_keep", "logits_to_keep", "cache_position")
 _JUST_OUTSIDE, _FAR_OUTSIDE = 1.1, 4  # As multiples of a quantised input's range. Calibration may clip outliers.
+CACHE_SWITCH = "use_cache_branch"  # Of Optimum's merged decoder.
+
+_KEYS_OR_VALUES = re.compile(r"past(_key_values|_key|_value)?[._]\d+")
+# A convolution's or a recurrent layer's. Unlike keys and values, it does not grow.
+_STATE = re.compile(r"past(?=.*[._]\d)[._](.*[._])?(conv|recurrent|ssm|state)s?([._]|$)")
+_PREFIX = re.compile(r"^(past|present)(_key_values)?")
 
 
 def data_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
@@ -57,10 +63,9 @@ class Feeder:
         self._data, self.grids = data_inputs(self.specs), input_grids(model)
         self._past = {name: empty_cache(name, spec, folder) for name, spec in self.specs.items() if is_past(name)}
         real = np.dtype(np.float32)  # The data of a quantised input may be real numbers.
+        as_real = {name: spec._replace(dtype=real) for name, spec in self._data.items() if name in self.grids}
         self.signature = Signature(
-            inputs={
-                name: spec._replace(dtype=real) if name in self.grids else spec for name, spec in self._data.items()
-            },
+            inputs=self._data | as_real,
             inputs_and_labels=tuple(data_inputs(declared)),
             logits=logits and axis_first(logits, logits_axis),
             batch_axes=axes,
@@ -102,11 +107,8 @@ class Feeder:
         middle, half = (limits.max + limits.min) / 2, (limits.max - limits.min) / 2
         reach = np.abs(self.grids[name].steps(values) - middle).max() / half
         if _JUST_OUTSIDE < reach < _FAR_OUTSIDE:
-            stop(
-                "quantised_input",
-                f"the data of {name!r} may be real numbers or that input's own {dtype} values; "
-                f"save its own values as {dtype}, or give the float model as --baseline",
-            )
+            found = f"the data of {name!r} may be real numbers or that input's own {dtype} values"
+            stop("quantised_input", f"{found}; save its own values as {dtype}, or give the float model as --baseline")
         return bool(reach >= _FAR_OUTSIDE)
 
     def inputs(self, batch: Batch) -> dict[str, Array]:
@@ -119,9 +121,8 @@ class Feeder:
             inputs[name] = fitted(name, values, spec, int(batch.rows[0]))
         for name, shape in self._past.items():
             if batch.past is None:
-                inputs[name] = np.zeros(
-                    [len(batch) if size is None else size for size in shape], self.specs[name].dtype
-                )
+                sizes = [len(batch) if size is None else size for size in shape]
+                inputs[name] = np.zeros(sizes, self.specs[name].dtype)
             else:
                 past = batch.past.arrays[name]
                 inputs[name] = past if len(batch) == 1 else np.repeat(past, len(batch), shape.index(None))
@@ -160,3 +161,48 @@ def _batch_axes(specs: Mapping[str, TensorSpec], logits: Shape | None, asked: in
     if asked and asked not in axes.values():
         raise InputError(f"batch_axis is {asked}, but no input can have its batch there: {brief(shapes)}")
     return axes
+
+
+def is_past(name: str) -> bool:
+    return bool(_KEYS_OR_VALUES.match(name) or _STATE.match(name))
+
+
+def let_cache_grow(model: ir.Model) -> None:
+    """onnxruntime-genai gives Gemma's sliding windows a ring buffer, which cannot be empty. It only saves memory."""
+    for node in model.graph:
+        if node.op_type == "GroupQueryAttention":
+            node.attributes.pop("sliding_window_cache", None)
+
+
+def presents_of(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
+    """The output that each input of the cache is next to be given, or nothing unless all have one."""
+    by_ending = {_PREFIX.sub("", name): name for name in outputs if name.startswith("present")}
+    endings = {name: _PREFIX.sub("", name) for name in inputs if is_past(name)}
+    is_whole = by_ending.keys() >= {*endings.values()}
+    return {name: by_ending[ending] for name, ending in endings.items()} if is_whole else {}
+
+
+def empty_cache(name: str, spec: TensorSpec, folder: ModelFolder) -> tuple[int | None, ...]:
+    """The shape of this input's zeros before the first token, with None for the batch."""
+    shape, is_state = spec.shape or (), _STATE.match(name) is not None
+    if not (2 if is_state else 3) <= len(shape) <= 5:
+        raise InputError(f"cannot make an empty cache for the input {name!r} of shape {spec.shape}")
+    sizes: dict[int, int | None] = {0: None}
+    if not is_state:
+        sizes = {0: 2, 1: None} if len(shape) == 5 else sizes  # GPT-2's old form has keys and values in front.
+        named = (axis for axis in range(len(sizes), len(shape)) if re.search("past|seq", str(shape[axis]).lower()))
+        sizes[length := next(named, len(shape) - 2)] = 0
+        if fixed(shape[length]):
+            raise InputError(
+                f"the input {name!r} has a fixed cache length of {shape[length]}, so the model cannot begin a text "
+                "with an empty cache; export it with a cache of any length, or with none"
+            )
+    others, folder = [axis for axis in range(len(shape)) if axis not in sizes], folder.and_above()
+    is_attention = len(others) == 2 and not is_state
+    stated = {"number of heads": folder.heads, "head size": folder.head_size} if is_attention else {}
+    for axis, what in zip_longest(others, stated):
+        sizes[axis] = fixed(shape[axis]) or (stated[what]() if what else folder.size(str(shape[axis])))
+        if sizes[axis] is None:
+            found = f"the input {name!r} has shape {spec.shape}, and no genai_config.json or config.json"
+            raise InputError(f"{found} beside the model gives its {what or f'size {shape[axis]!r}'}")
+    return tuple(sizes[axis] for axis in range(len(shape)))

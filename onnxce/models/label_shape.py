@@ -25,23 +25,17 @@ def checked_label(loss: Loss, batch: Batch, logits: tuple[int, ...]) -> Array:
         )
     if logits[axis] == 1 and not loss.binary:
         binary = "; a single score for yes or no needs --binary"
-        raise InputError(
-            f"the logits {logits} have only one class on axis {loss.axis}"
-            + (_hint(loss, label, logits) if _without_ones(logits[1:]) else binary)
-        )
+        hint = _hint(loss, label, logits) if _without_ones(logits[1:]) else binary
+        raise InputError(f"the logits {logits} have only one class on axis {loss.axis}{hint}")
     expected = loss.label_shape(logits)
     if _without_ones(label.shape[1:]) != _without_ones(expected[1:]):
         reading = "--binary" if loss.binary else f"class axis {loss.axis}"
-        raise InputError(
-            f"from row {batch.rows[0]}, the labels have shape {label.shape}, but logits of shape {logits} "
-            f"with {reading} need {expected}{_hint(loss, label, logits)}"
-        )
+        found = f"from row {batch.rows[0]}, the labels have shape {label.shape}, but logits of shape {logits}"
+        raise InputError(f"{found} with {reading} need {expected}{_hint(loss, label, logits)}")
     label = _as_label_type(loss, label.reshape(expected), int(batch.rows[0]))
     if loss.soft_label and not loss.binary and (other := _other_axis_of_distributions(label, axis)) is not None:
-        raise InputError(
-            f"from row {batch.rows[0]}, the soft labels sum to 1 along axis {other}, "
-            f"and not along the class axis, {loss.axis}; they fit --axis {other}"
-        )
+        found = f"from row {batch.rows[0]}, the soft labels sum to 1 along axis {other}"
+        raise InputError(f"{found}, and not along the class axis, {loss.axis}; they fit --axis {other}")
     _require_classes(batch, logits[axis])
     try:
         loss.check_label_range(label, logits[axis], int(batch.rows[0]))
@@ -57,10 +51,8 @@ def _require_classes(batch: Batch, count: int) -> None:
         raise InputError(f"the logits have {count:,} classes, but {classes.origin} has {len(classes.names):,}")
     if batch.first_token is not None and (bad := (batch.tokens < 0) | (batch.tokens >= count)).any():
         example, index = first_position(bad)
-        raise InputError(
-            f"{batch.describe(example, [index - 1])} has the id {batch.tokens[example, index]}, "
-            f"outside the model's vocabulary of {count:,}"
-        )
+        found = f"{batch.describe(example, [index - 1])} has the id {batch.tokens[example, index]}"
+        raise InputError(f"{found}, outside the model's vocabulary of {count:,}")
 
 
 def _is_one_position(loss: Loss, logits: tuple[int, ...]) -> bool:
@@ -74,7 +66,7 @@ def _offset_hint(loss: Loss, label: Array, classes: int, offset: int) -> str:
     if not loss.soft_label and (loss.binary or classes == 2) and (np.abs(counted) == 1).all():
         return "; if the labels are -1 and 1, use --classes -1,1"
     starts_at_one = not loss.soft_label and counted.min() >= 1 and counted.max() == (2 if loss.binary else classes)
-    return "; if the labels count from 1, use --label-offset -1" * bool(starts_at_one)
+    return "; if the labels count from 1, use --label-offset -1" if starts_at_one else ""
 
 
 def _as_label_type(loss: Loss, label: Array, first_row: int) -> Array:
@@ -88,11 +80,9 @@ def _as_label_type(loss: Loss, label: Array, first_row: int) -> Array:
         if (whole == label).all():
             return whole
         example, *_ = place = first_position(whole != label)
-        meaning = (
-            "without --soft-label, binary labels are 0 or 1"
-            if loss.binary
-            else "labels of this shape are class numbers"
-        )
+        meaning = "labels of this shape are class numbers"
+        if loss.binary:
+            meaning = "without --soft-label, binary labels are 0 or 1"
         raise InputTypeError(f"{meaning}, so they must be integers, not {label[place]} as at row {first_row + example}")
     loss.check_label_type(label)
     return label
@@ -101,17 +91,16 @@ def _as_label_type(loss: Loss, label: Array, first_row: int) -> Array:
 def _hint(loss: Loss, label: Array, logits: tuple[int, ...]) -> str:
     """The flag with which these labels would fit."""
     for axis in () if loss.soft_label or loss.binary else range(1, len(logits)):
-        if logits[axis] > 1 and _without_ones(label.shape[1:]) == _without_ones(
-            Loss(axis=axis).position_shape(logits)[1:]
-        ):
+        positions = Loss(axis=axis).position_shape(logits) if logits[axis] > 1 else None
+        if positions is not None and _without_ones(label.shape[1:]) == _without_ones(positions[1:]):
             return f"; they fit --axis {axis}"
     for axis in (1, len(logits) - 1) if len(logits) == 4 and label.shape != logits else ():
         if _keeps_aspect(label.shape, logits, axis):
-            named = f"--axis {axis} and " * (axis != loss.class_axis(logits))
+            named = f"--axis {axis} and " if axis != loss.class_axis(logits) else ""
             return f"; they fit {named}--upsample, which enlarges the logits to the mask"
-    return "; they fit --soft-label, or --binary if each is a yes or no of its own" * (
-        label.shape == logits and not (loss.soft_label or loss.binary)
-    )
+    if label.shape == logits and not (loss.soft_label or loss.binary):
+        return "; they fit --soft-label, or --binary if each is a yes or no of its own"
+    return ""
 
 
 def _other_axis_of_distributions(label: Array, axis: int) -> int | None:
@@ -134,14 +123,12 @@ def upsampled_shape(loss: Loss, label: Sizes, logits: Sizes) -> Sizes:
     """The logits' shape with the labels' height and width."""
     axis = loss.class_axis(logits)
     if len(logits) < 3 or len(label) not in (len(logits) - 1, len(logits)) or not axis:
-        raise InputError(
-            f"--upsample needs a map of logits and a mask for each example, not the shapes {logits} and {label}"
-        )
+        wanted = "a map of logits and a mask for each example"
+        raise InputError(f"--upsample needs {wanted}, not the shapes {logits} and {label}")
     # Any shape can be stretched to any other, so the default axis must not be taken on trust.
     if loss.axis == -1 and (_keeps_aspect(label, logits, 1) or not _keeps_aspect(label, logits, axis)):
-        raise InputError(
-            f"--upsample needs to know the class axis of the logits {logits}: use --axis 1, or --axis {axis}"
-        )
+        remedy = f"use --axis 1, or --axis {axis}"
+        raise InputError(f"--upsample needs to know the class axis of the logits {logits}: {remedy}")
     sizes = _map_of(label, len(logits), axis)
     return (logits[0], *sizes[: axis - 1], logits[axis], *sizes[axis - 1 :])
 

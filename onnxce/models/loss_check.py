@@ -15,7 +15,6 @@ from onnxce.loss import Loss
 from onnxce.models.scoring_graph import SCORES, Scoring, ScoringGraph, scores_alone
 from onnxce.numpy_reference import reference
 from onnxce.runtime.engine import Engine
-from onnxce.runtime.providers import Provider
 from onnxce.verification.cases import hard_cases
 from onnxce.verification.comparison import Comparator
 
@@ -24,23 +23,21 @@ _DISTINCT_POSITIONS, _DISTINCT_ELEMENTS = 256, 2**22
 
 
 @lru_cache(maxsize=8)  # A baseline usually has the same shape.
-def check_loss(scoring: Scoring, shape: tuple[int, ...], dtype: str, opset: int, provider: Provider) -> None:
+def check_loss(scoring: Scoring, shape: tuple[int, ...], dtype: str, opset: int) -> None:
     """Refuse a device that gets any position's loss wrong on ordinary logits of this shape."""
     model, logits = scores_alone(dtype, shape, opset)
     added = ScoringGraph(model, logits, shape, scoring)
     drop_unused(model)
     comparator = Comparator(dtype, scoring.device)
     scores, label, want = _sample(added.config, shape, comparator.precision)
-    engine = Engine(serialize_in_place(model)[0], provider)
+    engine = Engine(serialize_in_place(model)[0], scoring.provider)
     (got,) = engine.run([added.outputs["loss"]], {SCORES: scores} | added.feed(label)).values()
     check = comparator.compare("ordinary", "loss", got.ravel(), want / added.loss_unit)
     if not check.passed:
-        stop(
-            DEVICE,
-            f"with target {scoring.target.name!r}, {engine.backend.full_name} fails a check on logits of shape "
-            f"{shape}: it gives {check.got:.4g} for a position whose loss is {check.want:.4g}; "
-            "another --batch-size or --target may avoid the fault",
-        )
+        where = f"with target {scoring.target.name!r}, {engine.backend.full_name}"
+        found = f"it gives {check.got:.4g} for a position whose loss is {check.want:.4g}"
+        remedy = "another --batch-size or --target may avoid the fault"
+        stop(DEVICE, f"{where} fails a check on logits of shape {shape}: {found}; {remedy}")
 
 
 def _sample(config: Configuration, shape: tuple[int, ...], precision: str) -> tuple[Array, Array, Array]:

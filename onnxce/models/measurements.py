@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from onnxce.exporters.ops import weighted
-from onnxce.exporters.softmax.distribution import Distribution
-from onnxce.exporters.softmax.primitive import Primitive
+from onnxce.exporters.softmax.distribution import Distribution, Primitive
 
 
 def prediction(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:

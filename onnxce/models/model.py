@@ -18,22 +18,20 @@ from onnxce.data.spec import fixed_size
 from onnxce.errors import blaming
 from onnxce.files import Snapshot
 from onnxce.findings import Finding, Severity, report
-from onnxce.graph.batch_axis import put_batch_first
-from onnxce.graph.branches import take_branch
-from onnxce.graph.builder import all_values, is_standard, shape_of
+from onnxce.graph.activations import tail_of
+from onnxce.graph.builder import all_values, is_standard, opset_of, shape_of
 from onnxce.graph.classical import is_classical, own_label
 from onnxce.graph.head import PER_BATCH_QUANTISERS
-from onnxce.graph.host import readers_of, widest_tensor
-from onnxce.graph.model_files import ModelLike, opset_of, read_model, weight_files
+from onnxce.graph.host import readers_of, take_branch, widest_tensor
+from onnxce.graph.model_files import ModelLike, read_model, weight_files
 from onnxce.graph.own_loss import label_inputs, remove_own_loss
 from onnxce.graph.own_options import losses_of
 from onnxce.graph.precompiled import compiled_parts
-from onnxce.graph.scores import Scores, find_scores, what_was_taken
-from onnxce.graph.tail import tail_of
+from onnxce.graph.scores import ScoredTensor, find_scores, what_was_taken
+from onnxce.graph.signature import put_batch_first
 from onnxce.loss import Loss
 from onnxce.models.attach import check_host
-from onnxce.models.cache import CACHE_SWITCH, let_cache_grow, presents_of
-from onnxce.models.feeder import Feeder, data_inputs
+from onnxce.models.feeder import CACHE_SWITCH, Feeder, data_inputs, let_cache_grow, presents_of
 from onnxce.models.score_kind import needs_a_run, settled_by_a_run, what_the_run_showed
 from onnxce.runtime.providers import Provider
 from onnxce.targets.target import FIRST_OPSET
@@ -190,9 +188,8 @@ class Model:
         if not self._needs_a_run:
             return model
         inputs = model.feeder.inputs_as_declared(first.filled(self.fixed_batch_size or min(len(first), batch_size)))
-        scores = settled_by_a_run(
-            *self._copy(), self.loss, [inputs], self.provider if self.is_precompiled else Provider()
-        )
+        provider = self.provider if self.is_precompiled else Provider()
+        scores = settled_by_a_run(*self._copy(), self.loss, [inputs], provider)
         model.input_kind, model.factor, model.gives_margins = scores.input_kind, scores.factor, scores.are_margins
         model.kind_is_assumed = not (scores.is_certain or "input_kind" in self.loss.stated)
         if scores.factor is not None:
@@ -207,7 +204,7 @@ class Model:
         edited.graph.outputs.append(logits)
         return widest_tensor(edited)
 
-    def _copy(self) -> tuple[ir.Model, Scores]:
+    def _copy(self) -> tuple[ir.Model, ScoredTensor]:
         edited = self.file.parsed.clone()
         take_branch(edited, CACHE_SWITCH, self.has_past)
         let_cache_grow(edited)

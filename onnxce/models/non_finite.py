@@ -1,4 +1,4 @@
-"""Finding a position whose figures are not numbers, and saying why."""
+"""Finding a position whose outputs are not numbers, and saying why."""
 
 from collections.abc import Mapping
 
@@ -8,14 +8,14 @@ from onnxce.data.batch import Batch
 from onnxce.dtypes import Array, is_float, largest
 from onnxce.errors import InputError
 from onnxce.models.measurements import mass, peak
-from onnxce.targets import Target
+from onnxce.targets.target import Target
 
 
-def refuse_nan_in_data(batch: Batch, counts: Array) -> None:
+def refuse_nan_in_data(batch: Batch, valid: Array) -> None:
     """A device may lose a NaN, so the data is checked as well as the loss."""
     for name, array in (*batch.inputs.items(), ("the labels", batch.labels)):
         if is_float(array.dtype) and _has_nan(array):
-            spoilt = np.isnan(array).reshape(len(array), -1).any(axis=1) & counts.reshape(len(array), -1).any(axis=1)
+            spoilt = np.isnan(array).reshape(len(array), -1).any(axis=1) & valid.reshape(len(array), -1).any(axis=1)
             if spoilt.any():
                 raise InputError(f"there is a NaN in {name} at row {batch.rows[np.argmax(spoilt)]}")
 
@@ -25,33 +25,35 @@ def _has_nan(array: Array) -> bool:
     return bool(np.isnan(array if array.itemsize < 4 else array.max(initial=0)).any())
 
 
-def broken_positions(figures: Mapping[str, Array], input_kind: str, device: Target) -> Array:
+def broken_positions(outputs: Mapping[str, Array], input_kind: str, device: Target) -> Array:
     """A device without NaN and infinity gives plausible figures there, but its largest score tells."""
     limit = largest("float16") if device.has("no_infinity") else np.inf
-    highest = figures[peak.__name__]
-    broken = np.isnan(figures["loss"]) | ~((np.abs(highest) if input_kind == "logits" else highest) < limit)
+    highest = outputs[peak.__name__]
+    broken = np.isnan(outputs["loss"]) | ~((np.abs(highest) if input_kind == "logits" else highest) < limit)
     # The loss of probabilities reads the label's class alone, but their sum reads every class.
-    if input_kind != "logits" and mass.__name__ in figures:
-        broken |= np.isnan(figures[mass.__name__])
+    if input_kind != "logits" and mass.__name__ in outputs:
+        broken |= np.isnan(outputs[mass.__name__])
     return np.asarray(broken)
 
 
-def cause_in_model(whose: str, scores: Array, inputs: Mapping[str, Array], input_kind: str, has_float16: bool) -> str:
+def cause_in_model(
+    model_name: str, scores: Array, inputs: Mapping[str, Array], input_kind: str, has_float16: bool
+) -> str:
     """`scores` are one position's on the CPU, and `inputs` its example's."""
     scores = scores.astype(np.float64)
     if np.isfinite(scores).all() and input_kind == "logits":
-        return (
-            f"an overflow of float16 inside {whose}, which the CPU escapes only where it computes in float32 "
-            "without storing that tensor, as it may with --no-fuse"
-            if has_float16
-            else f"{whose}'s scores there, from {scores.min():.4g} to {scores.max():.4g}, overflow in the loss"
-        )
+        if not has_float16:
+            return f"{model_name}'s scores there, from {scores.min():.4g} to {scores.max():.4g}, overflow in the loss"
+        escape = "only where it computes in float32 without storing that tensor, as it may with --no-fuse"
+        return f"an overflow of float16 inside {model_name}, which the CPU escapes {escape}"
     if np.isfinite(scores).all():
-        return f"{whose}'s output there, from {scores.min():.4g} to {scores.max():.4g}, is not {input_kind}"
+        return f"{model_name}'s output there, from {scores.min():.4g} to {scores.max():.4g}, is not {input_kind}"
     kind = "has a NaN" if np.isnan(scores).any() else "has +inf" if np.isposinf(scores).any() else "is all -inf"
     infinite = [name for name, array in inputs.items() if is_float(array.dtype) and np.isinf(array).any()]
-    why = f", and {infinite[0]} has an infinity" if infinite else ", as after an overflow of float16" * has_float16
-    return f"{whose}'s output there {kind}{why}"
+    why = ", as after an overflow of float16" if has_float16 else ""
+    if infinite:
+        why = f", and {infinite[0]} has an infinity"
+    return f"{model_name}'s output there {kind}{why}"
 
 
 def cause_on_device(highest: float, loss: float, device: Target) -> str:

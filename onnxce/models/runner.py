@@ -9,7 +9,7 @@ import numpy as np
 from onnxce.data.batch import Batch
 from onnxce.dtypes import HALF_TYPES
 from onnxce.errors import InputError, ProviderError
-from onnxce.exporters.losses.positions import Measurement
+from onnxce.exporters.losses.categorical import Measurement
 from onnxce.exporters.schedule.plan import head_rows
 from onnxce.models.measurements import log_prob
 from onnxce.models.model import Model
@@ -21,7 +21,7 @@ from onnxce.runtime.providers import Provider
 
 
 class Runner:
-    """Each model measures what it `needs`, on `provider`. A baseline runs on `baseline_provider` if there is one.
+    """Each model measures what it `needs`. A baseline runs on `baseline_provider` if there is one.
 
     The graph that is checked must be the very one that gives the figures, so those `with_logits` always give them.
     Models that are compared on `token_labels` run in tiles where they can. That is chosen here, once.
@@ -33,26 +33,22 @@ class Runner:
         scoring: Scoring,
         needs: Sequence[tuple[Measurement, ...]],
         batch_size: int,
-        provider: Provider,
         baseline_provider: Provider | None = None,
         with_logits: Collection[Model] = (),
         token_labels: bool = False,
     ) -> None:
         # A device that computes in 16 bits has more noise than the KL of a well quantised model.
         kl_on_host = baseline_provider is not None or scoring.device.precision in HALF_TYPES
-        may_tile = token_labels and len(models) > 1 and provider.is_cpu and not kl_on_host
+        may_tile = token_labels and len(models) > 1 and scoring.provider.is_cpu and not kl_on_host
         self._in_tiles = may_tile and all(_suits_tiles(model, scoring) for model in models)
+        scoring = replace(scoring, in_tiles=self._in_tiles, kl_on_host=kl_on_host)
         self.scorers: list[Scorer] = []
         for model, measurements in zip(models, needs, strict=True):
-            own = replace(scoring, in_tiles=self._in_tiles, kl_on_host=kl_on_host, gives_logits=model in with_logits)
-            if not model.role.is_baseline:
-                baseline_kind = models[0].input_kind if model.index else None
-                self.scorers.append(Scorer(model, own, measurements, provider, batch_size, baseline_kind))
-            elif baseline_provider is None:
-                self.scorers.append(Scorer(model, own, (*measurements, log_prob), provider, batch_size))
-            else:
-                own = own.on(baseline_provider)
-                self.scorers.append(Scorer(model, own, (*measurements, log_prob), baseline_provider, batch_size))
+            own = replace(scoring, measurements=measurements, gives_logits=model in with_logits)
+            if model.role.is_baseline:
+                own = replace(own, measurements=(*measurements, log_prob))
+                own = own if baseline_provider is None else own.on(baseline_provider)
+            self.scorers.append(Scorer(model, own, batch_size, models[0].input_kind if model.index else None))
         self.models = [model for model in models if not model.is_copy]
         self.is_on_cpu = all(scorer.provider.is_cpu for scorer in self.scorers)
         is_static = any(scorer.scoring.is_static for scorer in self.scorers)

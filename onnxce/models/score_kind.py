@@ -12,14 +12,14 @@ from onnxce.divergence import NEARLY_ALL, is_one
 from onnxce.dtypes import Array, is_float
 from onnxce.errors import InputError, ProviderError, brief
 from onnxce.findings import Finding, stop
+from onnxce.graph.activations import tail_of
 from onnxce.graph.builder import fixed
 from onnxce.graph.classical import ClassLabels, class_labels, is_classical, own_label
 from onnxce.graph.host import forget_shapes, origin
-from onnxce.graph.scores import Scores
+from onnxce.graph.scores import ScoredTensor
 from onnxce.graph.signature import TensorSpec
-from onnxce.graph.tail import tail_of
 from onnxce.loss import Loss
-from onnxce.models.alone import ModelAlone
+from onnxce.runtime.engine import ModelAlone
 from onnxce.runtime.providers import Provider
 
 _MADE_UP_SIZES = (4, 64)  # A convolution may need the larger.
@@ -27,7 +27,7 @@ _SAME_SUM = 1e-4
 _ROUNDING = 1e-5  # A forest's 1 - p may fall below 0 by this much.
 
 
-def needs_a_run(model: ir.Model, scores: Scores, loss: Loss) -> bool:
+def needs_a_run(model: ir.Model, scores: ScoredTensor, loss: Loss) -> bool:
     if scores.is_certain or loss.input_kind != "logits":
         return False
     if class_labels(model) is not None:  # A converter gives margins under the same name, and in another form.
@@ -48,8 +48,8 @@ def made_up_inputs(specs: Mapping[str, TensorSpec]) -> Iterator[dict[str, Array]
 
 
 def settled_by_a_run(
-    copy: ir.Model, scores: Scores, loss: Loss, attempts: Iterable[Mapping[str, Array]], provider: Provider
-) -> Scores:
+    copy: ir.Model, scores: ScoredTensor, loss: Loss, attempts: Iterable[Mapping[str, Array]], provider: Provider
+) -> ScoredTensor:
     """`scores` are those of `copy`, which is edited. The first of the `attempts` that runs decides."""
     squashes, classes = tail_of(copy, scores.given).squashes, class_labels(copy)
     label = own_label(copy, scores.given) if classes else None
@@ -125,15 +125,13 @@ def places_of(answers: Array, classes: ClassLabels | None) -> Array:
         raise InputError(f"the model's label output has {error}, which is not among {brief(classes)}") from None
 
 
-def what_the_run_showed(scores: Scores, whose: str = "the model") -> Iterator[Finding]:
+def what_the_run_showed(scores: ScoredTensor, model_name: str = "the model") -> Iterator[Finding]:
     if scores.input_kind == "probs":
-        yield Finding("input_kind", "note", f"{whose} gives probabilities, and they are scored as such")
+        yield Finding("input_kind", "note", f"{model_name} gives probabilities, and they are scored as such")
     elif scores.are_margins:
-        yield Finding(
-            "margins",
-            "note",
-            f"{whose} gives margins or raw scores, not probabilities, so it has no loss, calibration or KL; export an "
-            "estimator that has probabilities, or use --input-kind logits if their softmax is meant",
-        )
+        found = f"{model_name} gives margins or raw scores, not probabilities, so it has no loss, calibration or KL"
+        remedy = "export an estimator that has probabilities, or use --input-kind logits if their softmax is meant"
+        yield Finding("margins", "note", f"{found}; {remedy}")
     elif scores.factor == (0.5, 0.5):
-        yield Finding("input_kind", "note", f"{whose}'s raw scores (-z, z) are taken as a logistic model's log-odds z")
+        taken = f"{model_name}'s raw scores (-z, z) are taken as a logistic model's log-odds z"
+        yield Finding("input_kind", "note", taken)

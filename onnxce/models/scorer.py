@@ -14,7 +14,6 @@ from onnxce.data.batch import Batch, Past
 from onnxce.divergence import kl_divergence
 from onnxce.dtypes import Array, first_position
 from onnxce.errors import DeviceError, InputError, ProviderError, blaming
-from onnxce.exporters.losses.positions import Measurement
 from onnxce.findings import DEVICE, Finding, stop
 from onnxce.graph.builder import fixed
 from onnxce.graph.signature import named_sizes
@@ -22,11 +21,10 @@ from onnxce.models.label_shape import Sizes, checked_label, refuse_other_shape, 
 from onnxce.models.measurements import kl, log_prob, mass, peak
 from onnxce.models.model import Model
 from onnxce.models.non_finite import broken_positions, cause_in_model, cause_on_device, refuse_nan_in_data
-from onnxce.models.own_answers import with_own_answers
-from onnxce.models.scores import LABEL, LOSS, Scores
+from onnxce.models.scores import LABEL, LOSS, Scores, with_own_answers
 from onnxce.models.scoring_graph import GRID, LOGITS, Scoring
 from onnxce.models.sessions import SIZES, Sessions, dry_run
-from onnxce.runtime.providers import ExactCpu, Provider
+from onnxce.runtime.providers import ExactCpu
 
 KL, LOG_PROB = kl.__name__, log_prob.__name__
 
@@ -50,20 +48,13 @@ class Run:
 class Scorer:
     """The sessions are loaded at the first batch, whose shapes settle what the model leaves open."""
 
-    def __init__(
-        self,
-        model: Model,
-        scoring: Scoring,
-        measurements: tuple[Measurement, ...],
-        provider: Provider,
-        batch_size: int,
-        baseline_kind: str | None = None,
-    ) -> None:
-        self.model, self.provider, self._batch_size, self._baseline_kind = model, provider, batch_size, baseline_kind
+    def __init__(self, model: Model, scoring: Scoring, batch_size: int, baseline_kind: str | None = None) -> None:
+        self.model, self.provider = model, scoring.provider
+        self._batch_size, self._baseline_kind = batch_size, baseline_kind
+        wanted = (log_prob if each is kl and scoring.kl_on_host else each for each in scoring.measurements)
+        scoring = replace(scoring, measurements=tuple(dict.fromkeys([*wanted, peak])))
         loss = replace(scoring.loss, input_kind=model.input_kind)
         self.scoring = replace(scoring, loss=loss, gives_logits=scoring.gives_logits or bool(model.own_label))
-        wanted = (log_prob if each is kl and scoring.kl_on_host else each for each in measurements)
-        self._measurements = tuple(dict.fromkeys([*wanted, peak]))
         self._fixed_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
         self._least_size = 1
         self._dry_run: tuple[list[Sizes], Sizes] | None = None  # The shapes of one example, and of its logits.
@@ -82,8 +73,8 @@ class Scorer:
     def _cpu_reference(self) -> "Scorer":
         cpu = ExactCpu(threads=self.provider.threads, spin=False)  # It idles for most of the run.
         # With the head apart, as on a device: fusing would round a float16 model's hidden states.
-        scoring = replace(self.scoring.on(cpu), fuse=False, gives_logits=True, in_tiles=False)
-        return Scorer(self.model, scoring, (mass,), cpu, self._batch_size)
+        scoring = replace(self.scoring.on(cpu), fuse=False, gives_logits=True, in_tiles=False, measurements=(mass,))
+        return Scorer(self.model, scoring, self._batch_size)
 
     def score_on_cpu(self, batch: Batch) -> Scores:
         """With its logits, and at any shape."""
@@ -154,9 +145,8 @@ class Scorer:
             run.seconds = time.perf_counter() - started
             if GRID in sessions.graph.outputs:
                 grid, axis = results[sessions.graph.outputs[GRID]].shape, loss.class_axis(shape)
-                refuse_other_shape(
-                    loss, batch, shape, grid if loss.binary else (*grid[:axis], shape[axis], *grid[axis + 1 :])
-                )
+                actual = grid if loss.binary else (*grid[:axis], shape[axis], *grid[axis + 1 :])
+                refuse_other_shape(loss, batch, shape, actual)
             run.outputs = sessions.graph.by_position(results, loss.position_shape(shape))
             run.kept = {name: results[name] for name in kept}
         self._classes, self.run_info = sessions.graph.classes, sessions.run_info()
@@ -214,7 +204,7 @@ class Scorer:
         """The model alone is run again, to see what is wrong with its scores."""
         loss, (example, *index) = self.scoring.loss, place
         with self._loading:
-            scores = dry_run(self.model, self.scoring, self.provider, self.model.feeder.inputs(self.filled(batch)))
+            scores = dry_run(self.model, self.scoring, self.model.feeder.inputs(self.filled(batch)))
         scores = scores if loss.binary else np.moveaxis(scores, axis, -1)
         scores = scores[example] if self.scoring.upsample else scores[place]
         own = {name: array[example] for name, array in batch.inputs.items()}
@@ -244,10 +234,8 @@ class Scorer:
         if undefined.any():
             example, *index = place = first_position(undefined)
             is_baseline = run.baseline is not None and np.isnan(run.baseline.reshape(*undefined.shape, -1)[place]).any()
-            raise InputError(
-                f"KL is undefined at {run.batch.describe(example, index)}: "
-                f"{'the baseline' if is_baseline else 'the model'}'s output there has a NaN or a negative probability"
-            )
+            cause = f"the {'baseline' if is_baseline else 'model'}'s output there has a NaN or a negative probability"
+            raise InputError(f"KL is undefined at {run.batch.describe(example, index)}: {cause}")
 
     def _loaded(self, inputs: dict[str, Array], given: Sizes, shape: Sizes, baseline: Array | None) -> Sessions:
         classes = self.scoring.classes(shape)
@@ -260,9 +248,7 @@ class Scorer:
                 dtype = None if baseline is None else baseline.dtype.name
                 if self.scoring.in_tiles and self._baseline_kind:
                     dtype = "float32"
-                self._sessions = Sessions(
-                    self.model, self.scoring, self._measurements, self.provider, inputs, given, shape, dtype
-                )
+                self._sessions = Sessions(self.model, self.scoring, inputs, given, shape, dtype)
                 self._loaded_for = shapes
             return self._sessions
 
@@ -294,12 +280,10 @@ class Scorer:
 
         def shape_in(size: int) -> Sizes:
             inputs = self.model.feeder.inputs(batch.filled(size))
-            shape = dry_run(self.model, replace(self.scoring, trusts_shapes=False), self.provider, inputs).shape
+            shape = dry_run(self.model, replace(self.scoring, trusts_shapes=False), inputs).shape
             if shape[:1] != (size,):
-                raise InputError(
-                    f"for {size} examples the logits have shape {shape}; the batch must come first, "
-                    "or be on the axis that --batch-axis gives"
-                )
+                rule = "the batch must come first, or be on the axis that --batch-axis gives"
+                raise InputError(f"for {size} examples the logits have shape {shape}; {rule}")
             return tuple(shape[1:])
 
         size = self._fixed_size or min(self._batch_size, 2)

@@ -10,16 +10,15 @@ import onnx_ir as ir
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError
-from onnxce.exporters.losses.positions import Extras, Measurement
-from onnxce.exporters.lowering import lower
+from onnxce.exporters.losses.categorical import Extras, Measurement
+from onnxce.exporters.lowering import lower, scores_of
 from onnxce.exporters.ops import Ops, read_back
 from onnxce.exporters.ops.limits import needs_static_shapes
-from onnxce.exporters.ops.measuring import MeasuringOps
-from onnxce.exporters.ports import scores_of
+from onnxce.exporters.ops.safe import MeasuringOps
 from onnxce.exporters.schedule.plan import choose_head, is_matrix
-from onnxce.graph.builder import Builder, declare, dtype_of
-from onnxce.graph.model_files import opset_of
+from onnxce.graph.builder import Builder, declare, dtype_of, opset_of
 from onnxce.loss import Loss
+from onnxce.models.label_shape import Sizes
 from onnxce.models.measurements import log_prob
 from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
@@ -31,17 +30,19 @@ SCORES, LOGITS = "scores", "model_scores"
 
 @dataclass(frozen=True)
 class Scoring:
-    """How positions are scored. The loss is lowered for `target`, and `device` is the profile of where it runs.
+    """How positions are scored. The loss is lowered for `target`, and `device` is the profile of the `provider`.
 
     With `gives_logits`, the graph has the model's scores as an output too.
     """
 
     loss: Loss
+    provider: Provider
     target: Target
     device: Target
     fuse: bool
     check: bool
     upsample: bool = False
+    measurements: tuple[Measurement, ...] = ()
     in_tiles: bool = False  # Whether the head and the loss run apart, on some positions at a time.
     kl_on_host: bool = False
     trusts_shapes: bool = True
@@ -49,7 +50,7 @@ class Scoring:
 
     def on(self, provider: Provider) -> "Scoring":
         """The same on another provider, with that one's own target."""
-        return replace(self, target=provider.target, device=provider.target)
+        return replace(self, provider=provider, target=provider.target, device=provider.target)
 
     @property
     def is_static(self) -> bool:
@@ -73,13 +74,7 @@ class ScoringGraph:
     """
 
     def __init__(
-        self,
-        model: ir.Model,
-        logits: ir.Value,
-        actual: tuple[int, ...],
-        scoring: Scoring,
-        measurements: tuple[Measurement, ...] = (),
-        baseline_dtype: str | None = None,
+        self, model: ir.Model, logits: ir.Value, actual: Sizes, scoring: Scoring, baseline_dtype: str | None = None
     ) -> None:
         static, axis, binary = scoring.is_static, scoring.loss.axis % len(actual), scoring.loss.binary
         known = range(len(actual)) if static else () if binary else [axis]
@@ -107,7 +102,7 @@ class ScoringGraph:
             outputs[GRID] = op.output(grid, op.unique(GRID))
         if scoring.gives_logits:
             outputs[LOGITS] = op.output(op.Identity(scores), op.unique(LOGITS))
-        by_name = {measure.__name__: measure for measure in measurements}
+        by_name = {measure.__name__: measure for measure in scoring.measurements}
         extras = Extras(by_name, [op.cast(value, config.working_dtype) for value in baseline])
         values, self._units = lower(op, config, scores, label, head=head, extras=extras)
         outputs |= {name: op.output(value, op.unique(name)) for name, value in values.items()}

@@ -9,20 +9,18 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
-from onnxce.exporters.losses.positions import Measurement
 from onnxce.exporters.schedule.plan import FUSED
-from onnxce.graph.builder import Builder, declare, dtype_of, fixed, shape_of
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, opset_of, shape_of
 from onnxce.graph.head import Head, NoHeadError, find_head
 from onnxce.graph.host import drop_unused_inputs, fix_shapes, fold_empty_inputs, forget_shapes
-from onnxce.graph.model_files import opset_of, serialize_in_place
-from onnxce.models.alone import ModelAlone
+from onnxce.graph.model_files import serialize_in_place
 from onnxce.models.label_shape import Sizes
 from onnxce.models.model import Model
 from onnxce.models.scoring_graph import Scoring, ScoringGraph, scores_alone
-from onnxce.runtime.engine import Engine
-from onnxce.runtime.providers import Provider
+from onnxce.runtime.engine import Engine, ModelAlone
 
 SIZES = "onnxce/upsampled_sizes"
+Inputs = Mapping[str, Array]
 
 
 class Sessions:
@@ -34,17 +32,10 @@ class Sessions:
     """
 
     def __init__(
-        self,
-        model: Model,
-        scoring: Scoring,
-        measurements: tuple[Measurement, ...],
-        provider: Provider,
-        inputs: Mapping[str, Array],
-        given: Sizes,
-        shape: Sizes,
-        baseline_dtype: str | None,
+        self, model: Model, scoring: Scoring, inputs: Inputs, given: Sizes, shape: Sizes, baseline_dtype: str | None
     ) -> None:
         edited, logits = for_inputs(model, scoring, inputs)
+        provider = scoring.provider
         self._body: ModelAlone | None = None  # None while the loss is a part of it.
         head = None
         if scoring.in_tiles:
@@ -62,13 +53,13 @@ class Sessions:
             logits = Builder(edited.graph, opset_of(edited), "onnxce/").Relu(logits, name="probabilities")
         if scoring.upsample:
             logits = _upsampled(edited, logits, given, shape, scoring.is_static)
-        self.graph = ScoringGraph(edited, logits, shape, scoring, measurements, baseline_dtype)
+        self.graph = ScoringGraph(edited, logits, shape, scoring, baseline_dtype)
         self._head, self._is_apart = head or self.graph.head, bool(model.why_apart)
         if scoring.check and not provider.is_cpu:
             from onnxce.models.loss_check import check_loss  # It brings the verifier with it.
 
-            config = self.graph.config
-            check_loss(replace(scoring, gives_logits=False), shape, config.dtype, config.opset, provider)
+            loss_alone = replace(scoring, gives_logits=False, measurements=())
+            check_loss(loss_alone, shape, self.graph.config.dtype, self.graph.config.opset)
         self._taken = drop_unused_inputs(edited)
         serialized, folder = serialize_in_place(edited)
         if not scoring.is_static:  # No other shape will need a graph of its own.
@@ -78,7 +69,7 @@ class Sessions:
             gc.collect()  # A graph refers to itself, and may hold the weights.
         self._with_loss = Engine(serialized, provider, folder, shares_arena=scoring.in_tiles)
 
-    def run(self, inputs: Mapping[str, Array], unwanted: Collection[str], kept: Collection[str]) -> dict[str, Array]:
+    def run(self, inputs: Inputs, unwanted: Collection[str], kept: Collection[str]) -> dict[str, Array]:
         """From the inputs to the loss. `unwanted` outputs stay on the device. `kept` are the model's own."""
         wanted = [output for name, output in self.graph.outputs.items() if name not in unwanted]
         if self._body is None:
@@ -86,11 +77,11 @@ class Sessions:
         own = self._body.outputs(inputs, kept)
         return own | self.run_tail(own[self._body.logits], inputs, wanted)
 
-    def run_body(self, inputs: Mapping[str, Array]) -> Array:
+    def run_body(self, inputs: Inputs) -> Array:
         assert self._body is not None
         return self._body.run(inputs)
 
-    def run_tail(self, rows: Array, others: Mapping[str, Array], wanted: list[str] | None = None) -> dict[str, Array]:
+    def run_tail(self, rows: Array, others: Inputs, wanted: list[str] | None = None) -> dict[str, Array]:
         inputs = {**others, self._tail_input: rows}
         wanted = list(self.graph.outputs.values()) if wanted is None else wanted
         return self._with_loss.run(wanted, {name: inputs[name] for name in self._taken})
@@ -145,12 +136,12 @@ def _upsampled(model: ir.Model, logits: ir.Value, given: Sizes, shape: Sizes, is
     return op.Resize(logits, unused, unused, sizes, mode="linear", name="upsampled")
 
 
-def dry_run(model: Model, scoring: Scoring, provider: Provider, inputs: Mapping[str, Array]) -> Array:
+def dry_run(model: Model, scoring: Scoring, inputs: Inputs) -> Array:
     """The logits of the model alone."""
-    return ModelAlone(*for_inputs(model, scoring, inputs), provider).run(inputs)
+    return ModelAlone(*for_inputs(model, scoring, inputs), scoring.provider).run(inputs)
 
 
-def for_inputs(model: Model, scoring: Scoring, inputs: Mapping[str, Array]) -> tuple[ir.Model, ir.Value]:
+def for_inputs(model: Model, scoring: Scoring, inputs: Inputs) -> tuple[ir.Model, ir.Value]:
     edited, logits = model.editable()
     if not (scoring.trusts_shapes or model.is_precompiled):
         forget_shapes(edited)

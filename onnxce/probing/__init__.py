@@ -1,1 +1,1 @@
-"""`probe`: the profile of an unknown device, from small trials. Nothing here reads a provider's name or profile."""
+"""`probe`: the profile of an unknown device, from small probes. Nothing here reads a provider's name or profile."""

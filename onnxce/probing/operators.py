@@ -11,7 +11,7 @@ import onnx_ir as ir
 from onnxce.dtypes import FLOAT_TYPES, LABEL_TYPES, TOLERANCES, Array
 from onnxce.errors import ProviderError, UnsupportedError
 from onnxce.graph.builder import Builder, dtype_of
-from onnxce.probing.bench import Bench, Nodes, run_graph, small_graph
+from onnxce.probing.device import Nodes, ProbedDevice, run_graph, small_graph
 from onnxce.runtime.providers import Provider
 
 _OPSETS = (17, 13, 11, 21)
@@ -63,17 +63,17 @@ OPERATORS = _OF_ANY_TYPE | _OF_FLOATS
 _NARROWER = {"float64": "float32", "int64": "int32"}
 
 
-def choose_opset(bench: Bench) -> None:
+def choose_opset(device: ProbedDevice) -> None:
     """One at which the device runs anything at all."""
-    for bench.opset in _OPSETS:
-        if any(_runs(bench, OPERATORS[name], dtype) for name in ("Add", "Exp") for dtype in ("float32", "float16")):
+    for device.opset in _OPSETS:
+        if any(_runs(device, OPERATORS[name], dtype) for name in ("Add", "Exp") for dtype in ("float32", "float16")):
             return
-    bench.opset = _OPSETS[0]
-    bench.run(OPERATORS["Add"], _inputs("float32"))  # Its own error says most.
-    raise ProviderError(f"{bench.full_name} gets the sum of two small matrices wrong")
+    device.opset = _OPSETS[0]
+    device.run(OPERATORS["Add"], _inputs("float32"))  # Its own error says most.
+    raise ProviderError(f"{device.full_name} gets the sum of two small matrices wrong")
 
 
-def operators_and_types(bench: Bench) -> dict[str, Any]:
+def operators_and_types(device: ProbedDevice) -> dict[str, Any]:
     """The profile's `operators`, `types` and `refused_types`."""
 
     def widened(op: Builder, x: ir.Value, y: ir.Value, index: ir.Value) -> ir.Value:
@@ -82,11 +82,10 @@ def operators_and_types(bench: Bench) -> dict[str, Any]:
     def added(op: Builder, x: ir.Value, y: ir.Value, index: ir.Value) -> ir.Value:
         return op.Add(x, y)
 
-    types = [
-        each for each in (*FLOAT_TYPES, *LABEL_TYPES) if _gives(bench, widened, each) or _gives(bench, added, each)
-    ]
+    wanted = (*FLOAT_TYPES, *LABEL_TYPES)
+    types = [each for each in wanted if _gives(device, widened, each) or _gives(device, added, each)]
     runs = {
-        name: {dtype: _runs(bench, nodes, dtype) for dtype in types if name in _OF_ANY_TYPE or dtype in FLOAT_TYPES}
+        name: {dtype: _runs(device, nodes, dtype) for dtype in types if name in _OF_ANY_TYPE or dtype in FLOAT_TYPES}
         for name, nodes in OPERATORS.items()
     }
     for wide, narrow in _NARROWER.items():
@@ -97,23 +96,23 @@ def operators_and_types(bench: Bench) -> dict[str, Any]:
     refused = {name: [dtype for dtype in types if not runs[name].get(dtype, True)] for name in operators}
     return {
         "operators": operators,
-        "types": types + ["bool"] * ("Where" in operators),
+        "types": [*types, "bool"] if "Where" in operators else types,
         "refused_types": {name: lacking for name, lacking in refused.items() if lacking},
     }
 
 
-def has_static_shapes(bench: Bench) -> bool:
-    return not _gives(bench, lambda op, x, y, index: op.ReduceSum(op.Add(x, y), axes=[1]), "float32", symbolic=True)
+def has_static_shapes(device: ProbedDevice) -> bool:
+    return not _gives(device, lambda op, x, y, index: op.ReduceSum(op.Add(x, y), axes=[1]), "float32", symbolic=True)
 
 
 def _inputs(dtype: str) -> dict[str, Array]:
     return {"x": _X.astype(dtype), "y": _Y.astype(dtype), "index": _INDEX}
 
 
-def _runs(bench: Bench, nodes: Nodes, dtype: str) -> bool:
+def _runs(device: ProbedDevice, nodes: Nodes, dtype: str) -> bool:
     """Some providers decline a graph that does too little, so the operator is also tried between others."""
-    alone = _gives(bench, nodes, dtype)
-    return bool(_gives(bench, partial(_between_others, nodes), dtype) if alone is None else alone)
+    alone = _gives(device, nodes, dtype)
+    return bool(_gives(device, partial(_between_others, nodes), dtype) if alone is None else alone)
 
 
 def _between_others(nodes: Callable[..., ir.Value], op: Builder, x: ir.Value, y: ir.Value, index: ir.Value) -> ir.Value:
@@ -121,10 +120,10 @@ def _between_others(nodes: Callable[..., ir.Value], op: Builder, x: ir.Value, y:
     return op.Mul(result, op.Add(result, 1.0))
 
 
-def _gives(bench: Bench, nodes: Nodes, dtype: str, **form: bool) -> bool | None:
+def _gives(device: ProbedDevice, nodes: Nodes, dtype: str, **form: bool) -> bool | None:
     """Whether the device gives what the CPU gives in float32, which has a kernel for everything. None if it refuses."""
     with suppress(ProviderError, UnsupportedError):
-        got = bench.run(nodes, _inputs(dtype), **form).astype(np.float64)
-        want = run_graph(Provider(), *small_graph(nodes, _inputs("float32"), bench.opset)).astype(np.float64)
+        got = device.run(nodes, _inputs(dtype), **form).astype(np.float64)
+        want = run_graph(Provider(), *small_graph(nodes, _inputs("float32"), device.opset)).astype(np.float64)
         return got.shape == want.shape and np.allclose(got, want, *TOLERANCES["bfloat16"])
     return None

@@ -29,7 +29,7 @@ _GATES: dict[str, tuple[str, Callable[[float], str]]] = {
 # For each key that a result may have: the name of its line, and the line's text.
 _LINES: list[tuple[str, str, Callable[[Figures], str]]] = [
     ("model_bytes", "file size", lambda result: file_size(result["model_bytes"])),
-    ("rows_per_second", "{positions}/s", lambda result: "~" * _is_brief(result) + _speed(result)),
+    ("rows_per_second", "{positions}/s", lambda result: ("~" if _is_brief(result) else "") + _speed(result)),
     ("perplexity", "perplexity", lambda result: number(result["perplexity"], 5)),
     ("loss", "loss", lambda result: number(result["loss"], 5)),
     ("loss_change", "  change", lambda result: _signed(result["loss_change"])),
@@ -72,7 +72,7 @@ def setting_of(result: Figures) -> list[Row]:
     rows += [(str(place), each["model"]) for place, each in enumerate(candidates, 1)]
     rows.append(("data", first_of(baseline["data"])))
     rows += headline(baseline, ("count", "context", "batch_size"))
-    units = f"{baseline['units']:,} {baseline['unit']}" + "s" * (baseline["units"] != 1)
+    units = f"{baseline['units']:,} {baseline['unit']}" + ("s" if baseline["units"] != 1 else "")
     rows.append(("intervals", f"paired, over {units}" if baseline["units"] > 1 else f"none, from {units}"))
     if any(map(_is_brief, (baseline, *candidates))):
         rows.append(("speed", f"~ is only a hint, from under {_LEAST_SECONDS} s of running"))
@@ -96,7 +96,7 @@ def _speed(result: Figures) -> str:
 
 def _device(result: Figures) -> str:
     is_shared = len(result["placement"]) > 1
-    return describe_device(result) + f"; nodes: {describe_placement(result['placement'], False)}" * is_shared
+    return describe_device(result) + (f"; nodes: {describe_placement(result['placement'], False)}" if is_shared else "")
 
 
 def verdict_lines(result: Figures) -> Iterator[str]:
@@ -106,8 +106,8 @@ def verdict_lines(result: Figures) -> Iterator[str]:
         if any(finding["severity"] == "wrong" for finding in findings):
             yield f"FAIL {each['model']}: the device is wrong, so no gate can pass"
         elif gates:
-            doubts = [finding["message"] for finding in findings if finding["severity"] == "unverified"]
-            reasons = [*map(_gate, shown), *(f"unverified: {doubt}" for doubt in doubts[-1:])]
+            unverified = [finding["message"] for finding in findings if finding["severity"] == "unverified"]
+            reasons = [*map(_gate, shown), *(f"unverified: {why}" for why in unverified[-1:])]
             yield f"{'PASS' if each['passed'] else 'FAIL'} {each['model']}: {'; '.join(reasons)}"
         else:
             yield f"{each['model']}: {changes(each)}"
@@ -118,7 +118,7 @@ def _gate(gate: Figures) -> str:
     limit = written(gate["limit"])
     if gate["value"] is None or not abs(gate["value"]) < float("inf"):
         return f"{name} is {'missing' if gate['value'] is None else 'not finite'}, so it is not within {limit}"
-    noise = ", though its interval crosses that limit" * gate["within_noise"]
+    noise = ", though its interval crosses that limit" if gate["within_noise"] else ""
     return f"{name} {written(gate['value'])} is {'within' if gate['passed'] else 'above'} {limit}{noise}"
 
 

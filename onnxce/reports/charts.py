@@ -32,9 +32,7 @@ def errors_by_family(reports: Mapping[str, Report]) -> str:
 
 def reliability(bins: Records) -> str:
     axes = _axes("confidence", "accuracy")
-    confidence, accuracy, count = (
-        np.array([entry[key] for entry in bins]) for key in ("confidence", "accuracy", "count")
-    )
+    confidence, accuracy, count = np.array([[each["confidence"], each["accuracy"], each["count"]] for each in bins]).T
     axes.plot([0, 1], [0, 1], "--", color=_GREY, label="perfectly calibrated")
     axes.plot(confidence, accuracy, color=_BLUE, linewidth=1)
     axes.scatter(confidence, accuracy, 12 + 300 * count / count.sum(), _BLUE, label="model (area: rows)")

@@ -42,7 +42,7 @@ def class_tables(result: Figures, most_rows: int, widest_matrix: int) -> Iterato
 
 
 def _classes(classes: Sequence[Mapping[str, Any]], most: int) -> Table:
-    note = f"the {most} classes of highest loss; --json has all {len(classes):,}" * (len(classes) > most)
+    note = f"the {most} classes of highest loss; --json has all {len(classes):,}" if len(classes) > most else ""
     shown = sorted(classes, key=lambda entry: -(entry["loss"] or 0))[:most] if note else classes
     rows = []
     for each in shown:
@@ -52,13 +52,12 @@ def _classes(classes: Sequence[Mapping[str, Any]], most: int) -> Table:
 
 
 def _labels(labels: Sequence[Mapping[str, Any]], most: int) -> Table:
-    note = f"the {most} commonest labels; --json has all {len(labels):,}" * (len(labels) > most)
+    note = f"the {most} commonest labels; --json has all {len(labels):,}" if len(labels) > most else ""
     shown = sorted(labels, key=lambda entry: -entry["count"])[:most] if note else labels
-    shares = ("recall", "precision", "f1")
-    rows = [
-        (shortened(each["name"], _LONGEST_NAME), number(each["count"]), *(percent(each[k]) for k in shares))
-        for each in shown
-    ]
+    rates = ("recall", "precision", "f1")
+    rows = []
+    for each in shown:
+        rows.append((shortened(each["name"], _LONGEST_NAME), number(each["count"]), *(percent(each[k]) for k in rates)))
     return Table("Labels", note, ("label", "yes", "recall", "precision", "F1"), rows)
 
 
@@ -87,15 +86,9 @@ def example_in(record: Mapping[str, Any]) -> str:
 def worst_examples(result: Figures, most: int) -> Iterator[Table]:
     """Only where there is more to show of a row than its number."""
     records = [record for record in result.get("worst_rows", ())[:most] if "image" in record or "text" in record]
-    rows = [
-        (
-            str(each["row"]),
-            name_in(each, "label"),
-            name_in(each, "prediction"),
-            number(each["loss"], 4),
-            example_in(each),
-        )
-        for each in records
-    ]
+    rows = []
+    for each in records:
+        names = name_in(each, "label"), name_in(each, "prediction")
+        rows.append((str(each["row"]), *names, number(each["loss"], 4), example_in(each)))
     if rows:
         yield Table("Worst rows", "the worst rows", ("row", "label", "predicted", "loss", "example"), rows)

@@ -12,6 +12,8 @@ Figures = Mapping[str, Any]
 
 CHECK_HEADINGS = ("inputs", "output", "got", "want", "worst error", "of tolerance", "result")
 ATTEMPT_HEADINGS = ("lowering", "loads", "right", "nodes", "detail")
+TENSOR_HEADINGS = ("#", "node", "operator", "tensor", "error", "own error", "status")
+_MOST_NODES_NAMED = 8
 
 
 def number(value: float | None, digits: int = 6) -> str:
@@ -20,8 +22,8 @@ def number(value: float | None, digits: int = 6) -> str:
     return f"{value:,}" if isinstance(value, int) else f"{value:.{digits}g}"
 
 
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.2%}"
+def percent(part: float | None) -> str:
+    return "-" if part is None else f"{part:.2%}"
 
 
 def points(change: float) -> str:
@@ -38,7 +40,7 @@ def file_size(size: int) -> str:
 
 
 def first_of(names: Sequence[str], most: int = 3) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most:,} more" * (len(names) > most)
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def describe_placement(placement: Mapping[str, int], simulated: bool) -> str:
@@ -47,18 +49,11 @@ def describe_placement(placement: Mapping[str, int], simulated: bool) -> str:
 
 
 def check_rows(report: "Report") -> list[Row]:
-    return [
-        (
-            check.family,
-            check.output,
-            number(check.got),
-            number(check.want),
-            number(check.error, 2),
-            number(check.ratio, 2),
-            f"{'ok' if check.passed else 'FAIL'}  {check.note}".strip(),
-        )
-        for check in report.checks
-    ]
+    rows: list[Row] = []
+    for check in report.checks:
+        values = number(check.got), number(check.want), number(check.error, 2), number(check.ratio, 2)
+        rows.append((check.family, check.output, *values, f"{'ok' if check.passed else 'FAIL'}  {check.note}".strip()))
+    return rows
 
 
 def attempt_rows(result: "Lowerings") -> list[Row]:
@@ -100,12 +95,13 @@ def _kl(result: Figures) -> str:
 def _change(result: Figures, figure: str) -> str:
     ends = result.get(f"{figure}_change_interval")
     change = f"{result[f'{figure}_change']:+.6g} from {number(result[f'baseline_{figure}'])}"
-    return change + f" (95% interval {interval(ends)})" * bool(ends)
+    return change + (f" (95% interval {interval(ends)})" if ends else "")
 
 
 def _accuracy_change(result: Figures) -> str:
     ends = result["accuracy_change_interval"]
-    change = f"{points(result['accuracy_change'])} points" + f" (95% interval {interval(ends, points)})" * bool(ends)
+    change = f"{points(result['accuracy_change'])} points"
+    change += f" (95% interval {interval(ends, points)})" if ends else ""
     return f"{change}; {result['turned_right']:,} turned right, {result['turned_wrong']:,} wrong"
 
 
@@ -123,14 +119,15 @@ def _throughput(result: Figures) -> str:
     return f"{taken}, after {resumed}" if result["resumed_rows"] else taken
 
 
-def describe_device(result: Figures, whose: str = "") -> str:
-    device, provider = result[f"{whose}device"], result[f"{whose}provider"]
+def describe_device(result: Figures, prefix: str = "") -> str:
+    device, provider = result[f"{prefix}device"], result[f"{prefix}provider"]
     if provider == "CPUExecutionProvider":
         return str(device)
-    if not (batches := result.get(f"{whose}checked_batches")):
+    if not (batches := result.get(f"{prefix}checked_batches")):
         return f"{device} of {provider}; not checked against the CPU"
-    share, error, kl = (result[f"{whose}{key}"] for key in ("checked_count", "device_error", "device_kl"))
-    checked = f"{batches:,} batch{'es' * (batches > 1)}, {number(100 * share / result['count'], 3)}% of the count"
+    checked_count, error, kl = (result[f"{prefix}{key}"] for key in ("checked_count", "device_error", "device_kl"))
+    part = number(100 * checked_count / result["count"], 3)
+    checked = f"{batches:,} {'batches' if batches > 1 else 'batch'}, {part}% of the count"
     return f"{device} of {provider}; checked against the CPU on {checked}: error {number(error, 2)}, KL {number(kl, 3)}"
 
 
@@ -145,7 +142,10 @@ FIGURES: dict[str, _Line] = {
     "top_k_accuracy": ("top-{top_k} accuracy", lambda result: percent(result["top_k_accuracy"])),
     "macro_f1": ("macro F1", lambda result: percent(result["macro_f1"])),
     "mean_iou": ("mean IoU", lambda result: percent(result["mean_iou"])),
-    "auroc": ("AUROC", lambda result: number(result["auroc"], 4) + ", of all labels pooled" * ("per_label" in result)),
+    "auroc": (
+        "AUROC",
+        lambda result: number(result["auroc"], 4) + (", of all labels pooled" if "per_label" in result else ""),
+    ),
     "calibration_error": ("calibration error", lambda result: number(result["calibration_error"], 3)),
     "count": ("count", _count),
     "documents": ("documents", lambda result: f"{result['documents']:,}, each scored alone"),
@@ -158,7 +158,7 @@ FIGURES: dict[str, _Line] = {
     "accuracy_change": ("accuracy change", _accuracy_change),
     "perplexity_change": ("perplexity change", lambda result: _change(result, "perplexity")),
 }
-CONDITIONS: dict[str, _Line] = {
+RUN_INFO: dict[str, _Line] = {
     "batch_size": ("batch size", lambda result: number(result["batch_size"])),
     "rows_per_second": ("throughput", _throughput),
     "placement": ("nodes", lambda result: describe_placement(result["placement"], result["simulated"])),
@@ -169,9 +169,51 @@ CONDITIONS: dict[str, _Line] = {
 }
 
 
-def headline(result: Figures, keys: Iterable[str] = (*FIGURES, *CONDITIONS)) -> list[Row]:
+def headline(result: Figures, keys: Iterable[str] = (*FIGURES, *RUN_INFO)) -> list[Row]:
     """An evaluation's main figures, as pairs of name and value."""
     is_certain = result.get("class_count", math.inf) <= result.get("top_k", 0)  # Every class is among the top k.
     hidden = "top_k_accuracy" if is_certain else None
-    lines = ((FIGURES | CONDITIONS)[key] for key in keys if result.get(key) is not None and key != hidden)
+    lines = ((FIGURES | RUN_INFO)[key] for key in keys if result.get(key) is not None and key != hidden)
     return [(name.format_map(result), text(result)) for name, text in lines]
+
+
+def lossiest(tensors: Sequence[Figures], most: int) -> list[tuple[int, Figures]]:
+    """Those of highest own error, with their numbers, in the graph's order."""
+    return sorted(sorted(enumerate(tensors), key=lambda each: -(each[1]["own_error"] or 0))[:most])
+
+
+def tensor_rows(numbered: Sequence[tuple[int, Figures]]) -> list[Row]:
+    rows: list[Row] = []
+    for place, each in numbered:
+        errors = number(each["error"], 2), number(each["own_error"], 2)
+        rows.append((str(place), each["node"], each["op_type"], each["tensor"], *errors, each["status"]))
+    return rows
+
+
+def diagnosis_rows(result: Figures) -> list[Row]:
+    first, tensors = result["first"], result["tensors"]
+    reference = f"{'the baseline on ' * result['has_baseline']}{result['baseline_provider']}"
+    kl = "" if result["kl"] is None else f"; kl {number(result['kl'], 3)}"
+    rows: list[Row] = [
+        ("batch", f"{result['batch_size']:,} examples from number {result['row']:,}; the rest is not compared"),
+        ("device", result["device"]),
+        ("nodes", describe_placement(result["placement"], result["simulated"])),
+        ("outputs", f"error {number(result['output_error'], 2)} in {result['output']!r}{kl}"),
+    ]
+    if skipped := sum(each["error"] is None for each in tensors):
+        rows.append(("not measured", f"{skipped:,} tensors, which the device does not give when they are cut out"))
+    if first is None and result["has_baseline"]:
+        rows += [("loses most", _node(worst)) for _, worst in lossiest(tensors, 1)]
+    if first is not None:
+        rows += [("loses most" if result["has_baseline"] else "first", _node(first)), ("cause", first["cause"])]
+        if nodes := first.get("nodes"):
+            named = first_of(list(map(_node, nodes)), _MOST_NODES_NAMED)
+            rows.append(("made by" if result["has_baseline"] else "cut out as", named))
+    if result["reproducer"] is not None:
+        rows.append(("reproducer", result["reproducer"]))
+    verdict = f"PASS: agrees with {reference}" if result["agrees"] else f"FAIL: departs from {reference}"
+    return [*rows, ("verdict", verdict)]
+
+
+def _node(record: Figures) -> str:
+    return f"{record['op_type']} {record['node']!r}"

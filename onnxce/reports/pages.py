@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from onnxce.errors import InputError, InputTypeError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
-from onnxce.reports import candidates, charts, differences, figures, sections
+from onnxce.reports import candidates, charts, figures, sections
 from onnxce.reports.figures import Figures, Row, first_of
 from onnxce.reports.sections import Section
 from onnxce.results import Outcome
-from onnxce.runtime.versions import versions
+from onnxce.runtime.engine import versions
 from onnxce.verification.report import Attempt, Lowerings, Report
 
 _MOST_TENSORS, _MOST_FILES, _DISAGREEMENTS_A_CANDIDATE = 5000, 200, 5
@@ -41,9 +41,8 @@ def write_report(result: Outcome, path: PathLike, subject: str = "") -> None:
     page = _PAGES[result.kind](result)
     environment = import_extra("jinja2", "report").Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
-    write_atomically(
-        path, template.render(page=page._replace(subject=subject or page.subject)).encode(errors="replace")
-    )
+    html = template.render(page=page._replace(subject=subject or page.subject))
+    write_atomically(path, html.encode(errors="replace"))
 
 
 def _verification(report: Report) -> _Page:
@@ -77,7 +76,7 @@ def _evaluation(result: Figures) -> _Page:
     if result.get("accuracy_change") is not None:
         verdict.append(f"Against {result['baseline_model'] or 'the baseline'}, {candidates.changes(result)}")
     figures_shown = figures.headline(result, figures.FIGURES)
-    parts = [Section("Figures", rows=figures_shown), _what_ran(result, figures.headline(result, figures.CONDITIONS))]
+    parts = [Section("Figures", rows=figures_shown), _what_ran(result, figures.headline(result, figures.RUN_INFO))]
     title = "Perplexity" if "perplexity" in result else "Evaluation"
     return _Page(title, _subject(result), verdict, result["warnings"], [*parts, *sections.details(result)])
 
@@ -86,11 +85,10 @@ def _comparison(result: Figures) -> _Page:
     baseline, (headings, rows) = result["baseline"], candidates.candidate_columns(result)
     note = "Each candidate by its number, with the 95% interval of its change from the baseline."
     facts = [row for row in candidates.setting_of(result) if row[0] != "data"]
+    against_size = [charts.quality_against_size(result, each) for each in ("loss", "accuracy")]
     parts = [
         Section("Candidates", headings=headings, rows=rows, judges=True),
-        Section(
-            "Quality against size", note, [charts.quality_against_size(result, each) for each in ("loss", "accuracy")]
-        ),
+        Section("Quality against size", note, against_size),
         Section("What ran", rows=[*facts, ("provider", _providers(result)), *_data_and_versions(baseline)]),
     ]
     for each in result["candidates"]:
@@ -111,24 +109,24 @@ def _difference(result: Figures) -> _Page:
     tensors, first = result["tensors"], result["first"] or {}
     blamed = next((place for place, each in enumerate(tensors) if each["tensor"] == first.get("tensor")), None)
     meaning = "A tensor's own error leaves out what it inherits from earlier ones."
-    note = f"The {_MOST_TENSORS:,} of highest own error, of {len(tensors):,}." * (len(tensors) > _MOST_TENSORS)
-    rows = differences.tensor_rows(differences.lossiest(tensors, _MOST_TENSORS))
-    *findings, (_, verdict) = differences.findings(result)
+    note = f"The {_MOST_TENSORS:,} of highest own error, of {len(tensors):,}." if len(tensors) > _MOST_TENSORS else ""
+    rows = figures.tensor_rows(figures.lossiest(tensors, _MOST_TENSORS))
+    *findings, (_, verdict) = figures.diagnosis_rows(result)
     parts = [
         Section("Findings", rows=findings),
         _what_ran(result, []),
         Section("Error along the graph", meaning, [charts.error_along_graph(tensors, blamed)]),
-        Section("Tensors", note, (), differences.TENSOR_HEADINGS, rows),
+        Section("Tensors", note, (), figures.TENSOR_HEADINGS, rows),
     ]
     return _Page(f"Diff {_outcome(result['agrees'])}", _subject(result), [verdict], result["warnings"], parts)
 
 
-def _what_ran(result: Figures, conditions: Sequence[Row]) -> Section:
+def _what_ran(result: Figures, run_info: Sequence[Row]) -> Section:
     models = {"model": "model", "baseline_model": "baseline"}
     rows: list[Row] = [(name, result[key] or "a model in memory") for key, name in models.items() if key in result]
     providers = {"provider": "provider", "baseline_provider": "baseline's provider"}
     rows += [(name, result[key]) for key, name in providers.items() if key in result]
-    return Section("What ran", rows=[*rows, *conditions, *_data_and_versions(result)])
+    return Section("What ran", rows=[*rows, *run_info, *_data_and_versions(result)])
 
 
 def _data_and_versions(result: Figures) -> list[Row]:

@@ -1,18 +1,30 @@
-"""The parts of a page about an evaluation."""
+"""The parts of a page about an evaluation, with the examples that its records point at, read from their files."""
 
+import base64
+import io
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+
+from onnxce.data.readers import read_arrays
+from onnxce.data.readers.images import upright
+from onnxce.dtypes import Array
+from onnxce.errors import OnnxceError, import_extra
 from onnxce.reports import charts
-from onnxce.reports.classes import class_tables, name_in, place_in
-from onnxce.reports.examples import examples_of
+from onnxce.reports.classes import class_tables, example_in, name_in, place_in, shortened
 from onnxce.reports.figures import Figures, Row, number, percent
 
 _MOST_CLASSES, _WIDEST_MATRIX = 100, 50
 _MOST_PASSAGES, _LONGEST_TOKEN = 10, 200
 _RIGHT, _WRONG = "37, 99, 235", "220, 38, 38"
 _OVERLAP = "Where windows overlap, only a sequence's first window scores the early positions."
+_SIDE, _LEAST_SIDE, _MOST_VALUES = 96, 8, 24
 
 
 @dataclass(frozen=True)
@@ -86,21 +98,76 @@ def _rows(title: str, result: Figures, records: Sequence[Figures], with_kl: bool
 def _passages(title: str, records: Sequence[Figures], measure: str) -> Section:
     records = records[:_MOST_PASSAGES]
     darkest = max((value for record in records for value in record["values"] if math.isfinite(value)), default=0) or 1
-    passages = [
-        {
-            "caption": f"{record['file']}, from token {record['position'][0]:,}"
-            + (f" of row {record['row']:,}" if record["row"] else "")
-            + f": mean {measure} {number(record['score'], 3)}",
-            "tokens": [
-                (
-                    text[:_LONGEST_TOKEN],
-                    f"{0.75 * min(max(value / darkest, 0), 1):.2f}",
-                    f"{measure} {number(value, 3)}",
-                )
-                for text, value in zip(record["text"], record["values"], strict=True)
-            ],
-        }
-        for record in records
-    ]
+    passages = []
+    for record in records:
+        row = f" of row {record['row']:,}" if record["row"] else ""
+        place = f"{record['file']}, from token {record['position'][0]:,}{row}"
+        tokens = []
+        for text, value in zip(record["text"], record["values"], strict=True):
+            shade = 0.75 * min(max(value / darkest, 0), 1)
+            tokens.append((text[:_LONGEST_TOKEN], f"{shade:.2f}", f"{measure} {number(value, 3)}"))
+        passages.append({"caption": f"{place}: mean {measure} {number(record['score'], 3)}", "tokens": tokens})
     note = f"Each token is shaded by its {measure}, from 0 to {number(darkest, 3)}; point at one for its value."
     return Section(title, note, passages=passages)
+
+
+class Thumbnail(str):
+    """Its text is a caption."""
+
+    source: str
+
+    @classmethod
+    def of(cls, image: Any, caption: str = "") -> "Thumbnail":
+        pillow, encoded, made = import_extra("PIL.Image", "report"), io.BytesIO(), cls(caption)
+        image.thumbnail((_SIDE, _SIDE), pillow.Resampling.LANCZOS)
+        kind = "jpeg" if max(image.size) > _SIDE // 2 else "png"
+        image.save(encoded, kind)
+        made.source = f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+        return made
+
+
+def examples_of(records: Sequence[Figures], columns: Sequence[str] | None) -> list[str]:
+    """`columns` fed the model. What can no longer be read, like data that was in memory, is left blank."""
+    shown = {(each["file"], each["row"]): example_in(each) for each in records}
+    for record in (each for each in records if "image" in each):
+        with suppress(OnnxceError):
+            image = upright(Path(record["file"], record["image"]), "RGB")
+            shown[record["file"], record["row"]] = Thumbnail.of(image, record["image"])
+    blank = sorted(place for place, example in shown.items() if columns and not example)  # As a stream is read.
+    for file, places in groupby(blank, key=lambda place: place[0]):
+        with suppress(OnnxceError, IndexError), ExitStack() as resources:
+            openers = read_arrays(Path(file), resources)
+            names = [name for name in columns or () if name in openers]
+            arrays = {name: openers[name]() for name in names[:_MOST_VALUES]}
+            for _, row in places:
+                values = {name: np.asarray(each.rows(row, row + 1)[0]) for name, each in arrays.items()}
+                shown[file, row] = _shown(values)
+    return [shown[each["file"], each["row"]] for each in records]
+
+
+def _shown(values: dict[str, Array]) -> str:
+    pixels = next((each for each in map(_as_pixels, values.values()) if each is not None), None)
+    if pixels is not None:
+        pixels = np.nan_to_num(pixels.astype(np.float64), posinf=0, neginf=0)
+        spread = (pixels - pixels.min()) / (np.ptp(pixels) or 1)  # Undoes any normalisation, roughly.
+        return Thumbnail.of(import_extra("PIL.Image", "report").fromarray((spread * 255).astype(np.uint8)))
+    return shortened(", ".join(f"{name} {_words(each)}" for name, each in values.items()))
+
+
+def _words(array: Array) -> str:
+    first = array.ravel()[:_MOST_VALUES].tolist()
+    words = " ".join(f"{each:.4g}" if isinstance(each, float) else str(each) for each in first)
+    return f"{words} ..." if array.size > len(first) else words
+
+
+def _as_pixels(array: Array) -> Array | None:
+    """Of what has an image's shape. Integers in rows are more likely tokens."""
+    if array.dtype.kind != "f" and array.dtype != np.uint8:
+        return None
+    side = math.isqrt(array.size)
+    # A flattened image has few levels and none below black, as other features seldom have.
+    is_flat = array.shape == (side * side,) and array.min() >= 0 and 2 < len(np.unique(array)) <= array.size // 2
+    array = array.reshape(side, side) if is_flat else np.squeeze(array)
+    array = np.moveaxis(array, 0, -1) if array.ndim == 3 and len(array) == 3 else array
+    is_image = array.ndim >= 2 and array.shape[2:] in ((), (3,)) and min(array.shape[:2]) >= _LEAST_SIDE
+    return array if is_image else None

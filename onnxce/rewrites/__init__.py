@@ -7,9 +7,8 @@ import onnx_ir as ir
 
 from onnxce.errors import blaming
 from onnxce.exporters.ops import Ops
-from onnxce.graph.builder import dtype_of, is_standard
+from onnxce.graph.builder import dtype_of, is_standard, opset_of
 from onnxce.graph.host import drop_unused, is_used
-from onnxce.graph.model_files import opset_of
 from onnxce.targets import Target
 
 

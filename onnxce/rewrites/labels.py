@@ -9,9 +9,18 @@ import onnx_ir as ir
 
 from onnxce.dtypes import LABEL_TYPES, can_hold
 from onnxce.exporters.ops import Ops
-from onnxce.graph.builder import Builder, dtype_of, element_type, is_standard, operand, resized, shape_of
+from onnxce.graph.builder import (
+    Builder,
+    dtype_of,
+    element_type,
+    fed_inputs,
+    is_standard,
+    operand,
+    opset_of,
+    resized,
+    shape_of,
+)
 from onnxce.graph.host import bodies
-from onnxce.graph.model_files import opset_of
 from onnxce.graph.shapes import small_constant
 from onnxce.rewrites import Match, Replacement
 from onnxce.targets import Target
@@ -66,9 +75,8 @@ class SliceLabels:
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
         values = operand(match.node)
-        return Replacement(
-            [op.slice_labels(values, *match.node.inputs[1:])], {"shape": values.shape and shape_of(values)}
-        )
+        sliced = op.slice_labels(values, *match.node.inputs[1:])
+        return Replacement([sliced], {"shape": values.shape and shape_of(values)})
 
 
 def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[str]:
@@ -78,7 +86,7 @@ def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[s
     """
     readers = set(readers)
     way = way_to_labels(op, readers)
-    inputs = [value for value in op.graph.inputs if value in way and not value.is_initializer()]
+    inputs = [value for value in fed_inputs(op.graph) if value in way]
     former = {value: dtype_of(value) for value in inputs if dtype_of(value) in LABEL_TYPES}
     for value in former:
         value.dtype = element_type(dtype)
@@ -99,12 +107,10 @@ def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[s
 
 def way_to_labels(op: Builder, readers: Iterable[ir.Node]) -> set[ir.Value]:
     """The readers' labels, and the tensors that they are taken from."""
-    outer = {
-        inner: given
-        for node in op.graph.all_nodes()
-        for body in bodies(node)
-        for inner, given in zip(body.inputs[::-1], node.inputs[::-1], strict=False)
-    }
+    outer: dict[ir.Value, ir.Value | None] = {}  # What each input of a body is given.
+    for owner in op.graph.all_nodes():
+        for body in bodies(owner):
+            outer.update(zip(body.inputs[::-1], owner.inputs[::-1], strict=False))
     way, waiting = set(), [node.inputs[1] for node in readers]
     while waiting:
         if (value := waiting.pop()) is None or value in way:

@@ -7,13 +7,12 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.errors import UnsupportedError
-from onnxce.exporters.lowering import lower
+from onnxce.exporters.lowering import lower, scores_of
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ops.limits import check_configuration
-from onnxce.exporters.ports import scores_of
 from onnxce.findings import warn
 from onnxce.graph.activations import activation_behind, rearranged, way_back
-from onnxce.graph.builder import declare, dtype_of, fixed, is_standard, operand, shape_of
+from onnxce.graph.builder import declare, dtype_of, is_standard, may_be_same, operand, shape_of
 from onnxce.graph.host import is_used
 from onnxce.graph.own_loss import LOSS_OPERATORS, dropped_smoothing, options_of
 from onnxce.loss import NO_LABEL, WEIGHTS, Loss, Shape
@@ -48,9 +47,8 @@ class LowerLoss:
         node.outputs[0].type = node.outputs[0].type or scores.type  # Nothing can infer a marker's.
         if scores.shape is None and label.shape is not None:  # As after an operator that ONNX does not know.
             sizes = shape_of(label)
-            declare(
-                scores, dtype_of(node.outputs[0]), (*sizes[:1], None, *sizes[1:]) if has_hard_labels(node) else sizes
-            )
+            shape = (*sizes[:1], None, *sizes[1:]) if has_hard_labels(node) else sizes
+            declare(scores, dtype_of(node.outputs[0]), shape)
         earlier, class_axis = activation_behind(model, scores), min(1 - len(shape_of(scores)), -1)
         absorbed = (("probs", "Sigmoid", None), ("log_probs", "LogSoftmax", class_axis))
         if earlier is None or (_input_kind(node), earlier.op_type, earlier.axis) not in absorbed:
@@ -85,11 +83,8 @@ def _loss_of(node: ir.Node, input_kind: str, weights: dict[str, ir.Value]) -> Lo
     options = {name: attribute.value for name, attribute in node.attributes.items()}
     binary, soft_label = bool(options.get("binary")), not has_hard_labels(node)
     if smoothing := dropped_smoothing(node) if is_standard(node) else 0.0:
-        warn(
-            "smoothing_restored",
-            f"PyTorch's exporter dropped the label_smoothing of {smoothing} from node {node.name!r}; it is restored, "
-            "so the loss is now PyTorch's and not this file's",
-        )
+        found = f"PyTorch's exporter dropped the label_smoothing of {smoothing} from node {node.name!r}"
+        warn("smoothing_restored", f"{found}; it is restored, so the loss is now PyTorch's and not this file's")
     return Loss(
         input_kind,
         axis=-1 if binary else 1,
@@ -131,8 +126,5 @@ def _hold_to_shape(name: str, value: ir.Value, needed: Shape, may_broadcast: boo
     if value.shape is None and not may_broadcast:
         declare(value, dtype_of(value), needed)
     actual = shape_of(value)
-    differs = len(actual) != len(needed) or any(
-        fixed(a) and fixed(b) and a != b for a, b in zip(actual, needed, strict=True)
-    )
-    if differs and not may_broadcast:
+    if not (may_broadcast or may_be_same(actual, needed)):
         raise UnsupportedError(f"its {name} {value.name!r} has shape {actual}, but the scores need {needed}")

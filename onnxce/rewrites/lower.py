@@ -14,18 +14,10 @@ from onnxce.exporters.ops import Ops
 from onnxce.exporters.ops.limits import check_inputs
 from onnxce.files import PathLike, check_output
 from onnxce.findings import note, warn
-from onnxce.graph.builder import dtype_of
+from onnxce.graph.builder import dtype_of, fed_inputs, opset_of
 from onnxce.graph.classical import note_if_unzipped
 from onnxce.graph.host import fix_dimensions, inline_functions_with
-from onnxce.graph.model_files import (
-    ModelLike,
-    all_nodes,
-    files_of_model,
-    finished,
-    opset_of,
-    read_model,
-    remove_source_traces,
-)
+from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, finished, read_model, remove_source_traces
 from onnxce.graph.own_loss import LOSS_OPERATORS, LoweringRecord, refuse_merged_losses
 from onnxce.graph.precompiled import warn_if_precompiled
 from onnxce.graph.shapes import infer_shapes
@@ -98,9 +90,7 @@ def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label
     op = Ops(model.graph, opset_of(model), target.at_any_opset())
     readers = [node for node in model.graph.all_nodes() if is_loss(node) and has_hard_labels(node)]
     retyped = _settle_labels(op, readers, record, label_dtype)
-    labels = {
-        value.name for value in way_to_labels(op, readers) if value.dtype is not None and value.dtype.is_integer()
-    }
+    labels = {value.name for value in way_to_labels(op, readers) if value.dtype and value.dtype.is_integer()}
     model, replaced = rewritten(model, [*RULES, PadLabels(labels), SliceLabels(labels)], target)
     if not any(node.domain == MARKER_DOMAIN for node in all_nodes(model)):
         model.opset_imports.pop(MARKER_DOMAIN, None)
@@ -119,9 +109,8 @@ def _record_so_far(model: ir.Model, target: Target) -> LoweringRecord:
     record, (config, _) = LoweringRecord.of(model.metadata_props), Configuration.from_metadata(model.metadata_props)
     earlier = record.target if record and record.replaced else config.target.name if config else target.name
     if earlier != target.name:
-        raise UnsupportedError(
-            f"onnxce wrote part of this model for target {earlier!r}, not {target.name!r}; start from the original"
-        )
+        found = f"onnxce wrote part of this model for target {earlier!r}, not {target.name!r}"
+        raise UnsupportedError(f"{found}; start from the original")
     record = record or LoweringRecord(target.name)
     record.target = target.name
     return record
@@ -144,18 +133,13 @@ def _settle_labels(op: Ops, readers: list[ir.Node], record: LoweringRecord, aske
 
 def _report_the_rest(model: ir.Model, target: Target) -> None:
     nodes = (node for node in all_nodes(model) if node.op_identifier() not in model.functions)
-    unlisted = Counter(
-        node.op_type for node in nodes if not (target.supports(node.op_type) or node.op_type == "Constant")
-    )
+    unlisted = Counter(node.op_type for node in nodes if not target.supports(node.op_type))
+    del unlisted["Constant"]
     if unlisted:
         listing = ", ".join(f"{operator} ({count})" for operator, count in sorted(unlisted.items()))
-        note(
-            "unlisted_nodes",
-            f"target {target.name!r} does not list these nodes of the model, so they are not vouched for: {listing}",
-        )
-    fed = (
-        value for value in model.graph.inputs if isinstance(value.type, ir.TensorType) and not value.is_initializer()
-    )
+        found = f"target {target.name!r} does not list these nodes of the model"
+        note("unlisted_nodes", f"{found}, so they are not vouched for: {listing}")
+    fed = (value for value in fed_inputs(model.graph) if isinstance(value.type, ir.TensorType))
     foreign = [f"{value.name} ({dtype_of(value)})" for value in fed if dtype_of(value) not in target.types]
     if foreign and target.operators is not None:
         note("unlisted_types", f"target {target.name!r} does not list the type of these inputs: {', '.join(foreign)}")

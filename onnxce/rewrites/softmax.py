@@ -6,16 +6,15 @@ import onnx_ir as ir
 
 from onnxce.dtypes import HALF_TYPES, working_type
 from onnxce.errors import UnsupportedError
+from onnxce.exporters.lowering import scores_of
 from onnxce.exporters.ops import Ops, is_finite
 from onnxce.exporters.ops.limits import has_static_classes_only
-from onnxce.exporters.ports import scores_of
 from onnxce.exporters.schedule.layout import Layout
-from onnxce.exporters.softmax.primitive import Primitive
+from onnxce.exporters.softmax.distribution import Primitive
 from onnxce.exporters.softmax.sigmoid import Sigmoid
-from onnxce.findings import note, stop
+from onnxce.findings import Finding, note, report
 from onnxce.graph.activations import class_axis, first_axis, rearranged, way_back
-from onnxce.graph.builder import declare, dtype_of, fixed, is_standard, operand, shape_of
-from onnxce.graph.model_files import opset_of
+from onnxce.graph.builder import declare, dtype_of, fixed, is_standard, operand, opset_of, shape_of
 from onnxce.graph.shapes import small_constant
 from onnxce.loss import Loss
 from onnxce.rewrites import Match, Replacement
@@ -48,11 +47,9 @@ def _is_safe(node: ir.Node, opset: int, target: Target) -> bool:
     sizes = shape_of(scores)[_axis(first_axis(node, opset), scores) :] if scores.shape else [None]
     length = math.prod(fixed(size) or math.inf for size in sizes[: 1 if opset >= 13 else None])
     if length == math.inf and has_static_classes_only(target):
-        note(
-            "softmax_stays",
-            f"a Softmax over an axis of unknown length stays; on target {target.name!r} it is right up to a length of "
-            f"{target.longest_softmax:,}. Fix the sizes with --dim to have longer ones replaced",
-        )
+        found = f"on target {target.name!r} it is right up to a length of {target.longest_softmax:,}"
+        remedy = "Fix the sizes with --dim to have longer ones replaced"
+        note("softmax_stays", f"a Softmax over an axis of unknown length stays; {found}. {remedy}")
         return True
     return length <= target.longest_softmax
 
@@ -96,11 +93,9 @@ class LogOfProbability:
         if scores.shape is not None:
             return Match([earlier, node], (steps, subtracted is None))
         has_float16 = any(each.dtype == ir.DataType.FLOAT16 for each in (scores, result, *model.graph.outputs))
-        (stop if has_float16 or target.precision == "float16" else note)(
-            "log_stays",
-            f"the Log of a {earlier.op_type} is wrong for small probabilities in float16, and cannot be replaced, "
-            f"because the shape of {scores.name!r} is unknown; add it to the value_info",
-        )
+        found = f"the Log of a {earlier.op_type} is wrong for small probabilities in float16, and cannot be replaced"
+        message = f"{found}, because the shape of {scores.name!r} is unknown; add it to the value_info"
+        report(Finding("log_stays", "wrong" if has_float16 or target.precision == "float16" else "note", message))
         return None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:

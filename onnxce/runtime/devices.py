@@ -28,8 +28,8 @@ class Choice(NamedTuple):
 def choose_built_in(name: str, options: Mapping[str, str], number: int | None, may_fall_back: bool) -> Choice:
     if name == "openvino":
         kind = _openvino_device(options, number)
-        doubt = ", or the CPU for what OpenVINO cannot compile there" * (may_fall_back and "NPU" in kind)
-        return Choice(kind + doubt, {**options, "device_type": kind})
+        or_cpu = ", or the CPU for what OpenVINO cannot compile there" if may_fall_back and "NPU" in kind else ""
+        return Choice(kind + or_cpu, {**options, "device_type": kind})
     if name not in _NUMBERED:
         refuse_number(name, number)
         return Choice("CPU" if name == "cpu" else f"{name}'s default device", dict(options))

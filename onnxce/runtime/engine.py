@@ -4,9 +4,10 @@ import ctypes
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
+from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,13 +15,16 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxce.dtypes import Array
 from onnxce.errors import ProviderError, brief
 from onnxce.files import writing
+from onnxce.graph.host import drop_unused_inputs
+from onnxce.graph.model_files import serialize_in_place
 from onnxce.runtime.native_output import silenced
-from onnxce.runtime.providers import CPU, ExactCpu, Provider, find_backend
+from onnxce.runtime.providers import CPU, KNOWN, ExactCpu, Provider, find_backend, short_name
 
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so the log would only repeat them.
 _BFLOAT16 = "tensor(bfloat16)"
@@ -122,10 +126,8 @@ class Engine:
                 nodes -= Counter(_nodes_on(self._start(source, options), name))
                 left = [node for node in nodes.elements() if node[0] != "Constant"]
         hint = "" if taken else ". It takes none, as when it needs static shapes or did not start"
-        return (
-            f"{name} cannot run every node of this graph{_listed(left)}{hint}; "
-            "--allow-fallback (allow_fallback=True) lets the CPU take the rest"
-        )
+        remedy = "--allow-fallback (allow_fallback=True) lets the CPU take the rest"
+        return f"{name} cannot run every node of this graph{_listed(left)}{hint}; {remedy}"
 
     @property
     def placement(self) -> dict[str, int]:
@@ -183,7 +185,7 @@ def _listed(nodes: Sequence[NodeName]) -> str:
     firsts = dict(reversed(nodes))
     ordered = sorted(nodes, key=lambda node: firsts[node[0]] != node[1])
     names = [f"{operator} {brief(name)}" if name else operator for operator, name in ordered[:_MOST_NODES_NAMED]]
-    more = f" and {len(nodes) - len(names):,} more" * (len(nodes) > len(names))
+    more = f" and {len(nodes) - len(names):,} more" if len(nodes) > len(names) else ""
     return f": it leaves {', '.join(names)}{more}" if names else ""
 
 
@@ -215,3 +217,28 @@ def _to_array(value: Any) -> Array:
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
+
+
+def versions(providers: Iterable[str] = ()) -> dict[str, str]:
+    """By package, on this machine, with the plugins that bring these providers."""
+    found = {}
+    plugins = (KNOWN[name].plugin for name in map(short_name, providers) if name in KNOWN)
+    for package in ("onnxce", *filter(None, plugins)):
+        with suppress(metadata.PackageNotFoundError):  # As in a clone that was not installed.
+            found[package.replace("_", "-")] = metadata.version(package)
+    return found | {"onnxruntime": runtime_version()}
+
+
+class ModelAlone:
+    def __init__(self, edited: ir.Model, logits: ir.Value, provider: Provider, shares_arena: bool = False) -> None:
+        if not logits.is_graph_output():
+            edited.graph.outputs.append(logits)
+        self._taken, self.logits = drop_unused_inputs(edited), str(logits.name)
+        serialized, folder = serialize_in_place(edited)
+        self.engine = Engine(serialized, provider, folder, shares_arena=shares_arena)
+
+    def run(self, inputs: Mapping[str, Array]) -> Array:
+        return self.outputs(inputs)[self.logits]
+
+    def outputs(self, inputs: Mapping[str, Array], others: Collection[str] = ()) -> dict[str, Array]:
+        return self.engine.run([self.logits, *others], {name: inputs[name] for name in self._taken})

@@ -162,9 +162,8 @@ def find_backend(provider: Provider) -> Backend:
         return _plugin_backend(devices, provider.text_options, provider.device or 0, library)
     if provider.library is not None:
         offered = ", ".join(sorted({device.ep_name for device in ort.get_ep_devices()}))
-        raise MissingProviderError(
-            f"{provider.library} offers no device for provider {provider.name!r}; there are devices for {offered}"
-        )
+        found = f"{provider.library} offers no device for provider {provider.name!r}"
+        raise MissingProviderError(f"{found}; there are devices for {offered}")
     others = ", ".join(other for other in installed_names() if other != name)
     problem = "is installed, but finds no device" if name in installed_names() else "is not available here"
     hint = f" To get it: {known.install}." if known else ""

@@ -1,24 +1,25 @@
-"""Running a graph on checked inputs."""
+"""Running a graph on checked inputs, and so finding which providers really run here."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from onnxce.configuration import Configuration
 from onnxce.dtypes import Array, as_array
-from onnxce.errors import InputError, InputTypeError
-from onnxce.exporters.known_faults import wrong_lowering
+from onnxce.errors import InputError, InputTypeError, ProviderError
+from onnxce.exporters.export import wrong_lowering
 from onnxce.exporters.ops import read_back
 from onnxce.findings import Finding, report, stop
 from onnxce.graph.model_files import ModelLike, read_model, serialize_in_place
 from onnxce.graph.own_loss import LoweringRecord
 from onnxce.graph.signature import TensorSpec, input_specs
 from onnxce.rounding import cancellation, underflow
+from onnxce.runtime.devices import one_node_model
 from onnxce.runtime.engine import Engine
-from onnxce.runtime.providers import ProviderLike, as_provider
+from onnxce.runtime.providers import KNOWN, Provider, ProviderLike, as_provider, installed_names
 from onnxce.targets import built_in_names, load_target
 from onnxce.targets.target import HAZARDS
 from onnxce.weights import proportional_outputs, refuse_beyond_float16, within_float16
@@ -62,9 +63,8 @@ class Session:
         if check:
             self._require_fitting_target()
         # Older runtimes merge the Pad of a pooled sum into its AveragePool on the CPU, and then refuse the result.
-        may_pool = self._lowered is not None or (
-            self.configuration is not None and "float64" not in self.configuration.target.types
-        )
+        config = self.configuration
+        may_pool = self._lowered is not None or (config is not None and "float64" not in config.target.types)
         self.engine = Engine(serialized, chosen, folder, without=["Pad_Fusion"] if may_pool else [])
 
     def _require_fitting_target(self) -> None:
@@ -79,11 +79,8 @@ class Session:
         # An empty batch is answered here, for any graph.
         lacking = [each for each in HAZARDS if device.has(each) and not target.has(each) and each != "empty_tensors"]
         if lacking:
-            stop(
-                "other_target",
-                f"this graph was made for target {target.name!r}, which has no remedy for this provider's "
-                f"{', '.join(lacking)}; make it again with --target {device.name}",
-            )
+            found = f"this graph was made for target {target.name!r}, which has no remedy for this provider's"
+            stop("other_target", f"{found} {', '.join(lacking)}; make it again with --target {device.name}")
 
     @property
     def provider(self) -> str:
@@ -173,7 +170,30 @@ def _check_array(name: str, spec: TensorSpec, array: Array, sizes: dict[str, tup
         if isinstance(declared, str):
             first_size, first_name = sizes.setdefault(declared, (size, name))
             if size != first_size:
-                raise InputError(
-                    f"{name} has shape {array.shape}, with {declared} = {size}, "
-                    f"but in {first_name} {declared} = {first_size}"
-                )
+                found = f"{name} has shape {array.shape}, with {declared} = {size}"
+                raise InputError(f"{found}, but in {first_name} {declared} = {first_size}")
+
+
+class Availability(NamedTuple):
+    name: str
+    available: bool
+    simulated: bool
+    target: str
+    detail: str
+
+
+def survey() -> list[Availability]:
+    return [availability(name) for name in dict.fromkeys([*KNOWN, *installed_names()])]
+
+
+def availability(name: str) -> Availability:
+    """Try a one-node graph, since a provider can be installed and still not start."""
+    target = Provider(name).target.name
+    if name not in installed_names():
+        return Availability(name, False, False, target, KNOWN[name].install)
+    try:
+        session = Session(one_node_model(), name)
+        session.run(x=np.ones((2, 2), np.float32))
+    except ProviderError as error:
+        return Availability(name, False, False, target, str(error))
+    return Availability(name, True, session.engine.backend.simulated, target, session.provider)

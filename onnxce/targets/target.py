@@ -78,10 +78,8 @@ class Target(_Table):
     @model_validator(mode="after")
     def _check_opsets(self) -> Self:
         if not self.opsets[0] <= self.opset <= self.opsets[1] or self.opset < FIRST_OPSET:
-            raise InputError(
-                f"opsets {list(self.opsets)} must be [first, last] and hold the default opset, "
-                f"{self.opset}, which must be {FIRST_OPSET} or later"
-            )
+            rule = f"must be [first, last] and hold the default opset, {self.opset}"
+            raise InputError(f"opsets {list(self.opsets)} {rule}, which must be {FIRST_OPSET} or later")
         return self
 
     @classmethod

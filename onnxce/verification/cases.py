@@ -190,10 +190,8 @@ def hard_cases(
 
 def check_size(shape: tuple[int, ...]) -> None:
     if math.prod(shape) > MAX_ELEMENTS:
-        raise InputError(
-            f"an input of shape {shape} has {math.prod(shape):,} elements, above the limit of "
-            f"{MAX_ELEMENTS:,} for verification; use a smaller or a symbolic batch"
-        )
+        found = f"an input of shape {shape} has {math.prod(shape):,} elements, above the limit of {MAX_ELEMENTS:,}"
+        raise InputError(f"{found} for verification; use a smaller or a symbolic batch")
 
 
 def rounded(values: Array, precision: str, dtype: str) -> Array:
@@ -224,11 +222,7 @@ def _sizes(config: Configuration, rows: int, elements: int) -> tuple[int, ...]:
 
 
 def _draw(
-    config: Configuration,
-    sizes: tuple[int, ...],
-    random: Generator,
-    shape: Callable[[_Draft], None],
-    precision: str,
+    config: Configuration, sizes: tuple[int, ...], random: Generator, shape: Callable[[_Draft], None], precision: str
 ) -> dict[str, Array]:
     loss, classes = config.loss, sizes[config.axis]
     others = tuple(size for axis, size in enumerate(sizes) if axis != config.axis)

@@ -39,15 +39,12 @@ def _cases(config: Configuration, precision: str, openers: Openers) -> list[Case
         arrays[name] = stored.rows(0, stored.shape[0])
     config.loss.check_arrays(**arrays)
     for name in sorted(openers.keys() & set(WEIGHTS) - needed.keys()):
-        stop(
-            "no_effect",
-            f"the array {name!r} would have no effect; give the loss that input, with {flag_of(name)} input",
-        )
+        remedy = f"give the loss that input, with {flag_of(name)} input"
+        stop("no_effect", f"the array {name!r} would have no effect; {remedy}")
     losses = reference(replace(config.loss, reduction="none"), **arrays, outputs=["loss"], grad_scale=1)["loss"]
     if np.isnan(losses).any():
-        raise InputError(
-            f"the loss is NaN at {first_position(np.isnan(losses))}: the input is NaN or not {config.loss.input_kind}"
-        )
+        place = first_position(np.isnan(losses))
+        raise InputError(f"the loss is NaN at {place}: the input is NaN or not {config.loss.input_kind}")
     if config.loss.input_kind != "probs":  # A mask such as -1e9 is -inf in float16.
         arrays["input"] = np.where(arrays["input"] < -np.float64(largest(precision)), -np.inf, arrays["input"])
     for name, (dtype, _) in needed.items():

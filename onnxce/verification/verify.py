@@ -2,31 +2,35 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from onnxce.configuration import Configuration
+from onnxce.configuration import EXPORT_KEYS, LOSS_KEYS, Configuration, read_settings, split_settings
 from onnxce.errors import InputError, ProviderError, UnsupportedError, brief, whole_number
 from onnxce.exporters.export import export_configuration
 from onnxce.exporters.ops.limits import check_configuration
-from onnxce.files import PathLike
+from onnxce.files import PathLike, known_keys
+from onnxce.findings import note
 from onnxce.graph.model_files import ModelLike
-from onnxce.loss import describe_options
+from onnxce.loss import OUTPUTS, Loss, describe_options
 from onnxce.numpy_reference import reference
 from onnxce.runtime.providers import Provider, ProviderLike
 from onnxce.runtime.session import Session
 from onnxce.targets import LOWERINGS
-from onnxce.verification.board_results import verify_results
+from onnxce.verification.board import verify_results
 from onnxce.verification.cases import Case, hard_cases
-from onnxce.verification.comparison import Check, Comparator
+from onnxce.verification.comparison import Check, Comparator, compare_output
 from onnxce.verification.own_data import Data, own_cases
 from onnxce.verification.report import Attempt, Lowerings, Report, worst_of
-from onnxce.verification.rows import compare_output
-from onnxce.verification.stated import Stated, input_names, stated_configuration
+
+Stated = Loss | PathLike | Mapping[str, Any]
+# These choose how a graph is made, and say nothing about the numbers that it should give.
+MAKING_KEYS = ("target", "lowering", "opset", "name")
 
 
 def verify(
@@ -123,3 +127,65 @@ def _run(session: Session, config: Configuration, comparator: Comparator, case: 
         if case.inputs["input"].size == 0 and comparator.device.has("empty_tensors"):
             check = replace(check, note="answered by Session; the graph alone fails on this provider")
         yield check
+
+
+def stated_configuration(session: Session, stated: Stated | None) -> Configuration:
+    """The graph's own configuration, or the stated one with the types and shapes that the graph declares."""
+    if session.attached_to is not None:
+        raise InputError("this is a model with a loss attached; verify takes a loss graph alone, and eval a model")
+    if stated is None:
+        if session.configuration is None:
+            raise InputError("onnxce did not export this graph, so state the loss it should be, with --config FILE")
+        return session.configuration
+
+    loss, settings = split_settings(_settings(stated))
+    specs = list(session.inputs.values())
+    expected = 2 + len(loss.weight_inputs)
+    if len(specs) != expected:
+        raise InputError(f"this loss takes {expected} inputs, but the graph has {list(session.inputs)}")
+    scores, label = (session.inputs[name] for name in input_names(session, loss)[:2])
+    named = [name for name in session.outputs if name in OUTPUTS]
+    outputs = named if len(named) == len(session.outputs) else settings.get("outputs", ["loss"])
+    declared = {"dtype": scores.dtype, "label_dtype": label.dtype, "outputs": outputs}
+    if session.configuration is not None and "grad" in outputs:
+        settings.setdefault("grad_scale", session.configuration.grad_scale)
+    if scores.shape is not None:
+        declared["shape"] = scores.shape
+
+    actual = Configuration.from_settings(asdict(loss) | settings | declared)
+    claimed = Configuration.from_settings(asdict(loss) | declared | settings)
+    sizes = list(zip(actual.shape, claimed.shape, strict=False))
+    has_other_size = any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+    differs = {
+        "dtype": actual.dtype != claimed.dtype,
+        "label_dtype": actual.label_dtype != claimed.label_dtype,
+        "outputs": not set(actual.outputs) >= set(claimed.outputs) or len(actual.outputs) > len(session.outputs),
+        "shape": len(actual.shape) != len(claimed.shape) or has_other_size,
+    }
+    for key in filter(differs.get, differs):
+        has = session.outputs if key == "outputs" else getattr(actual, key)
+        raise InputError(f"the configuration says {key} = {getattr(claimed, key)}, but the graph has {has}")
+    _note_making(session.configuration, claimed, [key for key in MAKING_KEYS if key in settings])
+    # Where only one of them gives a size, that is the size to test.
+    shape = [b if isinstance(b, int) else a for a, b in sizes]
+    return Configuration.from_settings(asdict(loss) | settings | declared | {"shape": shape})
+
+
+def _note_making(own: Configuration | None, claimed: Configuration, keys: list[str]) -> None:
+    unmet = [key for key in keys if own is None or getattr(claimed, key) not in (getattr(own, key), "auto")]
+    if unmet:
+        note("made_already", f"the graph is checked as it was made, without the configuration's {', '.join(unmet)}")
+
+
+def input_names(session: Session, loss: Loss) -> list[str]:
+    """The graph's names for `input`, `label` and the weights: those if it uses them, else its own in order."""
+    ours = ["input", "label", *loss.weight_inputs]
+    return ours if set(ours) == set(session.inputs) else list(session.inputs)
+
+
+def _settings(stated: Stated) -> dict[str, Any]:
+    if isinstance(stated, Loss):
+        return asdict(stated)
+    if isinstance(stated, str | os.PathLike):
+        return read_settings(stated)
+    return known_keys("setting", stated, (*LOSS_KEYS, *EXPORT_KEYS))

@@ -8,8 +8,9 @@ import onnx_ir as ir
 import pytest
 
 import onnxce
-from onnxce.diagnosis import dissection
-from onnxce.diagnosis.gaps import gap
+from onnxce.diagnosis import slicer
+from onnxce.diagnosis.tensors import gap
+from tests import classifiers
 from tests.support import assert_close
 from tests.tiny_models import (
     build,
@@ -41,7 +42,7 @@ def chain(*operators):
 @pytest.fixture
 def spoil(monkeypatch):
     """On DEVICE, multiplies a tensor by `factor`; with `fused`, only where that other tensor stays inside."""
-    faults, sound = [], dissection._engine
+    faults, sound = [], slicer._engine
 
     def faulty(model, provider):
         values = ir.convenience.create_value_mapping(model.graph)
@@ -60,7 +61,7 @@ def spoil(monkeypatch):
             product.outputs[0].type, product.outputs[0].shape = value.type, value.shape
         return sound(model, provider)
 
-    monkeypatch.setattr(dissection, "_engine", faulty)
+    monkeypatch.setattr(slicer, "_engine", faulty)
     return lambda name, factor, fused=None: faults.append((name, factor, fused))
 
 
@@ -263,3 +264,23 @@ def test_comparing_the_cpu_with_itself_is_refused(cli, quantised):
 )
 def test_masks_and_infinities_in_a_comparison(got, want, error):
     assert gap(np.array([got], "f4"), np.array([want], "f4"), 1).error == pytest.approx(error)
+
+
+def test_a_classifiers_json_lines_are_its_examples_and_not_prose(cli):
+    classifiers.save_word_tokenizer(classifiers.encoder("a/model.onnx").parent)
+    classifiers.encoder("b/model.onnx")
+    classifiers.write_json_lines("d.jsonl", text=["very good film", "dull", "bad"], label=["yes", "no", "meh"])
+    flags = "diff", "a/model.onnx", "d.jsonl", "--baseline", "b/model.onnx", "--json"
+    result = cli(*flags, "--classes", "no,yes,meh").json
+    assert result["agrees"] and result["batch_size"] == 3
+    assert {tuple(each["shape"]) for each in result["tensors"]} >= {(3, 5, 3), (3, 3)}
+    assert cli(*flags, "--classes", "no,yes,other").refused("'meh'", "row 2")
+
+
+def test_arrays_are_read_along_the_batch_axis(spoil):
+    nodes = [node("ReduceSum", "x zero", "sum", keepdims=0), node("Tanh", "sum", "logits")]
+    model = build(
+        nodes, [tensor("x", "f4", ["time", "batch", 3])], [tensor("logits", "f4", ["batch", 3])], {"zero": [0]}
+    )
+    data = {"x": np.random.default_rng(0).normal(size=(6, 4, 3)).astype("f4")}
+    assert [onnxce.diff(model, data, DEVICE, batch_axis=axis).batch_size for axis in (0, 1)] == [6, 4]

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import onnxce
-from tests.exporters import test_lower
+from tests.rewrites import test_lower
 from tests.support import DIGITS, assert_close, codes, log_softmax, require
 from tests.tiny_models import (
     build,

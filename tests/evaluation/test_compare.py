@@ -8,7 +8,7 @@ import onnx
 import pytest
 
 import onnxce
-from onnxce.evaluation.gates import GATES, check_gates
+from onnxce.evaluation.compare import GATES, check_gates
 from onnxce.runtime.engine import Engine
 from tests import classifiers
 from tests.support import DIGITS

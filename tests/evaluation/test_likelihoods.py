@@ -5,6 +5,7 @@ import pytest
 
 import onnxce
 from onnxce.evaluation.likelihoods import Likelihoods, Request
+from onnxce.evaluation.options import Options
 from onnxce.runtime.engine import Engine
 from tests.decoders import PAST, body, decoder, log_probs, losses, merged_decoder
 from tests.support import assert_close
@@ -43,19 +44,19 @@ def tokens_run(monkeypatch):
 
 @pytest.mark.parametrize("model", [decoder(), merged_decoder()], ids=["plain", "merged"])
 def test_a_shared_context_runs_once(model, tokens_run):
-    scorer = Likelihoods(model)
+    scorer = Likelihoods(model, Options())
     results = scorer.of(REQUESTS)
     assert_right(results)
     assert [each.is_greedy for each in results] == [False] * 12 + [True]
     tokens_run.clear()
-    assert scorer.of(REQUESTS) == results and scorer.conditions["uses_cache"] and scorer.conditions["fused"]
+    assert scorer.of(REQUESTS) == results and scorer.run_info["uses_cache"] and scorer.run_info["fused"]
     assert sum(tokens_run) <= sum(map(len, CONTEXTS)) + 9 * len(REQUESTS)
 
 
 @pytest.mark.parametrize("options", [{}, {"batch_size": 1}, {"context": 30}], ids=str)
 @pytest.mark.parametrize("cache", [True, False])
 def test_the_same_in_any_arrangement(cache, options):
-    scorer = Likelihoods(decoder(cache), **options)
+    scorer = Likelihoods(decoder(cache), Options(**options))
     assert_right(scorer.of(REQUESTS), options.get("context", 512))
     assert any(each.is_warning for each in scorer.findings) == ("context" in options)
 
@@ -64,7 +65,7 @@ def test_a_fixed_batch_and_length():
     model = decoder(cache=False, logits=[2, 70, VOCABULARY])
     for given in model.graph.input:
         given.type.tensor_type.shape.dim[0].dim_value, given.type.tensor_type.shape.dim[1].dim_value = 2, 70
-    assert_right(Likelihoods(model).of(REQUESTS))
+    assert_right(Likelihoods(model, Options()).of(REQUESTS))
 
 
 FAULTY_CACHES = {
@@ -81,15 +82,15 @@ FAULTY_CACHES = {
 
 @pytest.mark.parametrize("fault", FAULTY_CACHES)
 def test_a_cache_that_gives_other_answers_is_not_used(fault):
-    scorer = Likelihoods(FAULTY_CACHES[fault])
+    scorer = Likelihoods(FAULTY_CACHES[fault], Options())
     with pytest.warns(onnxce.OnnxceNote, match="through the model's cache a loss of"):
         scorer.prepare(CONTEXTS[3])
         assert_right(scorer.of(REQUESTS))
-    assert not scorer.conditions["uses_cache"]
+    assert not scorer.run_info["uses_cache"]
 
 
 def test_empty_and_overlong_continuations():
-    scorer = Likelihoods(decoder(), context=4)
+    scorer = Likelihoods(decoder(), Options(), context=4)
     assert scorer.of([Request([1], [])]) == [(0, True)] and scorer.of([]) == []
     with pytest.raises(onnxce.InputError, match="request 1 has a continuation of 5 tokens"):
         scorer.of([Request([1], [2]), Request([1], [2] * 5)])

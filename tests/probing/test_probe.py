@@ -8,8 +8,8 @@ import onnxce
 from benchmarks.standard_graphs import HARD_INPUTS, hard_input
 from onnxce import Loss
 from onnxce.loss import OUTPUTS
-from onnxce.probing import bench, faults
-from onnxce.probing.child import Child
+from onnxce.probing import device, faults
+from onnxce.probing.device import Child
 from onnxce.probing.probe import Prober
 from onnxce.targets.target import HAZARDS
 from onnxce.verification.comparison import Comparator
@@ -31,7 +31,7 @@ def test_a_child_that_crashes_or_hangs_is_replaced():
 
 
 def test_every_hazard_has_a_trial_and_no_trial_knows_a_provider():
-    assert set(HAZARDS) <= faults.TRIALS.keys()
+    assert set(HAZARDS) <= faults.PROBES.keys()
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "onnxce" / "probing").glob("*.py")).lower()
     assert not [
         word for word in ("qnn", "webgpu", "openvino", "cuda", "load_target", "provider.target") if word in source
@@ -53,7 +53,7 @@ class Limited:
         self._lacking = lacking
 
     def call(self, function, *arguments):
-        if function is bench.run_graph and any(
+        if function is device.run_graph and any(
             f'"{chr(len(name))}{name}'.encode() in arguments[1] for name in self._lacking
         ):
             raise onnxce.ProviderError("no such kernel")
@@ -64,7 +64,7 @@ class Limited:
 
 
 def test_a_device_that_no_lowering_fits_is_told_what_it_lacks():
-    probed = Prober(bench.Bench(onnxce.Provider(), Limited("Abs", "Log", "Pad")), lambda stage: None).run()
+    probed = Prober(device.ProbedDevice(onnxce.Provider(), Limited("Abs", "Log", "Pad")), lambda stage: None).run()
     assert not probed and probed.missing == ["Abs", "Log"] and "lacks Abs, Log" in probed.failures[0]
     assert "FAILED" in probed.target.evidence.source
 

@@ -146,3 +146,10 @@ def test_a_progress_bar_only_on_a_terminal(cli):
         check=True,
     )
     assert b"360/360" in os.read(reader, 2**16)
+
+
+def test_a_report_needs_the_result_and_not_its_json(tmp_path):
+    result = onnxce.evaluate(classifiers.linear(), (classifiers.X, classifiers.Y))
+    with pytest.raises(onnxce.InputTypeError, match="as onnxce returned it, not a dict"):
+        onnxce.write_report(result.to_dict(), tmp_path / "page.html")
+    assert not (tmp_path / "page.html").exists()

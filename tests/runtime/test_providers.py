@@ -12,6 +12,7 @@ from benchmarks.standard_graphs import HARD_INPUTS, hard_input, standard_graph
 from onnxce import Loss
 from onnxce.configuration import read_settings, split_settings
 from onnxce.evaluation.likelihoods import Likelihoods
+from onnxce.evaluation.options import Options
 from onnxce.loss import OUTPUTS
 from onnxce.models import loss_check
 from onnxce.runtime.devices import one_node_model
@@ -21,8 +22,9 @@ from onnxce.verification.comparison import Comparator
 from onnxce.verification.verify import run_cases
 from tests import decoders
 from tests.evaluation.test_likelihoods import REQUESTS
-from tests.exporters import test_binary_and_scales, test_lower
+from tests.exporters import test_binary_and_scales
 from tests.models import test_scores
+from tests.rewrites import test_lower
 from tests.support import (
     DIGITS,
     ROOT,
@@ -496,9 +498,9 @@ def test_likelihoods_of_continuations(provider):
     )
     table = log_softmax(decoders.EMBEDDING @ decoders.HEAD)
     want = [table[[given[-1], *rest[:-1]], rest].sum() for given, rest in REQUESTS]
-    scorer = Likelihoods(model, provider)
+    scorer = Likelihoods(model, Options(provider))
     assert_close([each.log_likelihood for each in scorer.of(REQUESTS)], want, "float16")
-    assert scorer.conditions["device_kl"] < 1e-3 and "CPUExecutionProvider" not in scorer.conditions["placement"]
+    assert scorer.run_info["device_kl"] < 1e-3 and "CPUExecutionProvider" not in scorer.run_info["placement"]
 
 
 @pytest.mark.slow

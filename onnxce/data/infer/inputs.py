@@ -12,9 +12,8 @@ from onnxce.data.spec import InputSpec, Signature, Specs
 from onnxce.data.table import Table
 from onnxce.errors import InputError, brief, match_name
 from onnxce.findings import Findings, stop
-from onnxce.graph.batch_axis import axis_first
 from onnxce.graph.builder import fixed
-from onnxce.graph.signature import TensorSpec
+from onnxce.graph.signature import TensorSpec, axis_first
 
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")  # What pandas adds when it saves a table.
 
@@ -53,9 +52,8 @@ def infer_inputs(
         roles = roles_of(model.inputs)
         tokens = with_role(roles, "tokens") or ""
         shape = table.column(columns[tokens][0]).stored.shape if tokens in columns else ()
-        are_tokens = (
-            text or len(roles) > 1 or tokens.lower() == "input_ids" or (len(shape) == 2 and shape == label_shape)
-        )
+        has_token_labels = len(shape) == 2 and shape == label_shape
+        are_tokens = text or len(roles) > 1 or tokens.lower() == "input_ids" or has_token_labels
         spec = replace(
             spec,
             tensors={**model.inputs, **spec.tensors},
@@ -136,10 +134,8 @@ def _require_fit(table: Table, columns: Sequence[str], name: str, tensor: Tensor
     fits = len(columns) == width or (sizes == [None] and len(columns) > 1 and name.lower() != "input_ids")
     if not fits or any(len(table.column(each).stored.shape) != 1 for each in columns):
         takes = f", which takes {width:,} values" if width else ""
-        raise InputError(
-            f"there is nothing for the model's input {name!r}{takes}; "
-            f"beside the labels it has {len(columns):,} columns, {brief(list(columns[:20]))}; --column chooses"
-        )
+        has = f"beside the labels it has {len(columns):,} columns, {brief(list(columns[:20]))}"
+        raise InputError(f"there is nothing for the model's input {name!r}{takes}; {has}; --column chooses")
 
 
 def infer_axes(
@@ -171,9 +167,8 @@ def infer_axes(
     if table.has_rows:
         as_model = False
     elif as_model and not fits_as_model:
-        raise InputError(
-            f"{name!r} has shape {given} and the labels {label_shape}, so the examples are not on axis {axis}"
-        )
+        shapes = f"{name!r} has shape {given} and the labels {label_shape}"
+        raise InputError(f"{shapes}, so the examples are not on axis {axis}")
     elif as_model is None and fits_as_model and labels and all(fits(name, 0, label_shape[0]) for name in axes):
         remedy = f"say where the data has its examples, with --batch-axis 0 or --batch-axis {axis}"
         stop("batch_axis", f"{taken}, and an array of shape {given} fits both ways; {remedy}")

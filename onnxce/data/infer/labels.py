@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from onnxce.data.classes import Classes
-from onnxce.data.columns import BadCellError, Column, text
 from onnxce.data.examples import Examples
 from onnxce.data.infer.inputs import find_columns
 from onnxce.data.labels import ANSWERS
 from onnxce.data.padding import SAMPLE_ROWS
 from onnxce.data.spec import LabelSpec, Signature, TableOptions
-from onnxce.data.table import Table
+from onnxce.data.table import BadCellError, Column, Table, text
 from onnxce.errors import InputError, match_name
 from onnxce.findings import note, stop
 from onnxce.graph.builder import fixed
@@ -103,10 +102,8 @@ def infer_classes(spec: LabelSpec, tables: Callable[[], Iterable[Examples]]) -> 
         numbered = Classes.stated(classes.names, classes.origin)
         if numbered.are_values and not any(map(uses_names, tables())) and _all_among(numbered.names, tables()):
             listed = ",".join(map(str, places[:3])) + (",…" if len(places) > 3 else "")
-            stop(
-                "classes",
-                f"the labels may be names or places among {classes}; list those in --classes, or give {listed}",
-            )
+            found = f"the labels may be names or places among {classes}"
+            stop("classes", f"{found}; list those in --classes, or give {listed}")
     return classes
 
 
@@ -117,9 +114,8 @@ def _all_among(values: Sequence[Any], tables: Iterable[Examples]) -> bool:
         step = max(_LABELS_AT_ONCE // max(math.prod(spec.shape[1:]), 1), 1)
         for start in range(0, spec.shape[0], step):
             part = examples.labels.as_written(start, min(start + step, spec.shape[0]))
-            if not np.isin(
-                np.concatenate(part) if isinstance(part, list) else part, [*values, spec.ignore_index]
-            ).all():
+            labels = np.concatenate(part) if isinstance(part, list) else part
+            if not np.isin(labels, [*values, spec.ignore_index]).all():
                 return False
     return True
 

@@ -10,14 +10,13 @@ import numpy as np
 
 from onnxce.data.assets import Assets
 from onnxce.data.collate import shifted, with_role
-from onnxce.data.columns import number
 from onnxce.data.examples import Examples
 from onnxce.data.infer.inputs import infer_axes, infer_inputs
 from onnxce.data.infer.labels import infer_classes, label_columns, labels_in, labels_of_models, uses_names
 from onnxce.data.padding import SAMPLE_ROWS, ends_are_text, is_additive, unnamed_padding
 from onnxce.data.readers.images import ImageFiles
 from onnxce.data.spec import DataSpec, InputSpec, LabelSpec, PaddingSpec, Signature, TableOptions, TableSpec
-from onnxce.data.table import OpenTables, Table, name_of
+from onnxce.data.table import OpenTables, Table, name_of, number
 from onnxce.errors import InputError, blaming
 from onnxce.findings import Finding, Findings, report, stop
 from onnxce.graph.builder import fixed
@@ -73,9 +72,8 @@ class TableInference:
                     for name, length in _lengths(examples):
                         lengths[name] = max(lengths.get(name, 0), length)
         self.assets.refuse_unused()
-        specs = [
-            replace(spec, padding=replace(spec.padding, lengths=lengths | dict(spec.padding.lengths))) for spec in specs
-        ]
+        for place, spec in enumerate(specs):
+            specs[place] = replace(spec, padding=replace(spec.padding, lengths={**lengths, **spec.padding.lengths}))
         return DataSpec(
             settings=self._settings(specs),
             labels=specs[0].labels,
@@ -100,17 +98,12 @@ class TableInference:
         first = columns[0]
         for name, array in (*columns[1:], first):
             if not array.shape or array.shape[:1] != first.stored.shape[:1]:
-                hint = (
-                    ", unless --batch-axis gives another axis" if set(first.stored.shape[:1]) & set(array.shape) else ""
-                )
-                raise InputError(
-                    f"{name!r} has shape {array.shape} and {first.name!r} has shape {first.stored.shape}; "
-                    f"each needs one row for each example{hint}"
-                )
-        example_bytes = sum(
-            math.prod(each.stored.shape[1:]) * (_CELL_BYTES if each.has_cells else each.stored.dtype.itemsize)
-            for each in columns
-        )
+                found = f"{name!r} has shape {array.shape} and {first.name!r} has shape {first.stored.shape}"
+                fits_another_axis = set(first.stored.shape[:1]) & set(array.shape)
+                hint = ", unless --batch-axis gives another axis" if fits_another_axis else ""
+                raise InputError(f"{found}; each needs one row for each example{hint}")
+        widths = [_CELL_BYTES if each.has_cells else each.stored.dtype.itemsize for each in columns]
+        example_bytes = sum(math.prod(each.stored.shape[1:]) * size for each, size in zip(columns, widths, strict=True))
         if example_bytes > MAX_EXAMPLE_BYTES:
             raise InputError(f"one example takes {example_bytes:,} bytes; the limit is {MAX_EXAMPLE_BYTES:,}")
         if names:
@@ -177,9 +170,8 @@ class TableInference:
         stop, tokens = min(spec.length, SAMPLE_ROWS), spec.inputs.column_with("tokens")
         mask = spec.inputs.mask_column or spec.inputs.column_with("mask")
         if tokens is not None and mask is not None:
-            padding = replace(
-                padding, mask_is_additive=is_additive(list(examples.column(mask).read(0, stop, number, float)))
-            )
+            masks = list(examples.column(mask).read(0, stop, number, float))
+            padding = replace(padding, mask_is_additive=is_additive(masks))
         if tokens is not None and spec.labels.are_aligned and self.assets.pad_is_a_token_too:
             rows = examples.column(tokens).for_input(0, stop, TensorSpec(np.dtype("int64"), None))
             labels = examples.labels.as_written(0, stop) if spec.labels.columns else []

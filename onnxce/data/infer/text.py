@@ -79,9 +79,8 @@ def infer_text(table: Table, options: TextOptions, assets: Assets, findings: Fin
     stored, mask = column.stored, mask_column(table)
     is_one_column = stored.shape[1:] == (1,) and not stored.may_vary
     if len(stored.shape) not in (1, 2) or is_one_column or not (stored.dtype.kind in "iu" or stored.may_vary):
-        raise InputError(
-            f"token ids must be integers of shape (tokens,) or (sequences, tokens), not {stored.dtype} {stored.shape}"
-        )
+        wanted = "integers of shape (tokens,) or (sequences, tokens)"
+        raise InputError(f"token ids must be {wanted}, not {stored.dtype} {stored.shape}")
     if mask is not None and (shape := table.column(mask).stored.shape) != stored.shape:
         raise InputError(f"{mask!r} has shape {shape}, and {column.name!r} has shape {stored.shape}")
     if "labels" in names:
@@ -124,19 +123,16 @@ def infer_windows(
     if options.stride is not None:
         stride = whole_number(f"the stride, with context {context},", options.stride, 1, context)
     padded_length = fixed or (context if is_static else None)
-    return WindowSpec(
-        roles, context, stride, padded_length, assets.first_position, has_prompts=options.prompt is not None
-    )
+    has_prompts = options.prompt is not None
+    return WindowSpec(roles, context, stride, padded_length, assets.first_position, has_prompts=has_prompts)
 
 
 def _fixed_length(models: Sequence[Signature]) -> int | None:
     """The sequence length that the models insist on."""
     lengths = set(filter(None, (fixed_size(model.inputs, 1) for model in models)))
     if 1 in lengths:
-        raise InputError(
-            "the model takes one token at a time, so it is a decoder's later steps alone; "
-            "give the export that reads a whole prompt, such as decoder_model_merged.onnx"
-        )
+        found = "the model takes one token at a time, so it is a decoder's later steps alone"
+        raise InputError(f"{found}; give the export that reads a whole prompt, such as decoder_model_merged.onnx")
     if len(lengths) > 1:
         raise InputError(f"the model and its baseline have different fixed sequence lengths, {sorted(lengths)}")
     return next(iter(lengths), None)
@@ -147,10 +143,8 @@ def _roles(models: Sequence[Signature]) -> dict[str, str]:
     for model in models:
         own = roles_of(model.inputs)
         if own.keys() != model.inputs.keys() or "tokens" not in own.values():
-            raise InputError(
-                f"this does not look like a causal language model: its inputs are {list(model.inputs)}, "
-                f"and onnxce can make {', '.join(ROLES)}, num_logits_to_keep and an empty cache"
-            )
+            found = f"this does not look like a causal language model: its inputs are {list(model.inputs)}"
+            raise InputError(f"{found}, and onnxce can make {', '.join(ROLES)}, num_logits_to_keep and an empty cache")
         roles |= {name: own[name] for name in model.inputs}
     return roles
 

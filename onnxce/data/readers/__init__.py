@@ -77,19 +77,16 @@ def read_arrays(path: Path, resources: ExitStack) -> Openers:
         if contents.images is not None:
             return read_images(path, contents.images)
         if not contents.arrays:
-            raise InputError(
-                f"{path}: expected an .npy for each array, Parquet shards, or a subfolder of images for each class; "
-                f"it has {sorted(filter(is_visible, (file.name for file in path.iterdir())))[:5]}"
-            )
+            wanted = "an .npy for each array, Parquet shards, or a subfolder of images for each class"
+            names = sorted(filter(is_visible, os.listdir(path)))
+            raise InputError(f"{path}: expected {wanted}; it has {names[:5]}")
         return {file.stem: partial(open_npy, file) for file in contents.arrays}
     is_text = suffix_of(path) in (*DELIMITED_SUFFIXES, *JSON_LINES_SUFFIXES)
     if reader := READERS.get(suffix_of(path) if is_text else path.suffix.lower()):
         return reader(path, resources)
     with reading(path, "a data file"):
-        raise InputError(
-            f"{path}: data must be {', '.join(READERS)}, or a folder with one .npy for each array, "
-            "Parquet shards or images"
-        )
+        folders = "a folder with one .npy for each array, Parquet shards or images"
+        raise InputError(f"{path}: data must be {', '.join(READERS)}, or {folders}")
 
 
 def is_table(path: Path) -> bool:

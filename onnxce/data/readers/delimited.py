@@ -35,9 +35,8 @@ def read_prose(path: Path, resources: ExitStack, column: str) -> Openers:
     dialects = [replace(each, named=column.strip().casefold(), trims=False) for each in _dialects(path)]
     headers = {dialect: found[1] for dialect in dialects if (found := dialect.named_header())}
     if not headers:
-        raise InputError(
-            f"{path}: no header has the column {column!r} (see --column); it begins {dialects[0].opening()}"
-        )
+        lacks = f"no header has the column {column!r} (see --column)"
+        raise InputError(f"{path}: {lacks}; it begins {dialects[0].opening()}")
     dialect = max(headers, key=lambda each: (len(headers[each]) > 1, each.regularity()))
     cells = headers[dialect]
     dialect = replace(dialect, trims=any(cell != cell.strip() for cell in cells), has_one_column=len(cells) == 1)
@@ -67,7 +66,7 @@ def _read(dialect: "_Dialect", resources: ExitStack) -> Openers:
     # Many TSV files have no quoting. Quotes in their text would be an error, or join the rows between two of them.
     tried, unquoted = [dialect], replace(dialect, has_quoting=False)
     if dialect.has_one_column:  # No row's width could show that quoting is needed, so it comes first.
-        tried += [unquoted] * (suffix_of(dialect.path) == ".tsv")
+        tried += [unquoted] if suffix_of(dialect.path) == ".tsv" else []
     elif dialect.separator == "\t":
         tried[:0] = replace(dialect, rows_may_span_lines=False), unquoted
     for each in tried[:-1]:
@@ -107,9 +106,8 @@ class _Dialect:
                     yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:
-            why = (
-                f"a cell is above the limit of {MAX_CELL_CHARACTERS:,} characters, or " if "limit" in str(error) else ""
-            )
+            too_long = f"a cell is above the limit of {MAX_CELL_CHARACTERS:,} characters, or "
+            why = too_long if "limit" in str(error) else ""
             raise InputError(f"{self.path}, line {line}: {why}a quote is not closed rightly ({error})") from None
 
     def _tidied(self, lines: Iterable[str]) -> Iterator[str]:
@@ -178,10 +176,8 @@ def _columns(dialect: _Dialect, resources: ExitStack) -> Openers:
                 if line <= header_line:
                     continue
                 if len(cells) != len(names) and (len(cells) < len(names) or len(_trimmed(cells)) > len(names)):
-                    raise InputError(
-                        f"{path}, line {line}: it has {len(cells)} cells, and the header on line {header_line} "
-                        f"has {len(names)}: {brief(cells)}"
-                    )
+                    found = f"it has {len(cells)} cells, and the header on line {header_line} has {len(names)}"
+                    raise InputError(f"{path}, line {line}: {found}: {brief(cells)}")
                 yield line, cells
 
     def pick(_: int, cells: list[str], places: Sequence[Any]) -> list[str]:

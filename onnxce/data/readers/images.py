@@ -92,10 +92,8 @@ def read_images(folder: Path, listing: Listing) -> Openers:
 def check_images(folder: Path, listing: Listing) -> None:
     """By their headers, so that a bad one does not end a run hours later."""
     if strays := listing.strays:
-        note(
-            "skipped_files",
-            f"{folder}: skipped what is not an image in a class's folder: {strays[0]!r}, {len(strays):,} in all",
-        )
+        found = "skipped what is not an image in a class's folder"
+        note("skipped_files", f"{folder}: {found}: {strays[0]!r}, {len(strays):,} in all")
     for image in listing.images:
         with _opened(folder / image):
             pass
@@ -112,12 +110,11 @@ def _opened(path: Path) -> Iterator[Any]:
         except pillow.DecompressionBombError:
             raise InputError(too_large) from None
         with image:
+            size = f"{image.width:,} × {image.height:,}"
             if image.width * image.height > MAX_PIXELS:
-                raise InputError(f"{too_large}: it has {image.width:,} × {image.height:,}")
+                raise InputError(f"{too_large}: it has {size}")
             if max(image.size) > MAX_ASPECT * min(image.size):
-                raise InputError(
-                    f"{path} has {image.width:,} × {image.height:,} pixels; the limit is {MAX_ASPECT} to 1"
-                )
+                raise InputError(f"{path} has {size} pixels; the limit is {MAX_ASPECT} to 1")
             yield image
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, UnsupportedError, import_extra
 from onnxce.files import reading
-from onnxce.npy_files import Openers, StoredArray
+from onnxce.npy_files import Openers, StoredArray, ragged
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
@@ -23,9 +23,8 @@ _TEXT_WIDTH = 256
 
 def _open(path: Path, resources: ExitStack) -> Any:
     if sysconfig.get_platform() == "win-arm64" and find_spec("pyarrow") is None:
-        raise UnsupportedError(
-            f"{path}: Parquet needs pyarrow, which has no build for Windows on Arm; use .npz or .jsonl"
-        )
+        found = "Parquet needs pyarrow, which has no build for Windows on Arm"
+        raise UnsupportedError(f"{path}: {found}; use .npz or .jsonl")
     parquet = import_extra("pyarrow.parquet", "data")
     with reading(path, _KIND):
         return resources.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
@@ -109,16 +108,11 @@ class _Column:
             if not hasattr(values, "value_lengths"):
                 return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
             if not len(values):
-                raise self._ragged(first_row)
+                raise ragged(self._name, f"row {first_row}")
             lengths = values.value_lengths().to_numpy()
             if (lengths != lengths[0]).any() and shape[0] > 1:
                 return [self._to_numpy(whole.slice(row, 1), first_row + row)[0] for row in range(len(whole))]
             if (lengths != lengths[0]).any():
-                raise self._ragged(first_row)
+                raise ragged(self._name, f"row {first_row}")
             shape.append(int(lengths[0]))
             values = values.flatten()
-
-    def _ragged(self, row: int) -> InputError:
-        return InputError(
-            f"column {self._name!r} has an empty list or one of another length at row {row}; pad them alike"
-        )

@@ -99,9 +99,8 @@ def _json_lines(path: Path) -> Rows:
 def _cells_of(path: Path, number: int, line: str, columns: Sequence[str]) -> list[Any]:
     with blaming(f"{path}, line {number}"):
         record = _record(line)
-        return [
-            record[name if name in record else match_name(record, [name], f"the column {name!r}")] for name in columns
-        ]
+        keys = (name if name in record else match_name(record, [name], f"the column {name!r}") for name in columns)
+        return [record[key] for key in keys]
 
 
 def _record(line: str) -> dict[str, Any]:

@@ -8,14 +8,12 @@ from functools import cached_property, reduce
 import onnx_ir as ir
 
 from onnxce.configuration import Configuration
+from onnxce.exporters.losses.categorical import LIGHT_WEIGHT, Extras
 from onnxce.exporters.losses.labels import LabelGuard
-from onnxce.exporters.losses.positions import Extras
-from onnxce.exporters.losses.reduction import reduced_slope
-from onnxce.exporters.losses.weights import LIGHT_WEIGHT
 from onnxce.exporters.ops import Ops, filled_like
-from onnxce.exporters.ops.totals import Totals
+from onnxce.exporters.ops.totals import Totals, reduced_slope
 from onnxce.exporters.schedule.layout import ElementLayout
-from onnxce.exporters.softmax.primitive import Primitive
+from onnxce.exporters.softmax.distribution import Primitive
 from onnxce.exporters.softmax.sigmoid import GivenProbability, Sigmoid
 from onnxce.graph.builder import shape_of
 from onnxce.loss import Loss

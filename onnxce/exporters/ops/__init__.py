@@ -1,6 +1,6 @@
 """Arithmetic that is safe on a target. Only this folder asks which faults a device has.
 
-The trial that finds each fault is in `probing/faults.py`, under the same name.
+The probe that finds each fault is in `probing/faults.py`, under the same name.
 """
 
 from onnxce.exporters.ops.class_axis import ClassAxis

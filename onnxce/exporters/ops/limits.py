@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from onnxce.configuration import Configuration
 from onnxce.errors import UnsupportedError
-from onnxce.graph.builder import dtype_of, fixed
+from onnxce.graph.builder import dtype_of, fed_inputs, fixed
 from onnxce.targets import Target
 
 _FIRST_BFLOAT16_OPSET = 13
@@ -64,8 +64,7 @@ def check_nodes(target: Target, nodes: Iterable[ir.Node]) -> None:
 
 
 def check_inputs(target: Target, graph: ir.Graph) -> None:
-    inputs = [value for value in graph.inputs if not value.is_initializer()]
-    for earlier, later in pairwise(inputs if target.has("unused_inputs") else ()):
+    for earlier, later in pairwise(fed_inputs(graph) if target.has("unused_inputs") else ()):
         if later.uses() and not earlier.uses():
             raise _refusal(target, f"mixes up the inputs of a graph whose outputs do not depend on {earlier.name!r}")
 

@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnxce.dtypes import Array, can_hold, largest, working_type
 from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops.elementwise import choice, is_finite, or_one
-from onnxce.exporters.ops.sums import in_blocks, is_long, max_along, sum_along
-from onnxce.graph.builder import Builder, dtype_of, fixed, shape_of
+from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, in_blocks, is_long, max_along, sum_along
+from onnxce.graph.builder import Builder, declare, dtype_of, fixed, resized, shape_of
 from onnxce.targets import Target
 from onnxce.weights import heaviest
 
@@ -177,9 +177,8 @@ class Ops(Builder):
 
     def is_ignored(self, label: ir.Value, ignore_index: int) -> ir.Value:
         if self.target.has("narrow_int64") and not can_hold("int32", ignore_index):
-            raise UnsupportedError(
-                f"target {self.target.name!r} cuts labels to 32 bits, so ignore_index cannot be {ignore_index}"
-            )
+            found = f"target {self.target.name!r} cuts labels to 32 bits"
+            raise UnsupportedError(f"{found}, so ignore_index cannot be {ignore_index}")
         return self.Equal(label, ignore_index, name="ignored")
 
     @property
@@ -193,9 +192,8 @@ class Ops(Builder):
             return None, prob
         lifted = self.Mul(prob, self.lift, name="lifted")
         is_large = self.Greater(self.Where(is_finite(self, lifted), lifted, 0.0), 1.0, name="large")
-        return self.Where(is_large, lifted, 1.0, name="early_divisor"), self.Where(
-            is_large, 1.0, lifted, name="divisor"
-        )
+        early_divisor = self.Where(is_large, lifted, 1.0, name="early_divisor")
+        return early_divisor, self.Where(is_large, 1.0, lifted, name="divisor")
 
     def still_overflowed(self, before: ir.Value, after: ir.Value) -> ir.Value:
         """A stand-in for infinity that is made smaller would pass for a number."""
@@ -249,3 +247,24 @@ def read_back(target: Target, values: Array) -> Array:
     """A device's output as float64, with infinity in place of the number that stands for it there."""
     values = values.astype(np.float64)
     return np.where(values >= largest("float16"), np.inf, values) if target.has("no_infinity") else values
+
+
+class MeasuringOps(Ops):
+    @staticmethod
+    def suits(target: Target) -> bool:
+        return target.tile_bytes is not None and target.operators is None and not target.hazards
+
+    def sum(self, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
+        """On an inner axis, ReduceSum takes four times as long as a product with ones."""
+        shape, dtype = shape_of(values), dtype_of(values)
+        length = fixed(shape[axis])
+        if axis == len(shape) - 1 or length is None or length > MOST_ON_INNER_AXIS or scale != 1:
+            return super().sum(values, axis, scale)
+        ones = self.constant(np.ones((1, length)), dtype, "ones")
+        total = self.MatMul(ones, self.Reshape(values, [*[0] * (axis + 1), -1], name="planes"), name="sum")
+        sizes = self.Where(self.constant(np.arange(len(shape)) == axis, "bool"), 1, self.Shape(values), name="sizes")
+        return declare(self.Reshape(total, sizes, name="sum"), dtype, resized(shape, axis, 1))
+
+    def max(self, values: ir.Value, axis: int) -> ir.Value:
+        """The runtime merges this ArgMax with the prediction's, which saves a pass."""
+        return self.GatherElements(values, self.ArgMax(values, axis=axis, name="likeliest"), axis=axis, name="max")

@@ -63,12 +63,8 @@ def block_sums(op: Builder, target: Target, values: ir.Value) -> ir.Value:
     assert isinstance(length, int)
     block = target.sum_block
     folds = divisor_of(length, min(block, MOST_ON_INNER_AXIS), 2)
-    if (
-        folds
-        and not target.hazards
-        and target.max_long_reductions is None
-        and not divisor_of(length, block, block // 2 + 1)
-    ):
+    is_plain = not target.hazards and target.max_long_reductions is None
+    if folds and is_plain and not divisor_of(length, block, block // 2 + 1):
         # 50,257 has no divisor near the block size, but is 29 runs that can be added to each other.
         runs = op.Reshape(values, [*[0] * len(outer), folds, length // folds], name="runs")
         return op.ReduceSum(runs, axes=[len(outer)], keepdims=0, name="folded")

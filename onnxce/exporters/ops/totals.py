@@ -1,4 +1,4 @@
-"""Sums over all positions, of their losses and of their shares. Each has shape (1, 1)."""
+"""Sums of shape (1, 1) over all positions, and their mean: `Σ loss / Σ share`, or zero when nothing counts."""
 
 import math
 from functools import cached_property
@@ -114,3 +114,18 @@ class _Float16Totals(Totals):
             )
             levels.append((unit, block))
         return total, weight, levels
+
+
+def mean(totals: Totals) -> ir.Value:
+    op, total, weight = totals.op, totals.numerator(), totals.denominator()
+    ratio = totals.infinite_if_any_loss_is(op.Div(total, weight, name="ratio"))
+    return op.Where(op.Equal(weight, 0.0, name="nothing_counts"), 0.0, ratio, name="mean")
+
+
+def reduced_slope(totals: Totals, reduction: str, slope: ir.Value, scale: float) -> ir.Value:
+    """`scale` times the gradient of the reduced loss, from that of each position's own."""
+    op = totals.op
+    if reduction != "mean":
+        return op.times(slope, scale)
+    weight, slope = totals.denominator(), op.still_overflowed(slope, totals.per_unit_weight(slope, scale))
+    return op.Where(op.Equal(weight, 0.0, name="nothing_counts"), 0.0, slope, name="zero_if_nothing_counts")

@@ -11,21 +11,8 @@ from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
 TileFunction = Callable[[Ops, Sequence[ir.Value]], list[ir.Value]]
 Branch = Callable[[Ops], list[ir.Value]]
 
-OPERATORS = (
-    "If",
-    "Loop",
-    "Scan",
-    "Shape",
-    "Size",
-    "Range",
-    "Compress",
-    "CumSum",
-    "Mod",
-    "Not",
-    "And",
-    "ReduceMin",
-    "ReduceProd",
-)
+_AROUND_TILES = ("Shape", "Size", "Range", "Compress", "CumSum", "Mod", "Not", "And", "ReduceMin", "ReduceProd")
+OPERATORS = ("If", "Loop", "Scan", *_AROUND_TILES)
 
 # Gather copies on every core but pays for each index; Slice copies on one core.
 _LEAST_ELEMENTS_FOR_GATHER = 256
@@ -60,12 +47,8 @@ def over_tiles(
 
     # Scan hands out tiles without copying them, but needs a size that divides the rows.
     best = max(elements // width, 1)
-    candidates = {
-        size
-        for step in (max(1 << best.bit_length() >> 8, 1), 1000)  # Round row counts, in binary and in decimal.
-        for size in range(step, 4 * best + 1, step)
-        if 4 * size >= best
-    }
+    steps = max(1 << best.bit_length() >> 8, 1), 1000  # Round row counts, in binary and in decimal.
+    candidates = {size for step in steps for size in range(step, 4 * best + 1, step) if 4 * size >= best}
     sizes = sorted(candidates, key=lambda size: (max(size / best, best / size), size))
 
     def copied(op: Ops) -> list[ir.Value]:
@@ -121,10 +104,8 @@ def _scan(op: Ops, tensors: Sequence[ir.Value], function: TileFunction, tile: ir
     stacked = op.node("Scan", stacks, ["scan"] * len(results), body=body.graph, num_scan_inputs=len(stacks))
     if summed:
         return _sums(op, stacked)
-    return [
-        _declare_length(_merge(op, stack, result), result, tensors[0], 0)
-        for stack, result in zip(stacked, results, strict=True)
-    ]
+    pairs = zip(stacked, results, strict=True)
+    return [_declare_length(_merge(op, stack, result), result, tensors[0], 0) for stack, result in pairs]
 
 
 def _loop(

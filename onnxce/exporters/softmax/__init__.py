@@ -5,10 +5,8 @@ import onnx_ir as ir
 from onnxce.configuration import Configuration
 from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops import Ops
-from onnxce.exporters.softmax.distribution import Distribution
-from onnxce.exporters.softmax.nll import NegativeLogLikelihood
-from onnxce.exporters.softmax.primitive import Primitive
-from onnxce.exporters.softmax.sce import SoftmaxCrossEntropy
+from onnxce.exporters.softmax.distribution import Distribution, Primitive
+from onnxce.exporters.softmax.loss_operators import NegativeLogLikelihood, SoftmaxCrossEntropy
 
 _DISTRIBUTIONS: dict[str, type[Distribution]] = {
     "sce": SoftmaxCrossEntropy,
@@ -23,9 +21,8 @@ def lowering_of(config: Configuration) -> str:
     preferred = next(name for name in (*config.target.lowerings, "primitive") if refusals[name] is None)
     chosen = preferred if config.lowering == "auto" else config.lowering
     if refusals[chosen]:
-        raise UnsupportedError(
-            f"lowering {chosen!r} cannot express this loss: {refusals[chosen]}; lowering {preferred!r} can"
-        )
+        found = f"lowering {chosen!r} cannot express this loss: {refusals[chosen]}"
+        raise UnsupportedError(f"{found}; lowering {preferred!r} can")
     return chosen
 
 
