@@ -101,6 +101,7 @@ def start_command(*arguments, **options):
 
 def limited(limit, value):
     def apply():
+        os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # Python would keep a .pyc file that the limit cut short.
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(limit, (value, value))
 
