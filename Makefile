@@ -24,6 +24,7 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	.venv/bin/python tools/lint_source.py
 
 test-providers: test-qnn test-webgpu test-openvino test-gpu-build
 

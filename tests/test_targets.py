@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import onnx
@@ -8,7 +7,7 @@ import onnxce
 from onnxce import Loss
 from onnxce.loss import OUTPUTS
 from onnxce.targets import built_in_names, profile_text
-from tests.support import ROOT, assert_verifies
+from tests.support import assert_verifies
 
 PROFILE = """
 name = "acme"
@@ -38,21 +37,6 @@ def test_portable_is_within_every_other_target():
         assert all(map(target.supports, portable.operators)) and set(portable.types) <= set(target.types)
         assert target.opsets[0] <= portable.opset <= target.opsets[1]
         assert set(target.hazards) - {"empty_tensors"} <= set(portable.hazards)  # A static shape is never empty.
-
-
-def files_that_match(pattern, *folders):
-    paths = (path for folder in folders for path in (ROOT / "onnxce" / folder).rglob("*.py"))
-    return {path.relative_to(ROOT / "onnxce") for path in paths if re.search(pattern, path.read_text(encoding="utf-8"))}
-
-
-def test_exporters_never_test_a_targets_name():
-    quoted = f'"({"|".join(set(built_in_names()) - {"onnx"})})"'
-    assert files_that_match(quoted, "runtime") and not files_that_match(quoted, "exporters")
-
-
-def test_only_ops_asks_about_hazards():
-    asking = files_that_match(r"target\.(has\(|hazards)", "exporters", "evaluation")
-    assert {path.parent.as_posix() for path in asking} == {"exporters/ops"}
 
 
 @pytest.mark.parametrize(

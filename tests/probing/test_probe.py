@@ -16,7 +16,7 @@ from onnxce.verification.comparison import Comparator
 from onnxce.verification.own_data import own_cases
 from onnxce.verification.verify import run_cases
 from tests.runtime.test_providers import LOSSES
-from tests.support import ROOT, assert_verifies
+from tests.support import assert_verifies
 
 
 def test_a_child_that_crashes_or_hangs_is_replaced():
@@ -30,12 +30,8 @@ def test_a_child_that_crashes_or_hangs_is_replaced():
         assert child.call(os.getpid) != first
 
 
-def test_every_hazard_has_a_trial_and_no_trial_knows_a_provider():
+def test_every_hazard_has_a_probe():
     assert set(HAZARDS) <= faults.PROBES.keys()
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "onnxce" / "probing").glob("*.py")).lower()
-    assert not [
-        word for word in ("qnn", "webgpu", "openvino", "cuda", "load_target", "provider.target") if word in source
-    ]
 
 
 @pytest.mark.slow

@@ -1,5 +1,4 @@
 import os
-import re
 import threading
 
 import numpy as np
@@ -8,7 +7,6 @@ import pytest
 import onnxce
 from onnxce import Loss
 from onnxce.runtime.native_output import silenced
-from tests.support import ROOT
 
 X, Y = np.zeros((2, 3), np.float32), np.array([0, 2])
 
@@ -75,11 +73,6 @@ def test_threads_that_load_at_once_give_the_output_back(capfd):
     os.write(1, b"out")
     os.write(2, b"err")
     assert tuple(capfd.readouterr()) == ("out", "err")
-
-
-def test_no_private_name_of_onnxruntime_is_used():
-    sources = [path.read_text(encoding="utf-8") for path in (ROOT / "onnxce" / "runtime").rglob("*.py")]
-    assert sources and not re.findall(r"\bort\.(?:capi|_(?!_version__))\S*|session\._\w+", "".join(sources))
 
 
 def test_a_gradient_that_float16_loses_at_this_batch_size_is_refused():
