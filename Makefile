@@ -1,9 +1,10 @@
-# Each target sets up the environment that it needs, in a folder of its own.
+# Each target sets up the environment that it needs.
 
 PYTHON ?= python3
 CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 FROM_CONDA_FORGE = $(or $(CONDA),$(error $(@D) needs micromamba, mamba or conda)) create -y -q -p $(CURDIR)/$(@D) -c conda-forge
 TORCH = torch==2.13.0
+site_packages = $$(echo $(CURDIR)/$(1)/lib/*/site-packages)
 export ORT_DISABLE_TELEMETRY ?= 1
 
 .PHONY: demo test test-slow lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench soak
@@ -29,7 +30,7 @@ lint: .venv/ready
 test-providers: test-qnn test-webgpu test-openvino test-gpu-build
 
 # A provider named in ONNXCE_TEST_PROVIDERS fails its tests, rather than skipping them, if it does not load.
-on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/pytest -q -m providers -k $(1) tests/runtime tests/pytorch tests/diagnosis tests/probing
+on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/python -m pytest -q -m providers -k $(1) tests/runtime tests/pytorch tests/diagnosis tests/probing
 LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
 
 test-qnn: .venv/ready
@@ -42,10 +43,10 @@ test-openvino: .venv-openvino/ready
 	$(call on_provider,openvino,.venv-openvino)
 
 test-gpu-build: .venv-gpu/ready
-	.venv-gpu/bin/pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
+	.venv-gpu/bin/python -m pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
 
 test-models: models/generated/ready
-	.venv-models/bin/pytest -q -m models $(addprefix tests/evaluation/test_,language_models.py harness.py real_classifiers.py)
+	.venv/bin/pytest -q -m models $(addprefix tests/evaluation/test_,language_models.py harness.py real_classifiers.py)
 
 # Needs Chromium on the PATH.
 test-system: .venv/ready
@@ -56,7 +57,7 @@ test-lowest: .venv-lowest/ready
 
 # make bench ARGS="--provider cuda"
 bench: models/generated/ready
-	.venv-models/bin/python -m benchmarks $(ARGS)
+	.venv/bin/python -m benchmarks $(ARGS)
 
 # make soak ARGS="--provider qnn --minutes 30". WebGPU runs on lavapipe with ON_LAVAPIPE=1.
 soak: .venv/ready $(if $(ON_LAVAPIPE),.vulkan/ready)
@@ -73,25 +74,16 @@ soak: .venv/ready $(if $(ON_LAVAPIPE),.vulkan/ready)
 	$(@D)/bin/pip install -q -e ".[dev]"
 	touch $@
 
-# These builds of ONNX Runtime install the same module as the plain one, so they replace it.
-.venv-openvino/ready .venv-gpu/ready: .venv-%/ready: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(if $(filter openvino,$*),$(@D)/bin/pip install -q --no-compile $(TORCH) onnxscript transformers)
-	$(@D)/bin/pip install -q -e . pytest hypothesis
-	$(@D)/bin/pip uninstall -q -y onnxruntime onnxruntime-$*
-	$(@D)/bin/pip install -q onnxruntime-$*
-	$(@D)/bin/pip uninstall -q -y openvino-telemetry
+# These builds of ONNX Runtime install the same module as the plain one. Each lies in front of .venv, which has all else.
+.venv-openvino/ready .venv-gpu/ready: .venv-%/ready: .venv/ready
+	.venv/bin/python -m venv --clear --without-pip $(@D)
+	.venv/bin/pip --python $(@D)/bin/python install -q --no-deps onnxruntime-$*
+	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > $(call site_packages,$(@D))/behind.pth
 	touch $@
 
-.venv-models/ready: pyproject.toml
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q $(TORCH)
-	$(@D)/bin/pip install -q -e ".[text,data,transformers,lm-eval]" accelerate pytest hypothesis onnxscript "onnxruntime-genai==0.18.*" datasets scikit-learn skl2onnx
-	touch $@
-
-models/generated/ready: .venv-models/ready
-	TQDM_DISABLE=1 .venv-models/bin/python models/make_language_models.py
-	TQDM_DISABLE=1 .venv-models/bin/python models/make_classifiers.py
+models/generated/ready: .venv/ready
+	TQDM_DISABLE=1 .venv/bin/python models/make_language_models.py
+	TQDM_DISABLE=1 .venv/bin/python models/make_classifiers.py
 	touch $@
 
 # Ubuntu 24.04's Python, with each dependency at the lowest version that pyproject.toml allows.
