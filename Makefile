@@ -7,7 +7,17 @@ TORCH = torch==2.13.0
 site_packages = $$(echo $(CURDIR)/$(1)/lib/*/site-packages)
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: demo test test-slow lint test-providers test-qnn test-webgpu test-openvino test-gpu-build test-models test-system test-lowest bench soak
+# PART=ci narrows a target to the cases that CI runs, and PART=extended to the others. Without it, all run.
+ifneq ($(filter-out ci extended,$(PART)),)
+$(error PART is ci or extended, not $(PART))
+endif
+marked = -m "$(1)$(AND_$(PART))"
+AND_ci = $() and not extended
+AND_extended = $() and extended
+PARALLEL = -n auto --maxprocesses 4 --dist worksteal
+
+.PHONY: demo test test-slow lint test-all test-extended test-providers test-qnn test-webgpu test-openvino test-gpu-build \
+	test-models test-system test-lowest bench soak
 
 demo: .venv-demo/ready
 	.venv-demo/bin/onnxce compare $(addprefix models/digits/,model.onnx int8.onnx int4.onnx) --data models/digits/test.npz \
@@ -15,10 +25,16 @@ demo: .venv-demo/ready
 	@echo; echo "Open demo.html for the charts, and the digits on which the models disagree."
 
 test: .venv/ready
-	.venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	.venv/bin/pytest -q $(PARALLEL)
+
+test-all: lint test test-slow test-providers test-models test-system test-lowest demo
+
+# What test-all runs and CI does not.
+test-extended:
+	$(MAKE) PART=extended test-qnn test-webgpu test-openvino test-models test-system test-lowest
 
 test-slow: .venv/ready
-	.venv/bin/pytest -q -n auto --maxprocesses 4 -m slow
+	.venv/bin/pytest -q $(PARALLEL) -m slow
 
 lint: .venv/ready
 	.venv/bin/ruff check .
@@ -30,11 +46,12 @@ lint: .venv/ready
 test-providers: test-qnn test-webgpu test-openvino test-gpu-build
 
 # A provider named in ONNXCE_TEST_PROVIDERS fails its tests, rather than skipping them, if it does not load.
-on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/python -m pytest -q -m providers -k $(1) tests/runtime tests/pytorch tests/diagnosis tests/probing
+on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/python -m pytest -q $(call marked,providers) -k $(1) \
+	tests/runtime tests/pytorch tests/diagnosis tests/probing
 LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
 
 test-qnn: .venv/ready
-	$(call on_provider,qnn,.venv) -n 2
+	$(call on_provider,qnn,.venv) $(PARALLEL)
 
 test-webgpu: .venv/ready .vulkan/ready
 	$(LAVAPIPE) $(call on_provider,webgpu,.venv)
@@ -45,15 +62,19 @@ test-openvino: .venv-openvino/ready
 test-gpu-build: .venv-gpu/ready
 	.venv-gpu/bin/python -m pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
 
-test-models: models/generated/ready
-	.venv/bin/pytest -q -m models $(addprefix tests/evaluation/test_,language_models.py harness.py real_classifiers.py)
+test-models: models/generated/$(if $(filter ci,$(PART)),ready-for-ci,ready)
+	.venv/bin/pytest -q $(call marked,models) $(addprefix tests/evaluation/test_,language_models.py harness.py real_classifiers.py)
 
 # Needs Chromium on the PATH.
 test-system: .venv/ready
-	.venv/bin/pytest -q -m system
+	.venv/bin/pytest -q $(call marked,system)
+
+# CI tries the lowest versions where onnxce leans on them most: the readers, the runtime and packaging.
+LOWEST_ci = tests/evaluation/data tests/test_npy_files.py tests/runtime tests/test_packaging.py
+LOWEST_extended = $(addprefix --ignore ,$(LOWEST_ci))
 
 test-lowest: .venv-lowest/ready
-	.venv-lowest/bin/pytest -q -n auto --maxprocesses 4 --ignore tests/pytorch -m "not providers and not models and not system"
+	.venv-lowest/bin/pytest -q $(PARALLEL) -m "not providers and not models and not system" --ignore tests/pytorch $(LOWEST_$(PART))
 
 # make bench ARGS="--provider cuda"
 bench: models/generated/ready
@@ -79,6 +100,10 @@ soak: .venv/ready $(if $(ON_LAVAPIPE),.vulkan/ready)
 	.venv/bin/python -m venv --clear --without-pip $(@D)
 	.venv/bin/pip --python $(@D)/bin/python install -q --no-deps onnxruntime-$*
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > $(call site_packages,$(@D))/behind.pth
+	touch $@
+
+models/generated/ready-for-ci: .venv/ready
+	TQDM_DISABLE=1 .venv/bin/python models/make_language_models.py distilgpt2 distilgpt2-int8
 	touch $@
 
 models/generated/ready: .venv/ready

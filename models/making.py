@@ -1,6 +1,7 @@
 """What the scripts that fill models/generated/ share."""
 
 import shutil
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,9 +19,12 @@ def download(repository: str, *names: str) -> Path:
 
 
 def make_missing(makers: dict[str, Callable[[Path], None]]) -> None:
-    """Each fills the folder of its name. A model that is already there is kept."""
+    """Each fills the folder of its name: all, or those on the command line. A model that is already there is kept."""
+    wanted = set(sys.argv[1:] or makers)
+    if unknown := wanted - makers.keys():
+        sys.exit(f"no model {', '.join(sorted(unknown))}; choose from {', '.join(makers)}")
     for name, make in makers.items():
-        if not (GENERATED / name).exists():
+        if name in wanted and not (GENERATED / name).exists():
             scratch = GENERATED / f"{name}.partial"
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir(parents=True)

@@ -4,6 +4,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import gc
 import json
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import onnxruntime
@@ -25,8 +26,22 @@ def _options_without_spinning(plain=onnxruntime.SessionOptions):
     return options
 
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # An idle thread that spins takes its core from another test.
+if {"PYTEST_XDIST_WORKER", "CI"} & os.environ.keys():  # An idle thread that spins takes its core from another test.
     onnxruntime.SessionOptions = _options_without_spinning
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Marks as `extended` the cases of a test that its `in_ci` does not name."""
+    cases = yield
+    if isinstance(cases, list) and cases and (marker := cases[0].get_closest_marker("in_ci")):
+        kept = set()
+        for pattern in marker.args:
+            named = {case for case in cases if fnmatchcase(case.callspec.id, pattern)}
+            kept |= named or pytest.fail(f"{cases[0].originalname} has no case {pattern!r}", pytrace=False)
+        for case in set(cases) - kept:
+            case.add_marker("extended")
+    return cases
 
 
 def pytest_collection_finish():
