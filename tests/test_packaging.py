@@ -30,6 +30,7 @@ def test_every_dependency_has_a_lowest_version_for_ci_to_try():
 
 @pytest.mark.system
 @pytest.mark.parametrize("system", ARM)
+@pytest.mark.extended
 def test_all_resolves_to_wheels_on_arm(tmp_path, system):
     """`--platform` chooses wheels, but pip reads markers for the machine that it runs on. So they are read here."""
     machine, platforms = ARM[system]
@@ -42,6 +43,7 @@ def test_all_resolves_to_wheels_on_arm(tmp_path, system):
 
 @pytest.mark.system
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.in_ci("wheel")
 def test_installed_outside_the_checkout(tmp_path, source):
     def run(*arguments):
         return subprocess.run(arguments, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True).stdout

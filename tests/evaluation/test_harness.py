@@ -91,6 +91,7 @@ def responses(outcome, name):
 
 
 @pytest.mark.parametrize(("name", "uses_cache"), [("distilgpt2", False), ("distilgpt2-cache", True)])
+@pytest.mark.in_ci("distilgpt2-False")
 def test_the_figures_of_the_hf_back_end(evaluate, theirs, name, uses_cache):
     ours = evaluate(onnxce.lm_eval.Model(FOLDER.with_name(name) / "model.onnx", context=CONTEXT))
     facts = ours["config"]["onnxce"]
@@ -113,6 +114,7 @@ def test_documents_and_prompts_give_the_harness_its_own_figures(folder, theirs):
     assert -result.loss * result.count == pytest.approx(sum(each[0] for each in responses(theirs, "finish")), rel=1e-5)
 
 
+@pytest.mark.extended
 def test_smollm2_gives_the_same_through_its_cache():
     model, context = onnxce.lm_eval.Model(FOLDER.with_name("smollm2-int4") / "model.onnx"), TEXT.read_text()[:700]
     requests = asked(*((context, ending) for ending in (" of the program", " it", " and of all its works, too")))

@@ -26,6 +26,7 @@ DISTILGPT2, INT8, SMOLLM2 = (
         (SMOLLM2, 256, 18.610, 2e-3, 7657, 3181, 15),
     ],
 )
+@pytest.mark.in_ci("model1-512-*")  # CI makes only distilgpt2 and its int8 copy.
 def test_known_perplexities(model, stride, perplexity, tolerance, count, correct, slack):
     digest = hashlib.sha256(TEXT.read_bytes()).hexdigest()
     assert digest.startswith("3972dc97") and digest.endswith("6986")
@@ -53,6 +54,7 @@ def test_the_kl_of_an_int8_copy_agrees_with_numpy(opening):
     assert result.top1_agreement == np.mean(agreed)
 
 
+@pytest.mark.extended
 def test_float_int8_and_int4_in_one_comparison(opening):
     int4 = FOLDER.with_name("distilgpt2-int4") / "model.onnx"
     result = onnxce.compare(DISTILGPT2, INT8, int4, text=opening, context=256, stride=256, max_kl=0.5)
@@ -64,6 +66,7 @@ def test_float_int8_and_int4_in_one_comparison(opening):
         )
 
 
+@pytest.mark.extended
 def test_diff_finds_that_the_int8_copy_loses_most_in_a_matrix_product(opening):
     result = onnxce.diff(INT8, opening, baseline=DISTILGPT2, context=64)
     assert not result and "MatMulInteger" in [each["op_type"] for each in result.first["nodes"]]
@@ -82,6 +85,7 @@ def test_a_model_against_itself_with_its_tokenizer_from_the_hub(opening):
 
 
 @pytest.mark.parametrize("model", [DISTILGPT2, INT8, SMOLLM2], ids=lambda path: path.parent.name)
+@pytest.mark.in_ci("distilgpt2*")
 def test_the_token_ids_of_a_real_text_raise_no_alarm(model):
     """It opens with a long run of spaces."""
     from onnxce.data.tokenizer import load_tokenizer
@@ -93,6 +97,7 @@ def test_the_token_ids_of_a_real_text_raise_no_alarm(model):
     assert onnxce.evaluate(model, {"input_ids": rows, "labels": rows}, shift=True).warnings == []
 
 
+@pytest.mark.extended
 def test_a_long_text_gives_the_tokens_of_one_call():
     from onnxce.data.tokenizer import load_tokenizer
 
@@ -103,6 +108,7 @@ def test_a_long_text_gives_the_tokens_of_one_call():
         assert len(parts) > 2 and [token for part in parts for token in part] == tokenizer.encode(text)
 
 
+@pytest.mark.extended
 def test_gemma_as_onnxruntime_genai_builds_it(tmp_path):
     """Its sliding windows have a cache of fixed length."""
     import torch

@@ -79,6 +79,7 @@ def test_iris_from_skl2onnx(cli, kind):
     assert result["classes"] == list(iris.target_names)
 
 
+@pytest.mark.extended
 def test_sentiment_from_a_csv_of_sentences(cli):
     from sklearn import metrics
     from transformers import AutoTokenizer
@@ -96,6 +97,7 @@ def test_sentiment_from_a_csv_of_sentences(cli):
     assert (result["truncated"], result["classes"]) == (1, ["NEGATIVE", "POSITIVE"])
 
 
+@pytest.mark.extended
 def test_resnet_on_a_folder_of_photos(cli):
     from PIL import Image
     from sklearn.datasets import load_sample_image
@@ -122,6 +124,7 @@ def test_resnet_on_a_folder_of_photos(cli):
     assert pq.read_table("p.parquet")["prediction"].to_pylist() == [model.config.id2label[n] for n in logits.argmax(1)]
 
 
+@pytest.mark.extended
 def test_named_entities_from_unpadded_parquet(cli):
     import datasets
     import torch
@@ -152,6 +155,7 @@ def test_array_columns_with_datasets_imported(cli):
     assert_agrees(onnxce.evaluate(identity(["n", 2, 3]), "d.parquet"), x.reshape(-1, 3), x.argmax(-1).ravel())
 
 
+@pytest.mark.extended
 def test_dynamic_quantisation_of_a_real_model_runs_each_example_alone(cli):
     quantise = f"from onnxruntime.quantization import quantize_dynamic as q; q({str(SST2)!r}, 'int8.onnx')"
     subprocess.run([sys.executable, "-c", quantise], check=True, capture_output=True)

@@ -80,6 +80,7 @@ def test_bad_input(cli, tmp_path, flags, words):
 
 
 @pytest.mark.providers
+@pytest.mark.in_ci("openvino")  # The quickest device that has hazards to find.
 def test_a_probed_profile_finds_the_known_faults_and_is_right(cli, provider):
     outcome = cli("probe", "--provider", provider, "-o", "found.toml", "--json")
     found, known = onnxce.load_target("found.toml"), onnxce.load_target(provider)

@@ -20,6 +20,7 @@ def provider(request):
 
 @pytest.mark.parametrize("way", ["export", "lower"])
 @pytest.mark.parametrize("name", CRITERIA)
+@pytest.mark.in_ci("*-cross_entropy-export", "qnn-*-lower")
 def test_a_classifier_matches_in_float16_with_int32_labels(provider, name, way, tmp_path):
     module, inputs, want = halved(*classifier(name))
     label_dtype = None if inputs[1].is_floating_point() else "int32"

@@ -1,4 +1,8 @@
-"""Real providers, with fallback forbidden. The quick QNN cases are part of `make test`."""
+"""Real providers, with fallback forbidden. The quick QNN cases are part of `make test`.
+
+`in_ci` keeps the cheapest case of each known fault. QNN computes in float16 whatever the graph says, so there one type
+is enough for each target.
+"""
 
 import importlib
 import json
@@ -49,6 +53,7 @@ def target(request, provider):
 
 @slow
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.stem)
+@pytest.mark.in_ci("*-loss", "*-image_classifier", "qnn-*-distillation", "openvino-own-language_model")
 def test_every_example_configuration(provider, target, path):
     loss, settings = split_settings(read_settings(path))
     if onnxce.load_target(target).static_shapes:
@@ -61,6 +66,9 @@ def test_every_example_configuration(provider, target, path):
 @slow
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("name", HARD_INPUTS)
+@pytest.mark.in_ci(
+    "qnn-own-*-float16", "qnn-portable-*100-float32", "qnn-portable-*65,536-float32", "webgpu-*", "openvino-*"
+)
 def test_inputs_that_break_the_standard_graph(provider, target, name, dtype):
     data = hard_input(name)
     model = onnxce.export(Loss(), data["input"].shape, dtype, "int32", target)
@@ -90,6 +98,9 @@ LOSSES = {
 @slow
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.in_ci(
+    "qnn-own-*-float16", "qnn-*-weights-float32", "qnn-portable-rank-*-float32", "webgpu-*", "openvino-*"
+)
 def test_every_kind_of_loss_and_output(provider, target, name, dtype):
     loss, shape = LOSSES[name]
     assert_verifies(loss, shape, provider, dtype=dtype, target=target, outputs=OUTPUTS)
@@ -111,6 +122,7 @@ def test_qnn_tells_a_binary_logit_of_minus_infinity_from_nan(qnn):
 
 
 @slow
+@pytest.mark.extended  # CI has a scaled gradient in test_many_classes_or_many_rows.
 def test_qnn_keeps_a_long_means_gradient_only_with_a_scale(qnn):
     def check(scale):
         model = onnxce.export(
@@ -137,6 +149,7 @@ UNEVEN = {
 
 @slow
 @pytest.mark.parametrize("name", UNEVEN)
+@pytest.mark.in_ci("qnn-own-*", "qnn-portable-*-classes", "webgpu-*", "openvino-*")
 def test_lengths_that_do_not_fill_their_last_block(provider, target, name):
     assert_verifies(*UNEVEN[name], provider, dtype="float16", target=target)
 
@@ -152,6 +165,7 @@ LARGE = {
 
 @slow
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.in_ci("qnn-own-hard-rows", "webgpu-own-*", "openvino-own-*")
 def test_many_classes_or_many_rows(provider, target, name):
     """One family takes QNN's simulator up to half a minute, so it runs those in which the size matters."""
     loss, shape, families = LARGE[name]
@@ -167,6 +181,7 @@ def test_many_classes_or_many_rows(provider, target, name):
 
 @slow
 @pytest.mark.parametrize("name", ["smoothed", "soft-weighted", "rank-5", "inner-many"])
+@pytest.mark.in_ci("*-rank-5")
 def test_symbolic_rows_where_the_target_has_them(provider, name):
     loss, shape = LOSSES[name]
     symbolic = [size if axis == loss.class_axis(shape) else f"d{axis}" for axis, size in enumerate(shape)]
@@ -178,6 +193,7 @@ def test_symbolic_rows_where_the_target_has_them(provider, name):
 
 
 @slow
+@pytest.mark.in_ci("webgpu-own", "openvino-own")
 def test_mean_over_millions_of_rows(provider, target):
     rows = 1_000_000 if provider == "qnn" else 20_000_000  # Its simulator takes half a minute a million.
     shape = (rows if onnxce.load_target(target).static_shapes else "batch", 2)
@@ -287,6 +303,7 @@ def test_functional_runs_on_the_provider(provider):
 
 @slow
 @pytest.mark.parametrize("which", ["own", "portable"])
+@pytest.mark.in_ci("*-own")
 def test_evaluating_the_digits(cli, provider, which):
     flags = [
         "--provider",
@@ -486,6 +503,7 @@ def test_qnn_from_a_library_path_with_options(qnn):
 
 
 @slow
+@pytest.mark.in_ci("webgpu", "openvino")
 def test_likelihoods_of_continuations(provider):
     """Each position sees its own token alone, which every provider can run."""
     nodes = [node("Gather", "embedding input_ids", "hidden"), node("MatMul", "hidden head", "logits")]
