@@ -70,7 +70,7 @@ test-system: .venv/ready
 	.venv/bin/pytest -q $(call marked,system)
 
 # CI tries the lowest versions where onnxce leans on them most: the readers, the runtime and packaging.
-LOWEST_ci = tests/evaluation/data tests/test_npy_files.py tests/runtime tests/test_packaging.py
+LOWEST_ci = tests/data tests/test_npy_files.py tests/runtime tests/test_packaging.py
 LOWEST_extended = $(addprefix --ignore ,$(LOWEST_ci))
 
 test-lowest: .venv-lowest/ready

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 SOURCE = Path(__file__).resolve().parent.parent / "onnxce"
 TARGETS = "|".join(path.stem for path in (SOURCE / "targets").glob("*.toml") if path.stem != "onnx")
+LOWERING_AND_SCORING = ("exporters", "rewrites", "models", "checks", "metrics", "evaluation")
 
 
 class Rule(NamedTuple):
@@ -19,8 +20,8 @@ class Rule(NamedTuple):
 
 RULES = [
     Rule("exporters never test a target's name", f'"({TARGETS})"', ("exporters",), "runtime"),
-    Rule("only ops asks about hazards", r"target\.(has\(|hazards)", ("exporters", "evaluation"), "exporters/ops"),
-    Rule("no trial knows a provider", r"(?i)qnn|webgpu|openvino|cuda|load_target|provider\.target", ("probing",)),
+    Rule("only ops asks about hazards", r"target\.(has\(|hazards)", LOWERING_AND_SCORING, "exporters/ops"),
+    Rule("no probe knows a provider", r"(?i)qnn|webgpu|openvino|cuda|load_target|provider\.target", ("probing",)),
     Rule("no private name of onnxruntime is used", r"\bort\.(capi|_(?!_version__))|session\._\w", ("runtime",)),
 ]
 
