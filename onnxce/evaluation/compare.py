@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from onnxce.data.labelled import LabelledData
@@ -11,18 +10,16 @@ from onnxce.data.spec import TableOptions, TextOptions
 from onnxce.data.text import TextData
 from onnxce.errors import InputError, from_keywords, real_number
 from onnxce.evaluation.evaluate import evaluate_all
-from onnxce.evaluation.opening import open_candidates
+from onnxce.evaluation.opening import Openable, with_candidates
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import perplexity_of_all
 from onnxce.evaluation.run import delivered
 from onnxce.findings import as_keys, collected, collecting
-from onnxce.graph.model_files import ModelLike
 from onnxce.models.model import ModelFile
 from onnxce.results import CompareResult, Result
 
 MAX_CANDIDATES = 64
 
-_Model = ModelLike | ModelFile
 _KEYWORDS = {"data": ("loss", *TableOptions.__annotations__), "text": tuple(TextOptions.__annotations__)}
 
 
@@ -67,8 +64,8 @@ def check_gates(result: Mapping[str, Any], limits: Mapping[str, float], is_wrong
 
 @collecting()
 def compare(
-    baseline: _Model,
-    *models: _Model | Sequence[_Model],
+    baseline: Openable,
+    *models: Openable | Sequence[Openable],
     data: LabelledData | None = None,
     text: TextData | None = None,
     max_kl: float | None = None,
@@ -102,19 +99,19 @@ def compare(
     candidates = _named(models)
     reading = {name: options.pop(name) for name in _KEYWORDS[kind] if name in options}
     chosen = from_keywords(Options, options | {"baseline": baseline})
-    open_models = partial(open_candidates, candidates, chosen)
+    sources = with_candidates(baseline, candidates)
     if data is not None:
-        results = evaluate_all(open_models, data, reading.pop("loss", None), TableOptions(**reading), chosen)
+        results = evaluate_all(sources, data, reading.pop("loss", None), TableOptions(**reading), chosen)
     elif text is not None:
-        results = perplexity_of_all(open_models, text, TextOptions(**reading), chosen)
+        results = perplexity_of_all(sources, text, TextOptions(**reading), chosen)
     return delivered(_verdict(limits, results[0], dict(zip(candidates, results[1:], strict=True))), chosen.strict)
 
 
-def _named(given: Sequence[_Model | Sequence[_Model]]) -> dict[str, _Model]:
+def _named(given: Sequence[Openable | Sequence[Openable]]) -> dict[str, Openable]:
     models: list[Any] = [model for each in given for model in (each if isinstance(each, list | tuple) else [each])]
     if not 1 <= len(models) <= MAX_CANDIDATES:
         raise InputError(f"give from 1 to {MAX_CANDIDATES} models to compare with the baseline, not {len(models)}")
-    named: dict[str, _Model] = {}
+    named: dict[str, Openable] = {}
     for number, model in enumerate(models, 1):
         path = model.path if isinstance(model, ModelFile) else model
         name = str(path) if isinstance(path, str | os.PathLike) else f"candidate {number}"

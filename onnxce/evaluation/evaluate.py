@@ -1,7 +1,6 @@
 """Loss, accuracy and calibration of a model on labelled data."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 from onnxce.checks.behaviour import ALONE, BATCH_AXIS, CAUSALITY, CLASS_AXIS, FORGOTTEN_SHIFT, PIXELS
@@ -13,7 +12,7 @@ from onnxce.data.infer.tables import TableInference
 from onnxce.data.labelled import LabelledData, open_labelled
 from onnxce.data.spec import DataSpec, TableOptions
 from onnxce.errors import InputError, from_keywords
-from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, primary_first, signatures_of
+from onnxce.evaluation.opening import Openable, Sources, folder_of, one_model, open_models, primary_first, signatures_of
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.run import delivered, run
 from onnxce.files import PathLike
@@ -72,14 +71,14 @@ def evaluate(
     reading = TableOptions(
         label, shift, column, tokenizer, preprocessor, classes, label_offset, upsample, batch_axis, pad_id
     )
-    results = evaluate_all(partial(open_one, model, chosen), data, loss, reading, chosen)
+    results = evaluate_all(one_model(model, chosen), data, loss, reading, chosen)
     return delivered(results[-1], chosen.strict)
 
 
 def evaluate_all(
-    open_models: Opener, data: LabelledData, loss: Loss | None, reading: TableOptions, options: Options
+    sources: Sources, data: LabelledData, loss: Loss | None, reading: TableOptions, options: Options
 ) -> list[Result]:
-    models = open_models(_checked(Loss() if loss is None else loss), reading.batch_axis)
+    models = open_models(sources, options, _checked(Loss() if loss is None else loss), reading.batch_axis)
     primary = primary_first(models)[0]
     assets = Assets(folder_of(models), reading.tokenizer, reading.preprocessor, reading.pad_id)
     inference = TableInference(signatures_of(models), reading, primary.loss, assets, options.is_static, options.check)

@@ -20,7 +20,7 @@ from onnxce.data.spec import TextOptions, fixed_size
 from onnxce.data.windows import MAX_PADDING, Window, batch_of, of_like_length
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.batching import choose_batch_size
-from onnxce.evaluation.opening import open_one, settled
+from onnxce.evaluation.opening import one_model, open_models, settled
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.perplexity import NEXT_TOKEN_LOSS
 from onnxce.evaluation.worker import Threads
@@ -70,7 +70,7 @@ class Likelihoods:
     ) -> None:
         self._options, provider = options, options.providers[0]
         with collecting() as self.findings:
-            (model,) = open_one(source, options, NEXT_TOKEN_LOSS)
+            (model,) = open_models(one_model(source, options), options, NEXT_TOKEN_LOSS)
             self._is_checked = options.check and not provider.is_cpu
             self._batch_size = choose_batch_size([model], options, _USUAL_BATCH)
             if not options.check:

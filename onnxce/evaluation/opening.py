@@ -18,36 +18,27 @@ from onnxce.loss import Loss, describe_options
 from onnxce.models.model import Model, ModelFile, Role
 
 Openable = ModelLike | ModelFile
-# Opens a run's models for a loss, and a batch axis if one is given.
-Opener = Callable[[Loss, int | None], list[Model]]
+Sources = Mapping[Role, Openable]
 
-_BASELINE_NAME = "the baseline"
+_BASELINE = Role(0, "the baseline", is_baseline=True, is_primary=False)
 
 
-def open_one(source: Openable, options: Options, loss: Loss, batch_axis: int | None = None) -> list[Model]:
-    """One model, after its baseline if the options name one."""
+def one_model(source: Openable, options: Options) -> Sources:
+    """With its baseline, if the options name one."""
     has_baseline = options.baseline is not None or options.baseline_provider is not None
     if has_baseline and options.baseline is None and options.other_provider is None:
         refuse_comparing_with_itself(options.providers[0])
     sources = {Role(int(has_baseline), "the model", is_baseline=False, is_primary=True): source}
-    if options.baseline is not None:
-        sources[Role(0, _BASELINE_NAME, is_baseline=True, is_primary=False)] = options.baseline
-    return _opened(sources, options, loss, batch_axis)
+    return sources if options.baseline is None else sources | {_BASELINE: options.baseline}
 
 
-def open_candidates(
-    candidates: Mapping[str, Openable], options: Options, loss: Loss, batch_axis: int | None = None
-) -> list[Model]:
-    """The options' baseline, and then these, by what messages are to call them."""
-    assert options.baseline is not None
-    sources = {}
-    for index, (name, source) in enumerate(candidates.items(), 1):
-        sources[Role(index, name, is_baseline=False, is_primary=False)] = source
-    sources[Role(0, _BASELINE_NAME, is_baseline=True, is_primary=True)] = options.baseline
-    return _opened(sources, options, loss, batch_axis)
+def with_candidates(baseline: Openable, candidates: Mapping[str, Openable]) -> Sources:
+    """`candidates` go by what messages are to call them."""
+    roles = (Role(index, name, is_baseline=False, is_primary=False) for index, name in enumerate(candidates, 1))
+    return {role: candidates[role.name] for role in roles} | {_BASELINE._replace(is_primary=True): baseline}
 
 
-def _opened(sources: Mapping[Role, Openable], options: Options, loss: Loss, batch_axis: int | None) -> list[Model]:
+def open_models(sources: Sources, options: Options, loss: Loss, batch_axis: int | None = None) -> list[Model]:
     files = {}
     for role, source in sources.items():
         with role.blamed():
@@ -116,7 +107,7 @@ def with_baseline(models: Sequence[Model], options: Options) -> list[Model]:
     if options.other_provider is None or options.baseline is not None:
         return list(models)
     baseline = copy(models[0])
-    baseline.role = Role(0, _BASELINE_NAME, is_baseline=True, is_primary=False)
+    baseline.role = _BASELINE
     baseline.provider = options.other_provider
     baseline.is_copy = True
     return [baseline, *models]

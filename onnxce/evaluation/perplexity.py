@@ -1,6 +1,5 @@
 """Perplexity of a causal language model, by Hugging Face's sliding-window recipe."""
 
-from functools import partial
 from typing import Any
 
 from onnxce.checks.behaviour import CAUSALITY
@@ -9,7 +8,7 @@ from onnxce.data.assets import Assets
 from onnxce.data.spec import TextOptions
 from onnxce.data.text import TextData, open_text
 from onnxce.errors import from_keywords
-from onnxce.evaluation.opening import Openable, Opener, folder_of, open_one, signatures_of
+from onnxce.evaluation.opening import Openable, Sources, folder_of, one_model, open_models, signatures_of
 from onnxce.evaluation.options import Options
 from onnxce.evaluation.run import delivered, run
 from onnxce.files import PathLike
@@ -60,12 +59,12 @@ def perplexity(
     """
     chosen = from_keywords(Options, options)
     reading = TextOptions(tokenizer, context, stride, bos, column, documents, prompt, bos_each_window, pad_id)
-    results = perplexity_of_all(partial(open_one, model, chosen), data, reading, chosen)
+    results = perplexity_of_all(one_model(model, chosen), data, reading, chosen)
     return delivered(results[-1], chosen.strict)
 
 
-def perplexity_of_all(open_models: Opener, data: TextData, reading: TextOptions, options: Options) -> list[Result]:
-    models = open_models(NEXT_TOKEN_LOSS, None)
+def perplexity_of_all(sources: Sources, data: TextData, reading: TextOptions, options: Options) -> list[Result]:
+    models = open_models(sources, options, NEXT_TOKEN_LOSS)
     assets = Assets(folder_of(models), reading.tokenizer, pad_id=reading.pad_id)
     with open_text(data, signatures_of(models), reading, assets, options.is_static, options.check) as dataset:
         windows = dataset.spec.windows

@@ -17,20 +17,20 @@ JOBS = {
 
 
 @pytest.mark.parametrize("name", JOBS)
-def test_lanes_run_at_once_and_change_no_figure(name, monkeypatch):
-    lanes, job = JOBS[name]
+def test_threads_wanted_run_at_once_and_change_no_figure(name, monkeypatch):
+    threads_wanted, job = JOBS[name]
     alone = job(provider=onnxce.Provider(threads=1))
-    together, seen, run = threading.Barrier(lanes, timeout=30), set(), Engine.run
+    together, seen, run = threading.Barrier(threads_wanted, timeout=30), set(), Engine.run
 
-    def run_once_all_lanes_are_here(*arguments):
+    def run_once_all_threads_wanted_are_here(*arguments):
         if threading.get_ident() not in seen:
             seen.add(threading.get_ident())
             together.wait()
         return run(*arguments)
 
-    monkeypatch.setattr(Engine, "run", run_once_all_lanes_are_here)
+    monkeypatch.setattr(Engine, "run", run_once_all_threads_wanted_are_here)
     side_by_side = job(provider=onnxce.Provider(threads=3))
-    assert len(seen) == lanes
+    assert len(seen) == threads_wanted
     assert_close(side_by_side.loss, alone.loss)
     assert (side_by_side.correct, side_by_side.count) == (alone.correct, alone.count)
     assert [(each["row"], each["position"]) for each in side_by_side.worst_rows] == [

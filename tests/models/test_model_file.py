@@ -26,7 +26,7 @@ def test_a_model_its_notes_its_tokenizer_and_the_text_are_read_once(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"n_positions": 64, "head_dim": 8, "bos_token_id": 1}))
     save_tokenizer(tmp_path, text)
     model = language_model(cache=True)
-    model.graph.output[0].type.tensor_type.shape.dim[2].dim_param = "unknown"  # So that a trial run is needed.
+    model.graph.output[0].type.tensor_type.shape.dim[2].dim_param = "unknown"  # So that a dry run is needed.
     save(model, tmp_path / "model.onnx")
     arguments = ["perplexity", "model.onnx", "text.txt", "--bos", "--report", "report.html"]
     done = subprocess.run(
