@@ -13,14 +13,17 @@ import pytest
 import onnxce
 from onnxce.dtypes import TOLERANCES
 from onnxce.loss import OUTPUTS
-from onnxce.runtime import session as runtime
 
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "models" / "digits"
 LINUX_X86 = sys.platform == "linux" and platform.machine() == "x86_64"
 
 
-availability = cache(runtime.availability)
+@cache
+def availability(provider):
+    from onnxce.runtime import session  # Not at the top: `tools/replay.py` imports this file beside older commits.
+
+    return session.availability(provider)
 
 
 def require(provider):

@@ -198,6 +198,14 @@ def test_a_checkpoint_whose_figures_were_wrong_says_so_and_is_left_whole(resume,
     assert Path(f"{name}.checkpoint").read_bytes() == (SECOND / f"{name}.checkpoint").read_bytes()
 
 
+def test_a_checkpoint_of_the_second_release_that_counted_padding_is_refused(cli, resume):
+    Path("lm/config.json").write_text('{"pad_token_id": 0}')
+    outcome = cli(
+        "eval", "lm/model.onnx", "padded_ids.npz", "--shift", "--checkpoint", "miscounted-finished.checkpoint"
+    )
+    assert outcome.refused("were wrong", "44 labels where there are 24")
+
+
 def test_checks_that_the_second_release_skipped_are_made(cli, resume):
     job = [word for word in JOBS["unchecked"]["command"].split() if word != "--no-check"]
     assert cli(*job, "--checkpoint", "unchecked-half.checkpoint").refused("were wrong", "training mode")

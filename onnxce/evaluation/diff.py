@@ -67,7 +67,7 @@ def diff(
     tokenizer: PathLike | None = None,
     context: int | None = None,
     column: str | Sequence[str] | None = None,
-    **reading: Any,
+    **options: Any,
 ) -> Result:
     """Compare one batch, tensor by tensor. docs/diagnosis.md explains the result.
 
@@ -80,11 +80,11 @@ def diff(
         reproducer: A folder for the nodes at fault and their test data.
         batch_size: By default the model's own, or as in an evaluation; for text, 2 windows.
         row: The batch's first example or window.
-        label, tokenizer, context, column, reading: The keywords by which `evaluate` and `perplexity` read data.
+        label, tokenizer, context, column, options: The keywords by which `evaluate` and `perplexity` read data.
     """
     device, reference = as_provider(provider), as_provider(baseline_provider)
     reference = reference if device.is_cpu else as_reference(reference)
-    given = _given(row, batch_size, label=label, tokenizer=tokenizer, context=context, column=column, **reading)
+    given = _given(row, batch_size, label=label, tokenizer=tokenizer, context=context, column=column, **options)
     if not isinstance(data, str | os.PathLike | Mapping):
         raise InputError(f"expected the path of a data file, or a mapping of arrays, not {brief(data)}")
     source = data if isinstance(data, Mapping) else Path(data)

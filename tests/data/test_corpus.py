@@ -274,7 +274,7 @@ def test_a_checkpoint_that_counted_padding_is_refused(cli, tmp_path):
     job = "eval", saved(tmp_path), "a.npz", "--shift", "--no-check", "--checkpoint", "state", "--json"
     assert cli(*job).json["count"] == cli(*job).json["resumed_rows"] == 125
     saved(tmp_path, pad_token_id=0)
-    assert cli(*job).refused("125 labels where there are 44")
+    assert cli(*job).refused("another pad token")
 
 
 def test_padding_that_nothing_names_is_refused_where_it_would_count():

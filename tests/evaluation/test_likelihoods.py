@@ -56,7 +56,7 @@ def test_a_shared_context_runs_once(model, tokens_run):
 @pytest.mark.parametrize("options", [{}, {"batch_size": 1}, {"context": 30}], ids=str)
 @pytest.mark.parametrize("cache", [True, False])
 def test_the_same_in_any_arrangement(cache, options):
-    scorer = Likelihoods(decoder(cache), Options(**options))
+    scorer = Likelihoods(decoder(cache), Options(batch_size=options.get("batch_size")), context=options.get("context"))
     assert_right(scorer.of(REQUESTS), options.get("context", 512))
     assert any(each.is_warning for each in scorer.findings) == ("context" in options)
 
