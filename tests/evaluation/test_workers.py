@@ -246,7 +246,7 @@ def test_a_checkpoint_from_another_job_is_refused(cli, tmp_path):
     for content, words in [
         (stored[:100], "cannot be read"),
         ('{"my": "notes"}', "not an onnxce checkpoint"),
-        (stored.replace('"format_version": 1', '"format_version": 2'), "format version 2"),
+        (stored.replace('"format_version": 2', '"format_version": 3'), "format version 3"),
         (stored.replace('"count": 8.0', '"count": 9.0'), "damaged"),
     ]:
         (tmp_path / "c").write_text(content)
