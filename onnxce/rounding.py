@@ -44,7 +44,8 @@ def underflow(config: Configuration) -> Iterator[Finding]:
     if not 0 < row_scale / growth * config.grad_scale < least_row_scale(length):
         return
     is_certain = row_scale * config.grad_scale < least_row_scale(least_length)
-    over = f" for a mean over {'as many as ' * (growth > 1)}{count * growth:,} positions" if is_mean else ""
+    positions = f"as many as {count * growth:,}" if growth > 1 else f"{count:,}"
+    over = f" for a mean over {positions} positions" if is_mean else ""
     found = f"grad would lose its small values in float16{over}"
     scale = scale_that_suffices(row_scale / growth, length)
     remedy = f"set grad_scale to {scale} (--grad-scale), and divide the step by it"

@@ -4,7 +4,9 @@ import inspect
 import json
 import re
 import shlex
+from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -91,6 +93,21 @@ def test_examples(page, cli, example_files, tmp_path):
     if needs_extra:
         pytest.skip("some of these examples need PyTorch or transformers")
     assert ran
+
+
+def test_the_architecture_pages_examples_work_where_it_puts_them(cli, monkeypatch):
+    names = {}
+    for _, code in blocks(ROOT / "docs" / "architecture.md"):
+        exec(code, names)
+    evaluation, lowering = (import_module(f"onnxce.{name}") for name in ("evaluation.evaluate", "rewrites.lower"))
+    monkeypatch.setattr(evaluation, "_metrics", lambda *_: [names["ReciprocalRank"]()])
+    monkeypatch.setattr(evaluation, "_checks", lambda *_: [names["REPEATABLE"]])
+    monkeypatch.setattr(lowering, "RULES", [names["LogOfExp"]()])
+    nodes = [node("Exp", "x", "raised"), node("Log", "raised", "scores")]
+    model = save(build(nodes, [tensor("x", "f4", ["n", 3])], [tensor("scores", "f4", ["n", 3])], {}), Path("m.onnx"))
+    data = {"x": np.tile([1.0, 0, -2], (3, 1)), "label": np.array([-100, 0, 1])}
+    assert onnxce.evaluate(model, data).reciprocal_rank == 0.75
+    assert "Exp + Log" in cli("lower", model, "-o", "lowered.onnx").out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -38,8 +38,10 @@ def gap(first: Scores, example: int, second: Scores, other: int, tolerance: floa
     scale = _counted(first, WEIGHT, example) * (1 + 0.01 * np.abs(_counted(first, peak.__name__, example)))
     with np.errstate(invalid="ignore"):
         excess = np.abs(after - before) - tolerance * (np.abs(scale) + np.minimum(np.abs(before), np.abs(after)))
-    worst = int(np.argmax(np.nan_to_num(excess, nan=0)))
-    return (before[worst], after[worst]) if excess[worst] > 0 else None
+    if not (excess > 0).any():
+        return None
+    worst = int(np.nanargmax(excess))
+    return before[worst], after[worst]
 
 
 def gaps(

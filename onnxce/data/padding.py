@@ -1,12 +1,13 @@
 """Telling a row's tokens from the padding that it was saved with, where no mask says which is which."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from onnxce.data.assets import Assets
 from onnxce.dtypes import Array
+from onnxce.errors import InputError
 from onnxce.findings import Finding, Findings
 
 SAMPLE_ROWS = 64
@@ -99,7 +100,17 @@ def kept_by_mask(mask: Array, is_additive: bool) -> Array:
     return np.asarray(mask == 0 if is_additive else mask > 0)
 
 
-def is_additive(masks: Sequence[Array]) -> bool:
-    """Whether they keep a token with 0. It takes several rows to tell, since one may be empty."""
-    values = np.concatenate([np.zeros(0, bool), *(each.ravel() for each in masks if each.size)])
-    return bool(values.min(initial=0) < 0 or (values.dtype.kind not in "iub" and not values.any()))
+def is_additive(rows: Iterable[Array], earlier: bool | None = None) -> bool:
+    """Whether a mask keeps a token with 0. A row of zeros may be empty or unpadded, so the first other row decides.
+
+    `earlier` is the answer for an iterable's first batch.
+    """
+    kinds = set()
+    for row in rows:
+        if row.any():
+            return bool(row.max() <= 0)
+        kinds.add(row.dtype.kind if row.size else "")
+    if earlier is None and "i" in kinds:
+        found = "the mask is 0 everywhere, so either no token counts, or it is additive and all do"
+        raise InputError(f"{found}; mark each token that counts with 1")
+    return earlier or "f" in kinds

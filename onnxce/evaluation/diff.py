@@ -13,12 +13,10 @@ from onnxce.data.assets import Assets
 from onnxce.data.batch import Batch
 from onnxce.data.collate import roles_of
 from onnxce.data.dataset import Dataset
-from onnxce.data.infer.labels import has_labels
 from onnxce.data.infer.tables import TableInference
-from onnxce.data.infer.text import is_plain_text
+from onnxce.data.infer.text import is_plain_text, is_running_text
 from onnxce.data.labelled import open_labelled
 from onnxce.data.model_folder import ModelFolder
-from onnxce.data.readers import sources_of
 from onnxce.data.spec import Signature, TableOptions, TextOptions, fixed_size
 from onnxce.data.table import Given, Table, name_of
 from onnxce.data.text import open_text
@@ -229,20 +227,12 @@ def _opened(
 
 def _is_text(data: Given, model: ir.Model, signature: Signature, options: Mapping[str, Any]) -> bool:
     """Whether `perplexity` would be the command for this model and data."""
-    if is_plain_text(data):
-        return True
-    if "tokens" not in roles_of(signature.inputs).values():
-        return False
-    if _OF_TEXT & options.keys():
-        return True
+    takes_tokens = "tokens" in roles_of(signature.inputs).values()
+    if takes_tokens and (_OF_TEXT | _OF_TABLES) & options.keys() and not is_plain_text(data):
+        return bool(_OF_TEXT & options.keys())
     specs = input_specs(model.graph)
     has_token_labels = any(len(specs[name].shape or ()) == 2 for name in _label_inputs(model))
-    if _OF_TABLES & options.keys() or not (has_token_labels or len(signature.logits or ()) == 3):
-        return False
-    first = next(sources_of(data)) if isinstance(data, Path) else data
-    with suppress(InputError), closing(Table(first)) as table:
-        return not has_labels(table)
-    return True  # It is a lone array of ids, or prose in one column.
+    return is_running_text(data, signature, has_token_labels or len(signature.logits or ()) == 3, "column" in options)
 
 
 def _for_own_loss(model: ir.Model, feeder: Feeder, batch: Batch, data: Given) -> dict[str, Array]:

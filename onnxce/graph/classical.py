@@ -10,7 +10,7 @@ from onnxce.graph.host import origin, upstream
 ClassLabels = list[int] | list[str]
 Spellings = dict[str, dict[str, str]]
 
-ZIPPED = "onnxce.zipped"  # In a model's `meta`: the classes of each output that was a ZipMap's.
+ZIPPED = "onnxce.zipped"  # In a graph's `meta`, which a clone keeps: the classes of each output that was a ZipMap's.
 
 _DOMAIN = "ai.onnx.ml"
 _LABEL_OUTPUTS = ("label", "output_label", "predicted_label", "prediction")
@@ -31,12 +31,12 @@ def unzip(graph: onnx.GraphProto) -> dict[str, ClassLabels]:
 
 def note_if_unzipped(model: ir.Model) -> None:
     """Before a changed model is handed to its user."""
-    for name in model.meta.get(ZIPPED, ()):
+    for name in model.graph.meta.get(ZIPPED, ()):
         note("zipmap", f"the output {name!r} is now a matrix, not a ZipMap's list of dictionaries")
 
 
 def is_classical(model: ir.Model) -> bool:
-    return bool(model.meta.get(ZIPPED)) or any(node.domain == _DOMAIN for node in model.graph)
+    return bool(model.graph.meta.get(ZIPPED)) or any(node.domain == _DOMAIN for node in model.graph)
 
 
 def class_labels(model: ir.Model) -> ClassLabels | None:
@@ -45,7 +45,7 @@ def class_labels(model: ir.Model) -> ClassLabels | None:
     classifiers = [node for node in model.graph if node.op_type in _CLASSIFIERS]
     found = [
         *map(_of_node, filter(None, makers)),
-        *model.meta.get(ZIPPED, {}).values(),
+        *model.graph.meta.get(ZIPPED, {}).values(),
         *map(_of_node, classifiers if len(classifiers) == 1 else ()),
     ]
     return next(filter(None, found), None)

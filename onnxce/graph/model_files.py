@@ -63,7 +63,13 @@ def _deserialize(proto: onnx.ModelProto, opset: int | None) -> ir.Model:
     except Exception as error:  # The converter's errors share no base class.
         raise InputError(f"the model cannot be converted to opset {opset}: {error}") from None
     model = ir.serde.deserialize_model(converted)
-    model.meta[ZIPPED] = zipped
+    try:
+        model.graph.sort()  # ONNX Runtime takes nodes in any order, and its float16 converter writes them so.
+        for function in model.functions.values():
+            function.sort()
+    except ValueError:
+        raise InputError("the model's nodes depend on one another in a circle") from None
+    model.graph.meta[ZIPPED] = zipped
     return model
 
 

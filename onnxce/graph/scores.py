@@ -85,7 +85,8 @@ def find_scores(
         infer_shapes(model)
     found, is_open = activation_behind(model, given), "input_kind" not in loss.stated
     op_type = found.op_type if found else maker.op_type if maker else ""
-    holds = f"{given.name!r} comes from a {op_type}, so it holds {'log-' * (op_type == 'LogSoftmax')}probabilities"
+    kind = "log-probabilities" if op_type == "LogSoftmax" else "probabilities"
+    holds = f"{given.name!r} comes from a {op_type}, so it holds {kind}"
     own_kinds = {own.input_kind for own in own_losses(model) if own.scores and _is_form_of(given, own.scores)}
     if is_open and "logits" in own_kinds and op_type in _MADE_BY["probs"] and name is None:
         stop("input_kind", f"{holds}, but the model's own loss takes them as logits; use --input-kind probs")

@@ -192,7 +192,7 @@ def tensor_rows(numbered: Sequence[tuple[int, Figures]]) -> list[Row]:
 
 def diagnosis_rows(result: Figures) -> list[Row]:
     first, tensors = result["first"], result["tensors"]
-    reference = f"{'the baseline on ' * result['has_baseline']}{result['baseline_provider']}"
+    reference = ("the baseline on " if result["has_baseline"] else "") + result["baseline_provider"]
     kl = "" if result["kl"] is None else f"; kl {number(result['kl'], 3)}"
     rows: list[Row] = [
         ("batch", f"{result['batch_size']:,} examples from number {result['row']:,}; the rest is not compared"),

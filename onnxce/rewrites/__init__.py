@@ -7,8 +7,9 @@ import onnx_ir as ir
 
 from onnxce.errors import blaming
 from onnxce.exporters.ops import Ops
-from onnxce.graph.builder import dtype_of, is_standard, opset_of
+from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of, shape_of
 from onnxce.graph.host import drop_unused, is_used
+from onnxce.loss import Shape
 from onnxce.targets import Target
 
 
@@ -56,11 +57,17 @@ def rewritten(model: ir.Model, rules: Sequence[Rewrite], target: Target) -> tupl
                 if any(map(is_used, node.outputs)) and (match := rule.match(node, model, op.target)) is not None:
                     here = op.before(node, f"{name}/")
                     values, record = rule.replace(match, model, here)
+                    record = {**record, "shape": record.get("shape") or _input_shape(match)}
                     _put_in_place(node, values, here)
                     changes.append({"node": name, "operators": [each.op_type for each in match.nodes], **record})
                     break
     drop_unused(model)
     return model, changes[::-1]
+
+
+def _input_shape(match: Match) -> Shape | None:
+    first = operand(match.nodes[0])
+    return None if first.shape is None else shape_of(first)
 
 
 def _put_in_place(node: ir.Node, values: Sequence[ir.Value], op: Ops) -> None:

@@ -59,7 +59,7 @@ class PadLabels:
         for axis, (before, after) in enumerate(zip(pads, pads[len(shape) :], strict=False)):
             if before or after:
                 values = op.Concat(*filling(axis, before), values, *filling(axis, after), axis=axis, name="padded")
-        return Replacement([values], {"shape": shape})
+        return Replacement([values])
 
 
 @dataclass
@@ -74,9 +74,7 @@ class SliceLabels:
         return Match([node]) if Ops(model.graph, opset_of(model), target).slices_as_float(operand(node)) else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
-        values = operand(match.node)
-        sliced = op.slice_labels(values, *match.node.inputs[1:])
-        return Replacement([sliced], {"shape": values.shape and shape_of(values)})
+        return Replacement([op.slice_labels(operand(match.node), *match.node.inputs[1:])])
 
 
 def retype_labels(op: Builder, readers: Iterable[ir.Node], dtype: str) -> list[str]:

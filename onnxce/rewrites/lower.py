@@ -29,6 +29,8 @@ from onnxce.targets import Target, TargetLike, load_target
 from onnxce.targets.target import FIRST_OPSET
 
 RULES: list[Rewrite] = [LowerLoss(), LowerSoftmax(), LowerLogSumExp(), LogOfProbability()]
+# Those that a rule's match ends in. A local function that holds one is expanded, so that the rule sees it.
+OPERATORS = {*LOSS_OPERATORS, MARKER, "LogSoftmax", "Softmax", "ReduceLogSumExp", "Log"}
 
 
 class Lowered(NamedTuple):
@@ -83,7 +85,7 @@ def lower_opened(model: ir.Model, target: Target, dims: Mapping[str, int], label
     warn_if_precompiled(model)
     note_if_unzipped(model)
     refuse_merged_losses(model)
-    inline_functions_with(model, {*LOSS_OPERATORS, MARKER, "LogSoftmax", "Softmax", "ReduceLogSumExp", "Log"})
+    inline_functions_with(model, OPERATORS)
     fix_dimensions(model, {name: size for name, size in dims.items() if record.dims.get(name) != size})
     record.dims |= {name: int(size) for name, size in dims.items()}
     infer_shapes(model)

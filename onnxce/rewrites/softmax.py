@@ -145,7 +145,7 @@ class LowerLogSumExp:
             values = _log_sum_exp(op, model, values, axis)
         if axes and not node.attributes.get_int("keepdims", 1):
             values = op.Squeeze(values, axes=axes)
-        return Replacement([values], {"shape": shape})
+        return Replacement([values])
 
 
 def _log_sum_exp(op: Ops, model: ir.Model, values: ir.Value, axis: int) -> ir.Value:

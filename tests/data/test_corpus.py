@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -261,6 +262,24 @@ def test_masks_of_every_kind():
         data = {"input_ids": ids, "attention_mask": mask, "labels": ids}
         assert_scores(onnxce.perplexity(decoder(), data), OF_ROWS)
         assert_scores(onnxce.evaluate(decoder(), data, shift=True), OF_ROWS)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f4"])
+def test_an_additive_mask_whose_first_rows_have_no_padding(dtype):
+    ids = np.r_[np.tile(np.resize(ROWS[0], 26), (100, 1)), padded(1)]
+    data = {"input_ids": ids, "attention_mask": np.where(ids == 0, -10000, 0).astype(dtype), "labels": ids}
+    want = np.concatenate([np.tile(losses(ids[0]), 100), OF_ROWS])
+    assert_scores(onnxce.perplexity(decoder(), data), want)
+    assert_scores(onnxce.evaluate(decoder(), data, shift=True), want)
+    padded_first = [{name: array[rows] for name, array in data.items()} for rows in (slice(100, None), slice(100))]
+    assert_scores(onnxce.evaluate(decoder(), padded_first, shift=True), want)
+
+
+def test_a_mask_of_integers_that_is_all_zero_is_refused():
+    data = {"input_ids": padded(1), "attention_mask": 0 * padded(1), "labels": padded(1)}
+    for run in (onnxce.perplexity, partial(onnxce.evaluate, shift=True)):
+        with pytest.raises(onnxce.InputError, match="the mask is 0 everywhere"):
+            run(decoder(), data)
 
 
 def test_left_padding_in_a_later_batch():

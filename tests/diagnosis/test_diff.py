@@ -284,3 +284,32 @@ def test_arrays_are_read_along_the_batch_axis(spoil):
     )
     data = {"x": np.random.default_rng(0).normal(size=(6, 4, 3)).astype("f4")}
     assert [onnxce.diff(model, data, DEVICE, batch_axis=axis).batch_size for axis in (0, 1)] == [6, 4]
+
+
+def logits_shape(model, data):
+    return next(each["shape"] for each in onnxce.diff(model, data, DEVICE).tensors if each["tensor"] == "logits")
+
+
+def test_a_language_models_arrays_are_fed_as_they_were_saved(tmp_path):
+    ids = np.random.default_rng(0).integers(1, 30, (4, 16))
+    with_positions = {"input_ids": ids, "position_ids": np.tile(np.arange(16), (4, 1))}
+    classifiers.write_json_lines(tmp_path / "d.jsonl", **{name: each.tolist() for name, each in with_positions.items()})
+    for data in ({"input_ids": ids}, with_positions, tmp_path / "d.jsonl"):
+        assert logits_shape(language_model(), data)[:2] == [4, 16]
+    assert logits_shape(language_model(), {"input_ids": ids[:, :1]})[:2] == [4, 1]
+
+
+def test_an_encoder_decoders_arrays_are_not_text():
+    nodes = [node("Add", "input_ids decoder_input_ids", "both"), node("Gather", "table both", "logits")]
+    inputs = [tensor(name, "i8", ["b", "s"]) for name in ("input_ids", "decoder_input_ids")]
+    model = build(nodes, inputs, [tensor("logits", "f4", ["b", "s", 5])], {"table": np.eye(5, dtype="f4")})
+    assert logits_shape(model, dict.fromkeys(["input_ids", "decoder_input_ids"], np.ones((3, 4), int))) == [3, 4, 5]
+
+
+def test_a_language_models_texts_and_ids_are_cut_into_windows(tmp_path):
+    model, text = save(language_model(), tmp_path / "model.onnx"), "the cat sat on the mat " * 200
+    save_tokenizer(tmp_path, text)
+    classifiers.write_json_lines(tmp_path / "reviews.jsonl", text=[text, text], label=[0, 1])
+    np.save(tmp_path / "ids.npy", ids := np.arange(2000) % 29 + 1)
+    for data in (tmp_path / "reviews.jsonl", tmp_path / "ids.npy", {"input_ids": ids}):
+        assert logits_shape(model, data)[:2] == [2, 512]

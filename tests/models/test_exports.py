@@ -35,8 +35,21 @@ def test_a_zipmap_holds_probabilities_and_margins_have_no_loss():
     assert (margins.loss, margins.calibration_error, margins.accuracy) == (None, None, result.accuracy)
     assert_figures(onnxce.evaluate(classical(SPECIES, "NONE"), DATA, Loss("logits")), LOGITS, Y)
     with pytest.warns(onnxce.OnnxceNote, match="'maps' is now a matrix"):
+        onnxce.lower(classical(SPECIES))
+    with pytest.warns(onnxce.OnnxceNote, match="'maps' is now a matrix"):
         attached = onnxce.attach(classical(SPECIES), Loss("probs"), loss_only=True)
     assert_close(onnxce.Session(attached).run(X=X.astype("f4"), label=Y)["loss"], result.loss)
+
+
+def test_nodes_in_any_order():
+    nodes = [node("LogSoftmax", "z", "scores"), node("MatMul", "X w", "z")]
+    signature = [tensor("X", "f4", ["n", 4])], [tensor("scores", "f4", ["n", 3])], {"w": WEIGHTS.astype("f4")}
+    model = build(nodes, *signature)
+    for each in (model, onnxce.lower(model)):
+        assert_figures(onnxce.evaluate(each, DATA), LOGITS, Y)
+    assert onnxce.diff(model, DATA, baseline=build(nodes[::-1], *signature)).agrees
+    with pytest.raises(InputError, match="in a circle"):
+        onnxce.evaluate(build([nodes[0], node("Add", "X scores", "z")], *signature), DATA)
 
 
 @pytest.mark.parametrize(("opset", "version"), [(7, 3), (9, 4), (10, 5)])

@@ -29,5 +29,5 @@ def test_a_match_is_replaced_in_a_copy_and_a_node_that_is_still_read_stays(outpu
     copy, changes = rewritten(model, [LogOfExp()], onnxce.load_target("cpu"))
     assert ir.to_proto(model) == before
     assert [node.op_type for node in copy.graph] == left
-    assert changes == [{"node": "y", "operators": ["Exp", "Log"], "exact": True}]
+    assert changes == [{"node": "y", "operators": ["Exp", "Log"], "exact": True, "shape": (2,)}]
     assert_close(onnxce.Session(ir.to_proto(copy)).run(x=np.float32([1, 500]))["y"], [1, 500])

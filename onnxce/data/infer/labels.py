@@ -18,9 +18,9 @@ from onnxce.data.table import BadCellError, Column, Table, text
 from onnxce.errors import InputError, match_name
 from onnxce.findings import note, stop
 from onnxce.graph.builder import fixed
+from onnxce.graph.own_loss import LABEL_NAMES
 from onnxce.loss import Loss
 
-_USUAL_NAMES = ("label", "labels")
 _YES_OR_NO = (*ANSWERS, "false", "true", "0", "1")
 _LABELS_AT_ONCE = 2**16
 
@@ -52,13 +52,9 @@ def labels_of_models(models: Sequence[Signature], options: TableOptions, loss: L
 def label_columns(table: Table, asked: str | None, are_needed: bool) -> tuple[str, ...]:
     if asked is not None:
         return find_columns(table, [asked], "the labels ({!r}; see --label)")
-    if are_needed or has_labels(table):
-        return (match_name(table.names, _USUAL_NAMES, "the labels ('label' or 'labels'; see --label)"),)
+    if are_needed or any(str(name).strip().lower() in LABEL_NAMES for name in table.names):
+        return (match_name(table.names, LABEL_NAMES, "the labels ('label' or 'labels'; see --label)"),)
     return ()
-
-
-def has_labels(table: Table) -> bool:
-    return any(str(name).strip().lower() in _USUAL_NAMES for name in table.names)
 
 
 def labels_in(columns: Sequence[Column], spec: LabelSpec) -> LabelSpec:

@@ -84,7 +84,8 @@ class TableInference:
 
     def of_further(self, table: Table, spec: DataSpec) -> TableSpec:
         """Of an iterable's later batch, which is read as its first was."""
-        return self._conventions(table, self._layout(table, spec.labels, spec.tables, Findings()), spec.labels)
+        layout = self._layout(table, spec.labels, spec.tables, Findings())
+        return self._conventions(table, layout, spec.labels, spec.tables[0].padding.mask_is_additive)
 
     def _layout(self, table: Table, labels: LabelSpec, earlier: Sequence[TableSpec], findings: Findings) -> TableSpec:
         """What follows from the names and shapes of the columns. What was taken in `earlier` tables holds here too."""
@@ -148,7 +149,7 @@ class TableInference:
         lengths = dict.fromkeys(inputs.roles, length) if length else {}
         return PaddingSpec(padded, lengths, max_tokens, is_meant=assets.pad_id_is_given or is_as_trained)
 
-    def _conventions(self, table: Table, spec: TableSpec, labels: LabelSpec) -> TableSpec:
+    def _conventions(self, table: Table, spec: TableSpec, labels: LabelSpec, additive: bool | None = None) -> TableSpec:
         """What only the values of the first rows can tell."""
         classes = labels.classes
         spec = replace(spec, labels=replace(spec.labels, classes=classes))
@@ -160,18 +161,19 @@ class TableInference:
             spec = replace(spec, labels=replace(spec.labels, needs_classes=needs_classes))
         if spec.is_images:
             spec = replace(spec, example_bytes=sum(each.nbytes for each in examples.inputs(0, 1).inputs.values()))
-        spec = replace(spec, padding=self._saved_padding(examples))
+        spec = replace(spec, padding=self._saved_padding(examples, additive))
         if spec.labels.columns and spec.labels.are_per_token:
             spec = replace(spec, labels=_with_relation_to_tokens(Examples(table, spec, self.assets)))
         return spec
 
-    def _saved_padding(self, examples: Examples) -> PaddingSpec:
+    def _saved_padding(self, examples: Examples, additive: bool | None) -> PaddingSpec:
         spec, padding = examples.spec, examples.spec.padding
         stop, tokens = min(spec.length, SAMPLE_ROWS), spec.inputs.column_with("tokens")
         mask = spec.inputs.mask_column or spec.inputs.column_with("mask")
         if tokens is not None and mask is not None:
-            masks = list(examples.column(mask).read(0, stop, number, float))
-            padding = replace(padding, mask_is_additive=is_additive(masks))
+            read, starts = examples.column(mask).read, range(0, spec.length, SAMPLE_ROWS)
+            masks = (row for at in starts for row in read(at, min(at + SAMPLE_ROWS, spec.length), number, float))
+            padding = replace(padding, mask_is_additive=is_additive(masks, additive))
         if tokens is not None and spec.labels.are_aligned and self.assets.pad_is_a_token_too:
             rows = examples.column(tokens).for_input(0, stop, TensorSpec(np.dtype("int64"), None))
             labels = examples.labels.as_written(0, stop) if spec.labels.columns else []

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -15,13 +16,14 @@ from onnxce.data.collate import ROLES, roles_of
 from onnxce.data.corpus import Corpus, rows_of_ids
 from onnxce.data.infer.inputs import mask_column
 from onnxce.data.padding import SAMPLE_ROWS, ends_are_text, is_additive
-from onnxce.data.readers import READERS, is_table
+from onnxce.data.readers import READERS, is_table, sources_of
 from onnxce.data.readers.delimited import DELIMITED_SUFFIXES, read_prose
 from onnxce.data.readers.rows import suffix_of
 from onnxce.data.spec import PaddingSpec, Signature, TextOptions, TextSpec, WindowSpec, fixed_size
-from onnxce.data.table import Table
+from onnxce.data.table import Given, Table
 from onnxce.errors import InputError, match_name, whole_number
 from onnxce.findings import Findings
+from onnxce.graph.own_loss import LABEL_NAMES
 from onnxce.loss import flag
 from onnxce.npy_files import StoredArray, open_npy
 
@@ -50,6 +52,28 @@ def is_plain_text(source: Text) -> bool:
     if (suffix := source.suffix.lower()) in _NOT_TEXT:
         raise InputError(f"{source}: expected plain text, .npy or {', '.join(READERS)}, not a {suffix} file")
     return suffix != ".npy"
+
+
+def is_running_text(source: Given, model: Signature, scores_each_token: bool, has_column: bool) -> bool:
+    """Whether data that no command vouches for is `perplexity`'s kind, and not examples to be fed as they are."""
+    if is_plain_text(source):
+        return True
+    roles = roles_of(model.inputs)
+    if "tokens" not in roles.values() or roles.keys() != model.inputs.keys():
+        return False
+    if not has_columns(source):  # A lone array of bytes holds pixels.
+        return all(spec.dtype.itemsize > 1 for spec in model.inputs.values())
+    if not scores_each_token:
+        return False
+    first = next(sources_of(source)) if isinstance(source, Path) else source
+    with suppress(InputError), closing(Table(first)) as table:
+        columns = {str(name).strip().lower(): name for name in table.names}
+        ranks = {key: len(table.column(columns[key]).stored.shape) for key in columns.keys() & {_IDS, *LABEL_NAMES}}
+        has_token_labels = any(ranks.get(name, 0) > 1 for name in LABEL_NAMES)
+        has_other_inputs = any(name.lower() in columns for name in roles if roles[name] in ("positions", "zeros"))
+        are_rows_of_ids = not (table.has_rows or has_column or ranks.get(_IDS) == 1 or _TEXT in columns)
+        return not (has_token_labels or has_other_inputs or are_rows_of_ids)
+    return True  # It is prose in one column.
 
 
 def as_table(source: Text, column: str | None) -> Table:
@@ -86,7 +110,7 @@ def infer_text(table: Table, options: TextOptions, assets: Assets, findings: Fin
     if "labels" in names:
         findings.add("labels", "note", "the labels are not read; `eval --shift` scores just those")
     padding = PaddingSpec(
-        mask_is_additive=mask is not None and is_additive(list(islice(rows_of_ids(table.column(mask)), SAMPLE_ROWS))),
+        mask_is_additive=mask is not None and is_additive(rows_of_ids(table.column(mask))),
         keeps_ends=len(stored.shape) == 2 and ends_are_text(list(islice(rows_of_ids(column), SAMPLE_ROWS)), assets),
     )
     return TextSpec(column.name, are_ids=True, mask=mask, padding=padding)

@@ -166,6 +166,7 @@ def _trimmed(cells: Sequence[str]) -> list[str]:
 
 def _columns(dialect: _Dialect, resources: ExitStack) -> Openers:
     path, (header_line, names) = dialect.path, dialect.header()
+    dialect = replace(dialect, head=[])  # An open table would keep those lines in memory.
     check_width(path, len(names))
     if repeated := [name for name, count in Counter(filter(None, names)).items() if count > 1]:
         raise InputError(f"{path}, line {header_line}: the header has the column {brief(repeated[0])} twice")
