@@ -9,6 +9,7 @@ from onnxce.data.collate import with_role
 from onnxce.data.model_folder import ModelFolder
 from onnxce.errors import whole_number
 from onnxce.files import PathLike
+from onnxce.graph.builder import fixed
 from onnxce.graph.classical import Spellings
 from onnxce.graph.signature import TensorSpec
 from onnxce.loss import Loss, Shape, flag
@@ -21,7 +22,7 @@ _MAX_OFFSET = 2**31
 def fixed_size(inputs: Specs, axis: int) -> int | None:
     """The size that a model insists on along an axis of these inputs."""
     sizes = (spec.shape[axis] for spec in inputs.values() if spec.shape and len(spec.shape) > axis)
-    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
+    return next(filter(None, map(fixed, sizes)), None)
 
 
 @dataclass(frozen=True)

@@ -227,8 +227,9 @@ def _opened(
 
 def _is_text(data: Given, model: ir.Model, signature: Signature, options: Mapping[str, Any]) -> bool:
     """Whether `perplexity` would be the command for this model and data."""
-    takes_tokens = "tokens" in roles_of(signature.inputs).values()
-    if takes_tokens and (_OF_TEXT | _OF_TABLES) & options.keys() and not is_plain_text(data):
+    if is_plain_text(data):
+        return True
+    if (_OF_TEXT | _OF_TABLES) & options.keys() and "tokens" in roles_of(signature.inputs).values():
         return bool(_OF_TEXT & options.keys())
     specs = input_specs(model.graph)
     has_token_labels = any(len(specs[name].shape or ()) == 2 for name in _label_inputs(model))

@@ -28,7 +28,10 @@ class Match(NamedTuple):
 
 
 class Replacement(NamedTuple):
-    """The new values for the outputs of a match, and what to record of the change."""
+    """The new values for the outputs of a match, and what to record of the change.
+
+    Unless the record has a `shape`, it gets that of the match's first input.
+    """
 
     values: Sequence[ir.Value]
     record: Mapping[str, Any] = {}

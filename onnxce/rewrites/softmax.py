@@ -59,7 +59,7 @@ def _distribution(op: Ops, model: ir.Model, activation: ir.Node, output: str) ->
     scores = operand(activation)
     shape, axis = shape_of(scores), _axis(first_axis(activation, op.opset), scores)
     if len(shape) > 1 and (op.opset >= 13 or set(shape[axis + 1 :]) <= {1}):
-        return Replacement(lowered(op, model, Loss(axis=axis), scores, [output], {}), {"shape": shape})
+        return Replacement(lowered(op, model, Loss(axis=axis), scores, [output], {}))
     matrix = op.Flatten(scores, axis=axis, name="matrix")
     (flat,) = lowered(op, model, Loss(), matrix, [output], {})
     sizes = [fixed(size) or -1 for size in shape]
@@ -105,7 +105,7 @@ class LogOfProbability:
         else:
             scores = operand(earlier)
             cost = Sigmoid(op, op.cast(scores, working_type(dtype_of(scores)))).cost(is_of_yes)
-            logarithm, record = op.Neg(cost, name="log_sigmoid"), {"shape": shape_of(scores)}
+            logarithm, record = op.Neg(cost, name="log_sigmoid"), {}
         return Replacement([rearranged(op, logarithm, steps)], record)
 
 

@@ -55,11 +55,8 @@ def is_plain_text(source: Text) -> bool:
 
 
 def is_running_text(source: Given, model: Signature, scores_each_token: bool, has_column: bool) -> bool:
-    """Whether data that no command vouches for is `perplexity`'s kind, and not examples to be fed as they are."""
-    if is_plain_text(source):
-        return True
-    roles = roles_of(model.inputs)
-    if "tokens" not in roles.values() or roles.keys() != model.inputs.keys():
+    """Whether a table or an array is `perplexity`'s kind of data, and not examples to be fed as they are."""
+    if (roles := _token_roles(model)) is None:
         return False
     if not has_columns(source):  # A lone array of bytes holds pixels.
         return all(spec.dtype.itemsize > 1 for spec in model.inputs.values())
@@ -162,11 +159,16 @@ def _fixed_length(models: Sequence[Signature]) -> int | None:
     return next(iter(lengths), None)
 
 
+def _token_roles(model: Signature) -> dict[str, str] | None:
+    """None unless the model takes tokens, and nothing but what follows from them."""
+    roles = roles_of(model.inputs)
+    return roles if "tokens" in roles.values() and roles.keys() == model.inputs.keys() else None
+
+
 def _roles(models: Sequence[Signature]) -> dict[str, str]:
     roles: dict[str, str] = {}
     for model in models:
-        own = roles_of(model.inputs)
-        if own.keys() != model.inputs.keys() or "tokens" not in own.values():
+        if (own := _token_roles(model)) is None:
             found = f"this does not look like a causal language model: its inputs are {list(model.inputs)}"
             raise InputError(f"{found}, and onnxce can make {', '.join(ROLES)}, num_logits_to_keep and an empty cache")
         roles |= {name: own[name] for name in model.inputs}
