@@ -1,13 +1,16 @@
 """Reading users' files with clear errors, and writing ours atomically."""
 
+import gzip
 import os
+import re
+import tempfile
 import tomllib
 import uuid
 from array import array
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from onnxce.errors import InputError, OnnxceError, choose
 
@@ -15,6 +18,7 @@ PathLike = str | os.PathLike[str]
 
 MAX_SETTINGS_BYTES = 64 * 2**20
 _POINTER_BYTES = range(126, 200)
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextmanager
@@ -36,7 +40,26 @@ def reading(path: PathLike, kind: str, max_bytes: int | None = None) -> Iterator
         raise
     except Exception as error:  # Parsers of damaged files raise types of their own.
         refuse_lfs_pointer(file)
-        raise InputError(f"{file}: cannot be read as {kind}: {str(error)[:300]}") from None
+        where = _undecodable_line(file) if isinstance(error, UnicodeDecodeError) else None
+        raise InputError(where or f"{file}: cannot be read as {kind}: {str(error)[:300]}") from None
+
+
+def open_utf8(path: Path, **options: Any) -> IO[str]:
+    """Unpacked, if it is a .gz."""
+    open_file: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
+    return open_file(path, "rt", encoding="utf-8-sig", **options)
+
+
+def _undecodable_line(file: Path) -> str | None:
+    """Python names only a place in its buffer."""
+    with suppress(OSError, EOFError), open_utf8(file, errors="surrogateescape") as stream:
+        line = 1
+        while piece := stream.read(2**16):
+            if found := _UNDECODED.search(piece):
+                line += piece.count("\n", 0, found.start())
+                return f"{file}, line {line}: the byte {ord(found[0]) & 0xFF:#x} is not UTF-8; save the file as UTF-8"
+            line += piece.count("\n")
+    return None
 
 
 def refuse_lfs_pointer(file: Path) -> None:
@@ -122,6 +145,22 @@ def writing(path: PathLike) -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def writing_temporary(what: str) -> AbstractContextManager[None]:
+    return writing(f"{what} to the temporary folder {tempfile.gettempdir()} (TMPDIR chooses another)")
+
+
+@contextmanager
+def temporary_file(what: str) -> Iterator[IO[bytes]]:
+    """The system removes it, even after a kill. Flush it within `writing_temporary`."""
+    with writing_temporary(what):
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # It would try once more what could not be written.
+            file.close()
 
 
 @contextmanager

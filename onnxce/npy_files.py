@@ -1,14 +1,12 @@
 """Arrays in .npy and .npz files, read a few rows at a time. Pickles are never loaded."""
 
 import math
-import shutil
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import IO, Any
 
 import numpy as np
@@ -17,9 +15,10 @@ from numpy.typing import ArrayLike
 
 from onnxce.dtypes import Array, as_array
 from onnxce.errors import InputError
-from onnxce.files import PathLike, reading, writing
+from onnxce.files import PathLike, reading, temporary_file, writing_temporary
 
 _NPY, _NPZ = "a NumPy .npy file", "a NumPy .npz file"
+_COPY = "a copy of the data"
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class StoredArray:
     """An array that stays in its file. `rows(start, stop)` reads along the first axis.
 
     If rows `may_vary` in length, `shape` has the first's, and rows of several lengths come as an array of objects.
-    `where` names a row that was just read.
+    `where` names a row that was just read. If it has `class_names`, its numbers are places among those.
     """
 
     shape: tuple[int, ...]
@@ -35,23 +34,34 @@ class StoredArray:
     rows: Callable[[int, int], Array]
     may_vary: bool = False
     where: Callable[[int], str] = "row {}".format
+    class_names: tuple[str, ...] = ()
 
     @classmethod
     def holding(cls, values: "ArrayLike | StoredArray") -> "StoredArray":
         if isinstance(values, StoredArray):
             return values
+        rows: Any = values
+        are_images = isinstance(rows, list) and rows and is_pillow_image(rows[0])
         try:
-            array = as_array(values)
+            array = np.fromiter(rows, object) if are_images else as_array(values)
         except ValueError:  # Rows of different lengths.
-            array = np.fromiter(values, object)  # type: ignore[arg-type]
+            array = np.fromiter(rows, object)
         shape = array.shape
-        if array.dtype == object and array.ndim == 1 and len(array):
+        if array.dtype == object and array.ndim == 1 and len(array) and not is_pillow_image(array[0]):
             shape += np.asarray(array[0], object).shape
         return cls(shape, array.dtype, lambda start, stop: array[start:stop], shape != array.shape)
 
 
+def is_pillow_image(cell: object) -> bool:
+    return hasattr(cell, "getbands")
+
+
 # A function that opens each array, by name. Those not needed are never opened, so they may be of any kind.
 Openers = dict[str, Callable[[], StoredArray]]
+
+
+class Auxiliary(partial[StoredArray]):
+    """Opens a column that is read only by its name, and is never one of "all the others": an index, or a partition."""
 
 
 def ragged(column: str, where: str) -> InputError:
@@ -69,16 +79,20 @@ def with_axis_first(array: StoredArray, axis: int, resources: ExitStack | None) 
 
     @cache
     def copy() -> IO[bytes]:
-        spool = resources.enter_context(TemporaryFile())  # noqa: SIM115
-        with writing("a copy of the data to a temporary file"):
-            spool.writelines(array.rows(row, row + 1).tobytes() for row in range(array.shape[0]))
-            spool.flush()
-        return spool
+        return _spooled((array.rows(row, row + 1).tobytes() for row in range(array.shape[0])), resources)
 
     def rows(start: int, stop: int) -> Array:
         return np.array(np.moveaxis(np.memmap(copy(), array.dtype, "r", 0, array.shape), axis, 0)[start:stop])
 
     return StoredArray((array.shape[axis], *array.shape[:axis], *array.shape[axis + 1 :]), array.dtype, rows)
+
+
+def _spooled(pieces: Iterable[bytes], resources: ExitStack) -> IO[bytes]:
+    spool = resources.enter_context(temporary_file(_COPY))
+    with writing_temporary(_COPY):
+        spool.writelines(pieces)
+        spool.flush()
+    return spool
 
 
 def open_npy(path: PathLike) -> StoredArray:
@@ -115,10 +129,7 @@ def _member(file: Path, member: zipfile.ZipInfo, stream: IO[bytes], resources: E
 
     @cache
     def unpacked() -> IO[bytes]:
-        spool = resources.enter_context(TemporaryFile())  # noqa: SIM115
-        shutil.copyfileobj(stream, spool)
-        spool.flush()
-        return spool
+        return _spooled(iter(partial(stream.read, 2**20), b""), resources)
 
     def rows(start: int, stop: int) -> Array:
         with reading(file, _NPZ):

@@ -12,8 +12,8 @@ from typing import Any
 import onnx
 from onnx.defs import OpSchema
 
-from onnxce.errors import InputError, import_extra
-from onnxce.files import PathLike, check_output
+from onnxce.errors import InputError, UnsupportedError, import_extra
+from onnxce.files import PathLike, check_output, writing_temporary
 from onnxce.rewrites.losses import MARKER, MARKER_DOMAIN
 from onnxce.rewrites.lower import lower
 from onnxce.targets import Target, TargetLike, load_target
@@ -60,18 +60,22 @@ def export(
     options["custom_translation_table"] = ours | (options.get("custom_translation_table") or {})
     # PyTorch's optimiser takes `p + 1e-8` for `p`, so by default constants are folded and nothing is rewritten.
     program = torch.onnx.export(module, args, **{"optimize": False} | options)
+    asked, made = options.get("opset_version"), program.model.opset_imports[""]
+    if asked not in (None, made):  # It only logs that its conversion failed.
+        raise UnsupportedError(f"PyTorch cannot write this module in opset {asked}; it gave opset {made}")
     if "optimize" not in options:
         optimizer = import_extra("onnxscript.optimizer", "torch")
         optimizer.inline(program.model)
         optimizer.fold_constants(program.model, onnx_shape_inference=True)
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         marked = Path(folder, "marked.onnx")
-        program.save(
-            marked,
-            include_initializers=options.get("export_params", True),
-            keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
-            external_data=options["external_data"],
-        )
+        with writing_temporary("PyTorch's export"):
+            program.save(
+                marked,
+                include_initializers=options.get("export_params", True),
+                keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
+                external_data=options["external_data"],
+            )
         return lower(marked, output, device, dims, label_dtype)
 
 

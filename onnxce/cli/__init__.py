@@ -26,6 +26,7 @@ def main(arguments: list[str] | None = None) -> None:
     if arguments is None:  # The process is ours, so it need not search its libraries' objects for garbage.
         gc.set_threshold(50_000)
         atexit.register(gc.freeze)
+        os.environ.setdefault("USE_TORCH", "0")  # Nor does it need transformers' models.
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     if sys.stdout is None:
         complain("error: standard output is closed")

@@ -165,7 +165,7 @@ class LabelledFlags(Flags):
     label: Annotated[str | None, text("The labels' column, if not `label` or `labels`.")] = None
     classes: Annotated[str | None, text("The classes in the model's order: a,b,c or a file.", "LIST")] = None
     label_offset: Annotated[int | None, text("Add this to every label that is not ignored.", "N")] = None
-    preprocessor: Annotated[Path | None, text("A preprocessor_config.json (default: the model's).", "FILE")] = None
+    preprocessor: Annotated[str | None, text("A preprocessor_config.json or a hub name.", "FILE")] = None
     batch_axis: Annotated[int | None, text("The axis along which the examples lie, if unclear.", "N")] = None
     shift: Shift = None
 

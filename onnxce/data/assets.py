@@ -8,56 +8,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from onnxce.data import pretrained
 from onnxce.data.model_folder import ModelFolder
-from onnxce.data.readers.images import upright
-from onnxce.data.tokenizer import FILE_NAME, Tokenizer, import_transformers, load_tokenizer, locate_tokenizer
-from onnxce.dtypes import Array
+from onnxce.data.preprocessor import PREPROCESSOR, Preprocessor, locate_preprocessor, reduces_labels
+from onnxce.data.tokenizer import Tokenizer, load_tokenizer
+from onnxce.data.tokenizer_files import FILE_NAME, SETTINGS, locate_tokenizer
 from onnxce.errors import InputError, OnnxceError, import_extra, whole_number
-from onnxce.files import MAX_SETTINGS_BYTES, PathLike, Snapshot, reading
-from onnxce.graph.signature import TensorSpec
+from onnxce.files import PathLike, Snapshot
 
-PREPROCESSOR = "preprocessor_config.json"
 MAX_TOKEN_ID = 2**31 - 1
 
 _USUAL_BOS = ("<s>", "<bos>", "<|begin_of_text|>", "<|startoftext|>", "<|endoftext|>")
 _NO_LIMIT = 10**6  # transformers writes 1e30 for none.
-# These count positions from the pad token's id on.
-_AFTER_PAD = ("camembert", "data2vec-text", "longformer", "mpnet", "roberta", "xlm-roberta")
-
-
-class Preprocessor:
-    """Prepares images with transformers, as a model's publisher says."""
-
-    def __init__(self, path: Path) -> None:
-        with reading(path, "an image preprocessor's settings", MAX_SETTINGS_BYTES):
-            load = import_transformers().AutoImageProcessor.from_pretrained
-            self.path, self._processor = path, load(path, backend="pil", trust_remote_code=False)
-
-    def is_like(self, other: "Preprocessor") -> bool:
-        noise = np.random.default_rng(0).integers(0, 256, (45, 70, 3), np.uint8)
-        image = import_extra("PIL.Image", "transformers").fromarray(noise)
-        return np.array_equal(*(each._processor(image, return_tensors="np")["pixel_values"] for each in (self, other)))
-
-    def pixels(self, files: Sequence[Path], spec: TensorSpec) -> Array:
-        """With the channels where the model has them."""
-        shape = spec.shape or ()
-        is_channels_last = len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3)
-        is_grey = len(shape) == 4 and shape[3 if is_channels_last else 1] == 1
-        prepared = [self._prepared(file, is_grey) for file in files]
-        for file, pixels in zip(files, prepared, strict=True):
-            if pixels.shape != prepared[0].shape:
-                shapes = f"{file} the shape {pixels.shape}, and {files[0]} the shape {prepared[0].shape}"
-                raise InputError(f"{self.path} gives {shapes}; use --batch-size 1, or settings that crop")
-        return np.moveaxis(np.stack(prepared), 1, 3 if is_channels_last else 1)
-
-    def _prepared(self, file: Path, is_grey: bool) -> Array:
-        image, options = upright(file, "L" if is_grey else "RGB"), {"do_convert_rgb": False} if is_grey else {}
-        try:
-            return np.asarray(self._processor(image, return_tensors="np", **options)["pixel_values"][0])
-        except Exception as error:  # It raises many types.
-            raise InputError(f"{self.path} cannot prepare {file}: {error}") from None
 
 
 class Assets:
@@ -71,7 +33,8 @@ class Assets:
         pad_id: int | None = None,
     ):
         self._folder, self._given_tokenizer, self._given_preprocessor = folder, tokenizer, preprocessor
-        self._tokenizer_file, self._is_preprocessor_named = tokenizer, preprocessor is not None
+        self._tokenizer_place: tuple[Path, str | None] | None = None
+        self._is_preprocessor_named = preprocessor is not None
         self.used, self.pad_id_is_given = Snapshot(), pad_id is not None
         if pad_id is not None:
             self.pad_id = whole_number("pad_id", pad_id, 0, MAX_TOKEN_ID)
@@ -82,12 +45,14 @@ class Assets:
 
     @cached_property
     def _found(self) -> Tokenizer:
-        path = self._tokenizer_file = locate_tokenizer(self._tokenizer_file, self._folder).absolute()
-        self._folder = self._folder.also_in(path.parent)
-        return load_tokenizer(path)
+        path, hub_name = self._tokenizer_place or locate_tokenizer(self._given_tokenizer, self._folder)
+        self._tokenizer_place = path.absolute(), hub_name
+        self._folder = self._folder.also_in(path.absolute().parent)
+        return load_tokenizer(*self._tokenizer_place)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        self._found.backend.require_whole()
         self.used.add(self._found.snapshot.files)
         return self._found
 
@@ -102,13 +67,20 @@ class Assets:
 
     @cached_property
     def preprocessor(self) -> Preprocessor:
-        given = self._given_preprocessor
-        path = self._folder.file(PREPROCESSOR) if given is None else Path(given).absolute()
+        path = locate_preprocessor(self._given_preprocessor, self._folder)
         if path is None:
             raise InputError(f"there is no {PREPROCESSOR} beside the model; give one with --preprocessor")
-        self._given_preprocessor = path = path / PREPROCESSOR if path.is_dir() else path
+        self._given_preprocessor = path
         self.used.add([path])
         return Preprocessor(path)
+
+    @property
+    def reduces_labels(self) -> Path | None:
+        return reduces_labels(self._folder)
+
+    @property
+    def tokenizer_amendment(self) -> str | None:
+        return self.tokenizer.amendment if "tokenizer" in vars(self) else None
 
     def text_of(self, tokens: Sequence[int]) -> list[str]:
         """Each token's text if the job used a tokenizer, and else its number."""
@@ -117,7 +89,7 @@ class Assets:
     def refuse_unused(self) -> None:
         options = {
             "tokenizer": (self._given_tokenizer, "there is no text to tokenise; --column names it"),
-            "preprocessor": (self._given_preprocessor, "the data is not a folder of images"),
+            "preprocessor": (self._given_preprocessor, "the data has no images"),
         }
         for name, (given, why) in options.items():
             if given is not None and name not in vars(self):
@@ -128,10 +100,15 @@ class Assets:
         theirs = folder.file(FILE_NAME)
         if theirs and "_found" in vars(self) and self._given_tokenizer is None:  # Token ids came from one too.
             ours = Path(self._found.snapshot.files[0])
-            if not filecmp.cmp(theirs, ours) and not load_tokenizer(theirs).is_like(self._found):
+            pairs = (theirs, ours), (theirs.with_name(SETTINGS), ours.with_name(SETTINGS))
+            is_copy = all(filecmp.cmp(*pair) for pair in pairs if all(map(Path.is_file, pair)))
+            if not is_copy and load_tokenizer(theirs).behaviour != self._found.behaviour:
                 yield "tokenizer", theirs, ours
-        theirs = folder.file(PREPROCESSOR)
-        if theirs and "preprocessor" in vars(self) and not self._is_preprocessor_named:
+        if (
+            "preprocessor" in vars(self)
+            and not self._is_preprocessor_named
+            and (theirs := locate_preprocessor(None, folder))
+        ):
             ours = self.preprocessor.path
             if not filecmp.cmp(theirs, ours) and not Preprocessor(theirs).is_like(self.preprocessor):
                 yield "preprocessor", theirs, ours
@@ -152,7 +129,7 @@ class Assets:
     def pad_is_a_token_too(self) -> bool:
         """Unless the user says that it is padding."""
         stated = (*self._folder.ids("bos_token_id"), *self._folder.ids("eos_token_id"))
-        named = (self._named_id(token) for token in ("bos", "eos") if self._folder.find(f"{token}_token"))
+        named = (self._named_id(token) for token in ("bos", "eos"))
         return not self.pad_id_is_given and self.pad_id is not None and self.pad_id in chain(stated, named)
 
     @property
@@ -176,11 +153,26 @@ class Assets:
     @property
     def most_positions(self) -> int | None:
         _ = self.tokenizer_if_any  # The files beside it may state the limit.
-        return self._folder.size("context_length", "max_position_embeddings", "n_positions")
+        return self._folder.size("context_length") or self._embedded_positions
 
-    @property
+    @cached_property
+    def _embedded_positions(self) -> int | None:
+        stated, config = (
+            self._folder.size("max_position_embeddings", "n_positions"),
+            self._folder.file(pretrained.CONFIG),
+        )
+        is_open = not stated and self._folder.find("model_type") and pretrained.has_transformers()
+        return pretrained.most_positions(config) if is_open and config else stated
+
+    @cached_property
     def first_position(self) -> int:
-        return (self.pad_id or 0) + 1 if self._folder.find("model_type") in _AFTER_PAD else 0
+        if not isinstance(model_type := self._folder.find("model_type"), str):
+            return 0
+        if pretrained.has_transformers():
+            return (self.pad_id or 0) + 1 if pretrained.counts_positions_from_pad(model_type) else 0
+        if ((self._embedded_positions or 0) - (self.pad_id or 0) - 1).bit_count() == 1 and self._embedded_positions:
+            import_extra("transformers", "transformers")  # As with 514, they may well count from the pad token.
+        return 0
 
     def max_tokens_of_text(self, fixed_length: int | None) -> int | None:
         _ = self.tokenizer  # The files beside it may state the limit.
@@ -188,9 +180,14 @@ class Assets:
 
     @property
     def most_tokens(self) -> int | None:
-        positions = self._folder.size("max_position_embeddings", "n_positions")
-        limits = (self._folder.size("model_max_length"), positions and positions - self.first_position)
-        return min((limit for limit in limits if limit and limit < _NO_LIMIT), default=None)
+        own = self.tokenizer_if_any.backend.max_length if self.tokenizer_if_any else None
+        limit, positions = (
+            min(own or _NO_LIMIT, self._folder.size("model_max_length") or _NO_LIMIT),
+            self._embedded_positions,
+        )
+        if positions and positions - (self.pad_id or 0) - 1 < limit:
+            limit = min(limit, positions - self.first_position)
+        return limit if limit < _NO_LIMIT else None
 
 
 def _first(*ids: int | None) -> int | None:

@@ -32,6 +32,7 @@ class Batch:
     label_spec: LabelSpec = field(default_factory=LabelSpec)
     shown: Mapping[str, Array] = field(default_factory=dict)  # Each example's `text` or `image`.
     findings: Sequence[Finding] = ()
+    first_missing: tuple[int, str] | None = None  # The row and the cell of a table's first missing value.
     # Of rows that are padded:
     lengths: Mapping[str, Array] = field(default_factory=dict)  # Of each input, before onnxce padded it.
     label_lengths: Array | None = None

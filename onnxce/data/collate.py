@@ -27,6 +27,11 @@ def roles_of(specs: Mapping[str, TensorSpec]) -> dict[str, str]:
     return roles
 
 
+def has_position_rows(name: str, spec: TensorSpec) -> bool:
+    """Whether it has a row of positions for each of time, height and width, as Qwen's do. For text they are equal."""
+    return ROLES.get(name.lower()) == "positions" and len(spec.shape or ()) == 3
+
+
 def with_role(roles: Mapping[str, str], role: str) -> str | None:
     """The first input that holds this, such as the tokens."""
     return next((name for name, its in roles.items() if its == role), None)
@@ -36,8 +41,10 @@ def lengths_of(rows: Array | Sequence[Array]) -> Array:
     return np.full(len(rows), rows.shape[1]) if isinstance(rows, np.ndarray) else np.array([len(row) for row in rows])
 
 
-def pad(rows: Array | Sequence[Array], length: int, filler: int | None) -> Array:
-    """Pad on the right. Without a `filler`, each row repeats its last value."""
+def pad(rows: Array | Sequence[Array], length: int, filler: int | None, is_left: bool = False) -> Array:
+    """Without a `filler`, each row repeats its last value."""
+    if is_left:
+        return pad([row[::-1] for row in rows], length, filler)[:, ::-1]
     if isinstance(rows, np.ndarray) and rows.shape[1] == length:
         return rows
     dtype = np.result_type(*{row.dtype for row in rows}, np.min_scalar_type(filler) if filler else bool)

@@ -12,10 +12,10 @@ import numpy as np
 from onnxce.data.assets import Assets
 from onnxce.data.padding import SAMPLE_ROWS, kept_by_mask, unnamed_padding, unpadded
 from onnxce.data.spec import TextSpec
-from onnxce.data.table import BadCellError, Column, Table, text
+from onnxce.data.table import BadCellError, Column, Table, text, whole
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.files import reading, writing
+from onnxce.files import reading, writing_temporary
 from onnxce.findings import Findings
 
 _TOKEN = np.dtype([("id", "<i8"), ("is_scored", "?")])
@@ -62,8 +62,9 @@ class Corpus:
                 first_scored = length
             tokens = np.empty(len(ids), _TOKEN)
             tokens["id"], tokens["is_scored"] = ids, is_scored
-            with writing("the tokens to a temporary file"):
+            with writing_temporary("the tokens"):
                 self._spool.write(tokens.tobytes())
+                self._spool.flush()
             length += len(ids)
             self.scored_tokens += len(ids) if is_scored else 0
         self.lengths.append(length)
@@ -149,7 +150,11 @@ class Corpus:
 
     def _add_stream_of_ids(self, ids: Column) -> None:
         """It may be longer than memory, so padding is sought in its two ends."""
-        (length,), read = ids.stored.shape, ids.stored.rows
+        (length,) = ids.stored.shape
+
+        def read(start: int, stop: int) -> Array:
+            return np.asarray(ids.read(start, stop, whole, np.int64))
+
         head = min(length, _IDS_AT_ONCE)
         spans = (0, head), (max(length - _IDS_AT_ONCE, head), length)
         parts = [read(start, stop).astype(np.int64) for start, stop in spans if start < stop]

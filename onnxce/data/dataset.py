@@ -71,10 +71,17 @@ class Dataset:
             yield Shard(number, file, source.name, examples, source.part(start, examples.stop))
 
     def batch(self, start: int, size: int) -> Batch | None:
-        """The one from this example on, counted over all the sources. It ends with its source."""
+        """The one from this example on, counted over all the sources. It ends with its source.
+
+        Beyond a stream's first item, this uses the stream up.
+        """
         for source in self.sources:
             if start < source.length:
                 with blaming(source.name):
                     return next(source.part(start, min(start + size, source.length))(size, self.tables))
             start -= source.length
+        start += sum(source.length for source in self.sources)
+        for shard in (shard for shard in self.stream or () if start in shard.examples):
+            whole, first = next(shard.batches(len(shard.examples), self.tables)), start - shard.examples.start
+            return whole.take(range(first, min(first + size, len(whole))))
         return None

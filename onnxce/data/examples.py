@@ -10,13 +10,14 @@ from onnxce.data.batch import Batch
 from onnxce.data.collate import lengths_of, mask_of, pad, shifted, token_inputs, with_role
 from onnxce.data.labels import Labels
 from onnxce.data.padding import kept_by_mask, mask_without_pad, trimmed_mask
-from onnxce.data.readers.images import ImageFiles
+from onnxce.data.readers.images import name_in, upright
 from onnxce.data.spec import TableSpec
 from onnxce.data.table import Column, Table, Values, as_matrix, number, text
 from onnxce.dtypes import Array, convert
-from onnxce.errors import InputError
+from onnxce.errors import InputError, blaming, brief
 from onnxce.findings import Finding, Findings
 from onnxce.graph.builder import fixed
+from onnxce.graph.signature import TensorSpec
 
 _SHOWN_CHARACTERS = 300
 
@@ -53,15 +54,15 @@ class Examples:
         inputs = {name: np.asarray(rows) for name, rows in (values | padded).items()}
         batch = Batch(inputs, np.zeros(size), np.ones(size, bool), np.arange(start, stop), lengths=lengths)
         batch = replace(batch, roles=spec.inputs.roles, shown=shown, truncated=truncated)
+        batch = replace(batch, first_missing=self._first_missing(inputs, start))
         return batch if batch.with_role("tokens") is None else self._with_token_inputs(batch)
 
     def _read(self, name: str, start: int, stop: int) -> Values:
         tensor = self.spec.inputs.tensors[name]
         columns = list(map(self.column, self.spec.inputs.columns[name]))
         first = columns[0]
-        if isinstance(first.stored, ImageFiles):
-            files = [first.stored.folder / file for file in first.stored.rows(start, stop)]
-            return self._assets.preprocessor.pixels(files, tensor)
+        if first.name == self.spec.inputs.image:
+            return self._pixels(first, tensor, start, stop)
         if len(first.stored.shape) > 1:
             values = first.for_input(start, stop, tensor)
             return values if name in self.spec.padding.inputs else first.regular(values, start)
@@ -73,11 +74,36 @@ class Examples:
         sizes = [fixed(size) or 1 for size in tensor.shape[1:]]
         return matrix.reshape(len(matrix), *sizes) if math.prod(sizes) == len(columns) else matrix
 
+    def _pixels(self, column: Column, tensor: TensorSpec, start: int, stop: int) -> Array:
+        """With the channels where the model has them."""
+        shape, preprocessor, prepared = tensor.shape or (), self._assets.preprocessor, list[Array]()
+        channels = 3 if len(shape) == 4 and shape[3] in (1, 3) and shape[1] not in (1, 3) else 1
+        mode = "L" if shape[channels : channels + 1] == (1,) else "RGB"
+        for row, cell in enumerate(column.stored.rows(start, stop), start):
+            with blaming(column.stored.where(row)):
+                prepared.append(preprocessor.pixels(upright(cell, self._table.folder, mode)))
+                if prepared[-1].shape != prepared[0].shape:
+                    shapes = f"it the shape {prepared[-1].shape}, and {column.stored.where(start)} {prepared[0].shape}"
+                    raise InputError(f"{preprocessor.path} gives {shapes}; use --batch-size 1, or settings that crop")
+        return np.moveaxis(np.stack(prepared), 1, channels)
+
+    def _first_missing(self, inputs: dict[str, Array], start: int) -> tuple[int, str] | None:
+        for name, names in self.spec.inputs.columns.items():
+            values = inputs[name]
+            is_matrix = values.dtype.kind == "f" and values.size == len(values) * len(names)
+            if is_matrix and (is_missing := np.isnan(values)).any():
+                example, place = divmod(int(is_missing.argmax()), len(names))
+                stored, row = self.column(names[place]).stored, start + example
+                cell = stored.rows(row, row + 1).tolist()[0] if stored.dtype == object else math.nan
+                return row, f"column {names[place]!r} has {brief(cell)} at {stored.where(row)}"
+        return None
+
     def _shown(self, start: int, stop: int) -> dict[str, Array]:
         """What a report shows of each example."""
         inputs, columns = self.spec.inputs, self.spec.inputs.all_columns
-        if self.spec.is_images:
-            return {"image": self.column(columns[0]).stored.rows(start, stop)}
+        if inputs.image is not None:
+            cells = enumerate(self.column(inputs.image).stored.rows(start, stop), start)
+            return {"image": np.array([name_in(cell) or f"row {row}" for row, cell in cells], object)}
         is_one_text = len(columns) == 1 and len(self.column(columns[0]).stored.shape) == 1
         if not (inputs.text or (is_one_text and any(tensor.is_text for tensor in inputs.tensors.values()))):
             return {}
@@ -108,7 +134,7 @@ class Examples:
         if lengths.min() == length:
             return np.asarray(rows)
         is_tokens = self.spec.inputs.roles.get(name) == "tokens"
-        return pad(rows, length, (self._assets.pad_id or 0) if is_tokens else 0)
+        return pad(rows, length, (self._assets.pad_id or 0) if is_tokens else 0, self.spec.padding.is_left)
 
     def _with_token_inputs(self, batch: Batch) -> Batch:
         """With the batch's mask, and the inputs that follow from the tokens."""
@@ -116,7 +142,8 @@ class Examples:
         name, ids = str(batch.with_role("tokens")), batch.tokens
         is_meant = padding.is_meant and bool(batch.added_padding().any())
         if is_meant and padding.lengths:
-            taken = f"rows are padded on the right with {self._assets.pad_id}, to {ids.shape[1]} tokens"
+            side = "left" if padding.is_left else "right"
+            taken = f"rows are padded on the {side} with {self._assets.pad_id or 0}, to {ids.shape[1]} tokens"
             findings.add("fixed_length", "note", taken)
         for other in inputs.roles:
             if name in batch.lengths and other in batch.lengths and other in inputs.columns:
@@ -144,7 +171,7 @@ class Examples:
             return None
         lengths = batch.lengths.get(name, lengths_of(ids))
         if spec.inputs.text:
-            return mask_of(lengths, ids.shape[1])
+            return mask_of(lengths, ids.shape[1])[:, :: -1 if spec.padding.is_left else 1]
         given = self._given_mask(batch, lengths)
         if not (is_needed or spec.labels.are_aligned) or (given is not None and given.shape != ids.shape):
             return given
@@ -179,6 +206,8 @@ class Examples:
                 _require_lengths(column, own, next(iter(batch.lengths.values())), batch)
         labels = np.asarray(values) if lengths is not None or spec.are_gathered else column.regular(values, start)
         valid = batch.valid if spec.is_soft else labels != spec.ignore_index
+        for label in spec.also_ignored:
+            valid &= labels != label
         labels = self.labels.renumbered(labels, valid, start)
         return replace(batch, labels=labels, valid=valid, label_lengths=lengths, label_spec=spec)
 

@@ -17,18 +17,24 @@ from onnxce.data.dataset import Dataset, Part, Shard, Source
 from onnxce.data.examples import Examples
 from onnxce.data.infer.tables import TableInference
 from onnxce.data.readers import files_of, sources_of
-from onnxce.data.readers.images import ImageFiles, check_images
+from onnxce.data.readers.frames import TableLike, as_frames
+from onnxce.data.readers.images import file_of, name_in, opened
 from onnxce.data.spec import DataSpec, TableSpec
 from onnxce.data.table import OpenTables, Table, name_of
 from onnxce.errors import InputError, blaming, brief
 from onnxce.files import PathLike, Snapshot
 
-LabelledData = PathLike | Sequence[PathLike] | Mapping[str, Any] | Iterable[Mapping[str, Any] | Sequence[Any]]
+LabelledData = PathLike | Sequence[PathLike] | Mapping[str, Any] | TableLike | Iterable[Any]
+
+_IMAGES_AT_ONCE = 256
 
 
 @contextmanager
 def open_labelled(data: LabelledData, inference: TableInference, is_remote: bool = False) -> Iterator[Dataset]:
     """`is_remote` says that workers on a cluster read it, which have a working folder of their own."""
+    data = as_frames(data)
+    if not isinstance(data, Iterable | os.PathLike) and not hasattr(data, "__getitem__"):
+        raise InputError(f"expected files, a table, a mapping of arrays or an iterable of batches, not {brief(data)}")
     is_one_batch = isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data)
     items: Iterator[Any] = iter([data] if is_one_batch or isinstance(data, str | os.PathLike | Mapping) else data)
     first = next(items, None)
@@ -47,7 +53,8 @@ def open_labelled(data: LabelledData, inference: TableInference, is_remote: bool
             spec = inference.of_all(places, tables, is_whole=not is_stream)
         sources = []
         for place, snapshot, own in zip(places, snapshots, spec.tables, strict=True):
-            images = _checked_images(Examples(tables.open(place), own, inference.assets)) if own.is_images else ()
+            with blaming(name_of(place)):
+                images = _checked_images(tables.open(place), own, inference.assets, snapshot) if own.is_images else ()
             rows = _Rows(place.absolute() if is_remote and isinstance(place, Path) else place, own, inference.assets)
             is_folder = isinstance(place, Path) and place.is_dir()
             sources.append(Source(name_of(place), own.length, rows.part, snapshot, is_folder, images))
@@ -77,17 +84,25 @@ class _Rows:
             yield replace(batch, rows=batch.rows + self.first_row) if self.first_row else batch
 
 
-def _checked_images(examples: Examples) -> Sequence[str]:
-    """So that a bad image or folder name does not end a run hours later."""
-    spec = examples.spec
-    images = examples.column(spec.inputs.all_columns[0]).stored
-    assert isinstance(images, ImageFiles)
-    if spec.labels.columns:
-        with blaming(images.folder):
-            labels = np.asarray(examples.labels.as_written(0, spec.length))
-            examples.labels.renumbered(labels, labels != spec.labels.ignore_index, 0)
-        check_images(images.folder, images.listing)
-    return images.listing.images
+def _checked_images(table: Table, spec: TableSpec, assets: Assets, snapshot: Snapshot) -> Sequence[str]:
+    """The names of the images' files, if they have such, so that a bad one or a bad label ends no run hours later."""
+    examples, names = Examples(table, spec, assets), []
+    images = examples.column(str(spec.inputs.image)).stored
+    if file_of(images.rows(0, 1)[0], table.folder) is None:
+        return ()
+    for start in range(0, spec.length, _IMAGES_AT_ONCE):
+        stop = min(start + _IMAGES_AT_ONCE, spec.length)
+        if spec.labels.columns:
+            labels = np.asarray(examples.labels.as_written(start, stop))
+            examples.labels.renumbered(labels, labels != spec.labels.ignore_index, start)
+        for row, cell in enumerate(images.rows(start, stop), start):
+            names.append(name_in(cell) or "")
+            if snapshot.files and not table.is_folder:
+                snapshot.add([file_of(cell, table.folder) or snapshot.files[0]])
+            if spec.labels.columns:
+                with blaming(images.where(row)), opened(cell, table.folder):
+                    pass
+    return names
 
 
 def _stream(items: Iterator[object], inference: TableInference, spec: DataSpec) -> Iterator[Shard]:
@@ -105,7 +120,7 @@ def _stream(items: Iterator[object], inference: TableInference, spec: DataSpec) 
 
 def _as_table(batch: object, inference: TableInference) -> Table:
     """A tuple has the models' inputs, with or without the label inputs of their own losses, and then the labels."""
-    if isinstance(batch, Mapping):
+    if isinstance(batch := as_frames(batch), Mapping):
         return Table(batch)
     label = inference.options.label or "label"
     names = [*dict.fromkeys(name for model in inference.models for name in model.inputs), label]
@@ -114,4 +129,7 @@ def _as_table(batch: object, inference: TableInference) -> Table:
         return Table({**batch[0], label: batch[1]})
     if isinstance(batch, tuple | list) and len(batch) in (len(names), len(longer)):
         return Table(dict(zip(names if len(batch) == len(names) else longer, batch, strict=True)))
+    arrays = batch if isinstance(batch, tuple | list) else [batch]
+    if not inference.needs_labels and len(arrays) == len(names) - 1 and all(hasattr(each, "shape") for each in arrays):
+        return Table(dict(zip(names, arrays, strict=False)))
     raise InputError(f"expected a mapping of arrays, or a sequence of {names}, not {brief(batch)}")

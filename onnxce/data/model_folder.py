@@ -12,6 +12,11 @@ _GENAI = "genai_config.json"
 _FILES = (_GENAI, "config.json", "tokenizer_config.json")
 
 
+def read_json(path: Path) -> Any:
+    with reading(path, "a JSON file in UTF-8", MAX_SETTINGS_BYTES):
+        return json.loads(path.read_text(encoding="utf-8-sig"))
+
+
 class ModelFolder:
     """Reads each file once, and only when asked, so that a stray one cannot spoil a job that does not need it."""
 
@@ -56,8 +61,7 @@ class ModelFolder:
 
     def _content(self, path: Path) -> object:
         if path not in self._read and path.is_file():
-            with reading(path, "a JSON file in UTF-8", MAX_SETTINGS_BYTES):
-                self._read[path] = content = json.loads(path.read_text(encoding="utf-8-sig"))
+            self._read[path] = content = read_json(path)
             model = content.get("model") if path.name == _GENAI and isinstance(content, dict) else None
             if isinstance(model, dict) and model.get("bos_token_id") == 1:  # Also written for a model without one.
                 del model["bos_token_id"]

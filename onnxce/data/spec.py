@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from onnxce.data.classes import Classes, ClassesLike
-from onnxce.data.collate import with_role
+from onnxce.data.collate import has_position_rows, with_role
 from onnxce.data.model_folder import ModelFolder
 from onnxce.errors import whole_number
 from onnxce.files import PathLike
@@ -21,7 +21,10 @@ _MAX_OFFSET = 2**31
 
 def fixed_size(inputs: Specs, axis: int) -> int | None:
     """The size that a model insists on along an axis of these inputs."""
-    sizes = (spec.shape[axis] for spec in inputs.values() if spec.shape and len(spec.shape) > axis)
+    shapes = (
+        spec.shape[::2] if has_position_rows(name, spec) else spec.shape for name, spec in inputs.items() if spec.shape
+    )
+    sizes = (shape[axis] for shape in shapes if len(shape) > axis)
     return next(filter(None, map(fixed, sizes)), None)
 
 
@@ -34,13 +37,13 @@ class Signature:
     logits: Shape | None
     batch_axes: Mapping[str, int]  # Of the inputs whose batch is not first in the model's file.
     logits_batch_axis: int
-    classes: list[int] | list[str] | None
+    classes: Classes | None  # Those that its own file names.
     spellings: Spellings  # The categories that it knows with spaces around them.
     folder: ModelFolder
 
     @property
     def stated_classes(self) -> Classes | None:
-        return Classes.stated(self.classes, "the model") if self.classes else Classes.beside(self.folder)
+        return self.classes or Classes.beside(self.folder)
 
 
 @dataclass(frozen=True)
@@ -53,14 +56,15 @@ class TableOptions:
     tokenizer: PathLike | None = None
     preprocessor: PathLike | None = None
     classes: ClassesLike | None = None
-    label_offset: int = 0
+    label_offset: int | None = None
     upsample: bool = False
     batch_axis: int | None = None
     pad_id: int | None = None
 
     def __post_init__(self) -> None:
         flag("upsample", self.upsample)
-        whole_number("label_offset", self.label_offset, -_MAX_OFFSET, _MAX_OFFSET)
+        if self.label_offset is not None:
+            whole_number("label_offset", self.label_offset, -_MAX_OFFSET, _MAX_OFFSET)
         if self.batch_axis is not None:
             whole_number("batch_axis", self.batch_axis, 0)
 
@@ -94,6 +98,7 @@ class InputSpec:
     tensors: Specs = field(default_factory=dict)
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     text: tuple[str, ...] = ()  # The column, or the pair, that is tokenised.
+    image: str | None = None  # The column that holds images, or their paths.
     roles: Mapping[str, str] = field(default_factory=dict)
     mask_column: str | None = None  # Where no model takes a mask, the data's still says what is padding.
     by_order: tuple[str, ...] = ()  # The columns that feed a matrix by their order alone.
@@ -120,7 +125,11 @@ class LabelSpec:
     are_cells: bool = False  # Whether they may be names, as in a text file.
     ignore_index: int = Loss.ignore_index
     offset: int = 0  # Added to each label that counts, before any class is found by its value.
+    offset_is_given: bool = False  # Even as 0, it says that the numbers are not to be matched by name.
+    also_ignored: tuple[int, ...] = ()
     classes: Classes | None = None
+    places: tuple[int, ...] = ()  # The model's class for each of the data's own, or -1, if they go by name.
+    are_names: bool = False  # Whether a CSV file's numbers are names too, since other labels are.
     needs_classes: bool = False  # Whether the labels rest on `classes`, so that the model must have as many.
     # Of a model that answers `count` yes-or-no questions about each example:
     count: int | None = None
@@ -155,6 +164,7 @@ class PaddingSpec:
     inputs: tuple[str, ...] = ()  # Those that are padded, by default to the longest row of each batch.
     lengths: Mapping[str, int] = field(default_factory=dict)  # Of those that are always padded to one length.
     max_tokens: int | None = None  # Where texts are cut.
+    is_left: bool = False  # Whether texts of a fixed length are padded at their start.
     is_meant: bool = False  # Whether the user or the model's files stand for the pad token.
     mask_is_additive: bool = False  # Whether the data's mask keeps a token with 0.
     keeps_ends: bool = False  # Whether a pad token that closes a row is text.
@@ -170,7 +180,10 @@ class TableSpec:
     padding: PaddingSpec
     axes: Mapping[str, int]  # Of the columns that do not have their examples on the first axis.
     example_bytes: int
-    is_images: bool
+
+    @property
+    def is_images(self) -> bool:
+        return self.inputs.image is not None
 
 
 @dataclass(frozen=True)

@@ -5,21 +5,27 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from decimal import Decimal
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxce.data.readers import Reader, is_table, read_arrays
+from onnxce.data.readers.delimited import Cells
+from onnxce.data.readers.frames import Frame
 from onnxce.dtypes import Array, is_float, largest
 from onnxce.errors import InputError, brief
 from onnxce.graph.signature import TensorSpec
-from onnxce.npy_files import StoredArray, open_mapping, ragged, with_axis_first
+from onnxce.npy_files import Auxiliary, StoredArray, open_mapping, ragged, with_axis_first
 
 Values = Array | list[Array]  # A list where the rows differ in length.
 
 _TRUTHS = {"true": 1, "false": 0}
-_DECIMAL_COMMA, _THOUSANDS = re.compile(r"[-+]?\d+,\d+([eE][-+]?\d+)?"), re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+# As pandas and pyarrow read them.
+_MISSING = frozenset(["", "#n/a", "#na", "-nan", "<na>", "n/a", "na", "nan", "none", "null"])
+_WITH_DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d+)?\s*")
+_EITHER_MARK = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 Given = Path | Mapping[str, Any]
 
 _MAX_OPEN = 16
@@ -37,9 +43,19 @@ def number(cell: object) -> int | float:
         except ValueError:
             with suppress(ValueError):
                 cell = _TRUTHS[word] if (word := cell.strip().lower()) in _TRUTHS else float(cell)
-    if not isinstance(cell, int | float | np.number | np.bool_) or not math.isfinite(cell):
+    if not isinstance(cell, int | float | np.number | np.bool_ | Decimal) or not math.isfinite(cell):
         raise BadCellError("not a finite number")
     return int(cell) if int(cell) == cell and abs(int(cell)) < 2**63 else float(cell)
+
+
+def whole(cell: object) -> int:
+    if not isinstance(value := number(cell), int):
+        raise BadCellError("not a whole number")
+    return value
+
+
+def _is_missing(cell: object) -> bool:
+    return cell is None or cell != cell or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
 
 
 def text(cell: object) -> str:
@@ -72,6 +88,9 @@ class Column(NamedTuple):
             raise self.error(start, str(values[0]), "a time, not a number")
         if values.dtype.kind not in "OSU":
             return values
+        if values.ndim == len(self.stored.shape) == 1 and dtype is not object:
+            with suppress(BadCellError, OverflowError):  # The slow way names the cell.
+                return np.fromiter(map(parse, values.tolist()), dtype, len(values))
         rows = [self._parsed(row, cell, parse, dtype) for row, cell in enumerate(values.tolist(), start)]
         if len({row.shape for row in rows}) == 1:
             return np.stack(rows)
@@ -104,46 +123,51 @@ class Column(NamedTuple):
         return np.asarray(values)
 
     def for_input(self, start: int, stop: int, spec: TensorSpec) -> Values:
-        if spec.is_text:
-            return self.read(start, stop, text, object)
+        if spec.is_text:  # A category's spaces are the file's layout.
+            return self.read(start, stop, str.strip if isinstance(self.stored, Cells) else text, object)
         if not is_float(spec.dtype):
-            return self.read(start, stop, _whole, np.int64)
+            return self.read(start, stop, lambda cell: whole(self.with_point(cell)), np.int64)
         most = largest(spec.dtype.name)
-        if self.has_cells and len(self.stored.shape) == 1:
+        if self.has_cells and len(self.stored.shape) == 1 and self._decimal_mark == ".":
             with suppress(TypeError, ValueError, OverflowError):  # The slow way names the cell.
-                if (np.abs(values := self.stored.rows(start, stop).astype(np.float64)) <= most).all():
+                if not (np.abs(values := self.stored.rows(start, stop).astype(np.float64)) > most).any():
                     return values
 
         def within_range(cell: object) -> float:
-            if abs(value := number(_with_point(cell))) > most:
+            if _is_missing(cell):
+                return math.nan
+            if abs(value := number(self.with_point(cell))) > most:
                 raise BadCellError(f"more than {spec.dtype} can hold")
             return value
 
         return self.read(start, stop, within_range, np.float64)
 
+    @property
+    def _decimal_mark(self) -> str:
+        return self.stored.file.decimal_mark(self.stored.place) if isinstance(self.stored, Cells) else "."
 
-def _with_point(cell: object) -> object:
-    """Spreadsheets in much of the world write a decimal comma."""
-    if not isinstance(cell, str) or not _DECIMAL_COMMA.fullmatch(cell):
-        return cell
-    if _THOUSANDS.fullmatch(cell):
-        raise BadCellError("its comma may mark decimals or thousands; save the numbers with a decimal point")
-    return cell.replace(",", ".")
-
-
-def _whole(cell: object) -> int:
-    if not isinstance(value := number(cell), int):
-        raise BadCellError("not a whole number")
-    return value
+    def with_point(self, cell: object) -> object:
+        """Spreadsheets in much of the world write a decimal comma, and then a point between thousands."""
+        if not isinstance(cell, str) or not ("," in cell or "." in cell):
+            return cell
+        mark = self._decimal_mark
+        if mark == "," and _WITH_DECIMAL_COMMA.fullmatch(cell):
+            return cell.replace(".", "").replace(",", ".")
+        if mark == "." and "," not in cell:
+            return cell
+        if _EITHER_MARK.fullmatch(cell):
+            raise BadCellError("it may mark decimals or thousands; save the numbers with decimal points alone")
+        raise BadCellError(f"not a number with a decimal {'comma' if mark == ',' else 'point'}")
 
 
 def as_matrix(columns: Sequence[Column], start: int, stop: int, spec: TensorSpec) -> Array:
     """Columns of single values as a matrix."""
-    parts = [column.regular(column.for_input(start, stop, spec), start) for column in columns]
-    for column, part in zip(columns, parts, strict=True):
-        if part.dtype.kind == "f" and not column.has_cells and np.isnan(part).any():
-            raise column.error(start + int(np.argmax(np.isnan(part))), math.nan, "not a number")
-    return np.stack(parts, axis=1)
+    cells = [column.stored for column in columns if isinstance(column.stored, Cells)]
+    if cells and is_float(spec.dtype):
+        matrix = cells[0].file.floats([each.place for each in cells], start, stop)
+        if matrix is not None and not (np.abs(matrix) > largest(spec.dtype.name)).any():
+            return matrix
+    return np.stack([column.regular(column.for_input(start, stop, spec), start) for column in columns], axis=1)
 
 
 def name_of(source: object) -> str:
@@ -155,11 +179,18 @@ class Table:
 
     def __init__(self, source: Given, read: Reader = read_arrays) -> None:
         self._is_file = isinstance(source, Path)
-        self.has_rows = isinstance(source, Path) and is_table(source)
+        self.has_rows = is_table(source) if isinstance(source, Path) else isinstance(source, Frame)
+        self.is_folder = isinstance(source, Path) and source.is_dir()
+        self.folder = Path()  # Where the paths in its cells start.
         with ExitStack() as resources:
-            self._openers = read(source, resources) if isinstance(source, Path) else open_mapping(source)
+            if isinstance(source, Path):
+                self._openers = read(source, resources)
+                self.folder = source if self.is_folder else source.parent
+            else:
+                self._openers = source if isinstance(source, Frame) else open_mapping(source)
             self._resources = resources.pop_all()
         self.names = list(self._openers)
+        self.auxiliary = {name for name, opener in self._openers.items() if isinstance(opener, Auxiliary)}
         self._columns: dict[tuple[str, int], Column] = {}
 
     def column(self, name: str, axis: int = 0) -> Column:

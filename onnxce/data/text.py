@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -15,16 +14,17 @@ from onnxce.data.corpus import Corpus
 from onnxce.data.dataset import Dataset, Source
 from onnxce.data.infer import text as infer
 from onnxce.data.readers import files_of, sources_of
+from onnxce.data.readers.frames import Frame, TableLike, as_frames
 from onnxce.data.spec import DataSpec, Signature, TextOptions, WindowSpec
 from onnxce.data.table import name_of
 from onnxce.data.windows import NEXT_TOKENS, Windows
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, blaming
-from onnxce.files import PathLike, Snapshot
+from onnxce.files import PathLike, Snapshot, temporary_file
 from onnxce.findings import Finding, Findings, report
 from onnxce.npy_files import StoredArray
 
-TextData = PathLike | Sequence[PathLike] | Array | Sequence[Sequence[int]] | Mapping[str, Any]
+TextData = PathLike | Sequence[PathLike] | Array | Sequence[Sequence[int]] | Mapping[str, Any] | TableLike
 
 _TOKENS_A_BATCH, _MAX_WINDOWS_A_BATCH = 2048, 64
 
@@ -40,7 +40,7 @@ def open_text(
     spec = replace(infer.infer_windows(models, assets, options, is_static), bos=bos, bos_each_window=in_each_window)
     are_documents = options.documents or spec.has_prompts
     snapshots = [Snapshot(files_of(source)) for source in given]
-    with TemporaryFile() as spool:  # The system removes it, even after a kill.
+    with temporary_file("the tokens") as spool:
         files = [_read(source, Corpus(spool, assets, bos), options, assets) for source in given]
         has_text = [each.text_bytes is not None for each in files]
         if assets.pad_id_is_given and all(has_text):
@@ -92,13 +92,15 @@ def open_text(
 
 
 def _sources(data: TextData) -> list[infer.Text]:
-    if isinstance(data, Mapping):
+    if isinstance(data := as_frames(data), Mapping):
         return [data]
     if isinstance(data, np.ndarray):
         return [StoredArray.holding(data)]
     items: Any = [data] if isinstance(data, str | os.PathLike) else list(data)
     if all(isinstance(item, str | os.PathLike) for item in items):
         return [source for item in items for source in sources_of(Path(item))]
+    if all(isinstance(item, Frame) for item in items):  # Of a table that is streamed.
+        raise InputError("a text is read whole before it is scored, so give a Dataset, not an IterableDataset")
     return [StoredArray.holding(items)]
 
 

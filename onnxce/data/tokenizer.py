@@ -1,26 +1,23 @@
 """A Hugging Face tokenizer, applied to text of any length in bounded memory."""
 
-import os
+import hashlib
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from onnxce.data.model_folder import ModelFolder
+from onnxce.data.tokenizer_files import FILE_NAME, Bare, Encoded, Pretrained, load_backend
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, brief, import_extra
-from onnxce.files import PathLike, Snapshot, reading
+from onnxce.errors import InputError, brief
+from onnxce.files import Snapshot
 
-FILE_NAME = "tokenizer.json"
-MAX_TOKENIZER_BYTES = 2**28
 MAX_UNCUT_CHARACTERS = 2**24
 
-# What older repositories have in its place. Only transformers knows how to read them.
-_VOCABULARIES = ("vocab.txt", "vocab.json")
 _PIECE_CHARACTERS = 2**17
 _MARGIN = 256
 _SAMPLE = "The Right number,  1234.5:\n\tnaïve 文字 isn't <b>wrong</b>! "
@@ -29,38 +26,9 @@ _CUTS_TRIED = 32
 _CUT_PATTERNS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
 
 
-def import_transformers() -> ModuleType:
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that there is no PyTorch.
-    return import_extra("transformers", "transformers")
-
-
-def locate_tokenizer(given: PathLike | None, folder: ModelFolder) -> Path:
-    """A tokenizer.json: as given, in a given folder, beside the model, or downloaded by its hub name."""
-    if given is None:
-        if found := folder.file(FILE_NAME) or folder.file(*_VOCABULARIES):
-            return found
-        raise InputError(f"there is no {FILE_NAME} beside the model; give one, or a hub name, with --tokenizer")
-    path = Path(given)
-    if path.is_dir():
-        return ModelFolder(path).file(FILE_NAME, *_VOCABULARIES) or path / FILE_NAME
-    if path.exists() or path.suffix.lower() == ".json" or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(given)):
-        return path
-    hub = import_extra("huggingface_hub", "text")
-    try:
-        return Path(hub.hf_hub_download(str(given), FILE_NAME))
-    except Exception as error:  # Network and hub errors share no base class.
-        reason = str(error).splitlines()[0]
-        raise InputError(f"tokenizer {str(given)!r} is no file, and the hub did not give it: {reason}") from None
-
-
-def load_tokenizer(path: Path) -> "Tokenizer":
+def load_tokenizer(path: Path, hub_name: str | None = None) -> "Tokenizer":
     snapshot = Snapshot([path])
-    if path.name in _VOCABULARIES:
-        with reading(path, "a tokenizer's vocabulary", MAX_TOKENIZER_BYTES):
-            loaded = import_transformers().AutoTokenizer.from_pretrained(path.parent, trust_remote_code=False)
-            return Tokenizer(loaded.backend_tokenizer.to_str(), snapshot)
-    with reading(path, "a tokenizer.json", MAX_TOKENIZER_BYTES):
-        return Tokenizer(path.read_text(encoding="utf-8-sig"), snapshot)
+    return Tokenizer(load_backend(path, hub_name), snapshot)
 
 
 class Example(NamedTuple):
@@ -70,27 +38,47 @@ class Example(NamedTuple):
 
 
 class Tokenizer:
-    def __init__(self, definition: str, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self._cutting_at = cache(partial(_loaded, definition))
-        self._tokenizer = self._cutting_at(None)  # A stored truncation would silently drop most of a text.
+    def __init__(self, backend: Bare | Pretrained, snapshot: Snapshot) -> None:
+        self.backend, self.snapshot = backend, snapshot
+        self._lock = threading.Lock()  # transformers changes its truncation for each call.
+
+    def _encoded(self, texts: Sequence[str], special: bool, most: int | None = None) -> Encoded:
+        try:
+            with self._lock:
+                return self.backend.encode(texts, special, most)
+        except Exception as error:  # It raises plain Exception.
+            raise InputError(f"the tokenizer cannot encode this text: {error}") from None
 
     def encode(self, text: str, special: bool = False) -> list[int]:
-        return list(_encoded(self._tokenizer, [text], special).ids)
+        return self._encoded([text], special)[0]
 
-    def is_like(self, other: "Tokenizer") -> bool:
-        """Two tools may write the same tokenizer in other words."""
-        ours, theirs = ((each._tokenizer.get_vocab(), each.encode(_SAMPLE, special=True)) for each in (self, other))
-        return ours == theirs
+    @cached_property
+    def _vocabulary(self) -> dict[str, int]:
+        return dict(self.backend.get_vocab())
+
+    @cached_property
+    def behaviour(self) -> str:
+        """A digest, since two tools may write the same tokenizer in other words."""
+        seen = sorted(self._vocabulary.items()), self.encode(_SAMPLE, special=True), self.backend.truncation_side
+        return hashlib.sha256(ascii(seen).encode()).hexdigest()
+
+    @property
+    def amendment(self) -> str | None:
+        """Its `behaviour`, if the settings beside its tokenizer.json change that."""
+        path = Path(self.snapshot.files[0])
+        if path.name != FILE_NAME or isinstance(self.backend, Bare):
+            return "left" if self.backend.truncation_side == "left" else None
+        alone = Tokenizer(Bare(path.read_text(encoding="utf-8-sig")), self.snapshot)
+        return None if alone.behaviour == self.behaviour and self.backend.truncation_side == "right" else self.behaviour
 
     def example(self, texts: Sequence[str], most: int | None) -> Example:
-        """A text or a pair with its special tokens, cut as transformers cuts it."""
-        encoded = _encoded(self._tokenizer, texts, True)
-        if is_cut := most is not None and len(encoded) > most:
-            encoded = _encoded(self._cutting_at(most), texts, True)
-        if not len(encoded):
+        """A text or a pair with its special tokens."""
+        ids, types = self._encoded(texts, True)
+        if is_cut := most is not None and len(ids) > most:
+            ids, types = self._encoded(texts, True, most)
+        if not ids:
             raise InputError("it has no tokens")
-        return Example(np.array(encoded.ids, np.int64), np.array(encoded.type_ids, np.int64), is_cut)
+        return Example(np.array(ids, np.int64), np.array(types, np.int64), is_cut)
 
     def stream(self, pieces: Iterable[str]) -> Iterator[list[int]]:
         """The tokens of the joined pieces, as one call of `encode` would give them.
@@ -150,37 +138,14 @@ class Tokenizer:
         return special[0] if special[: len(plain)] != plain else None
 
     def special_id(self, folder: ModelFolder, key: str, usual: Sequence[str]) -> int | None:
-        named = folder.find(key)
-        names = [named.get("content") if isinstance(named, dict) else named, *usual]
-        ids = (self._tokenizer.token_to_id(name) for name in names if isinstance(name, str))
-        return next((int(token) for token in ids if token is not None), None)
+        names = (name for name in (self.backend.special(key, folder), *usual) if isinstance(name, str))
+        return next((self._vocabulary[name] for name in names if name in self._vocabulary), None)
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """Each token's text. A character that is spread over several tokens goes to the last of them."""
         pieces, done = [], ""
         for count in range(1, len(tokens) + 1):
-            text = self._tokenizer.decode(tokens[:count], skip_special_tokens=False).rstrip("\ufffd")
+            text = self.backend.decode(tokens[:count]).rstrip("\ufffd")
             pieces.append(text[len(done) :])
             done = max(done, text, key=len)
         return pieces
-
-
-def _loaded(definition: str, most: int | None) -> Any:
-    library = import_extra("tokenizers", "text")
-    loaded = library.Tokenizer.from_str(definition)
-    if hasattr(loaded, "compile"):  # From version 1.0.
-        loaded.truncation, loaded.padding = most and library.Truncation(most), None
-        return loaded.compile()
-    loaded.no_padding()
-    loaded.no_truncation()
-    if most is not None:
-        loaded.enable_truncation(most)
-    return loaded
-
-
-def _encoded(tokenizer: Any, texts: Sequence[str], special: bool) -> Any:
-    is_pair_in_one = len(texts) == 2 and not hasattr(tokenizer, "enable_truncation")  # From version 1.0.
-    try:
-        return tokenizer.encode(*([tuple(texts)] if is_pair_in_one else texts), add_special_tokens=special)
-    except Exception as error:  # It raises plain Exception.
-        raise InputError(f"the tokenizer cannot encode this text: {error}") from None

@@ -12,6 +12,7 @@ from onnxce.evaluation.job import Job, ScoreShards, ShardResult, Task
 from onnxce.evaluation.worker import SHARDS_AHEAD, Worker, blaming_this_process
 
 _CONNECT_SECONDS, _NO_WORKER_SECONDS = 5, 30
+_PATIENCE = "distributed.scheduler.no-workers-timeout"  # For a cluster that queues for its machines.
 # A client that is killed cannot say that its job has ended.
 _IDLE_SECONDS = 300
 
@@ -25,14 +26,21 @@ def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot reach a Dask scheduler at {address!r}: {error}") from None
 
+    setting = import_extra("dask", "dask").config.get(_PATIENCE, None)
+    patience = import_extra("dask.utils", "dask").parse_timedelta(setting) or _NO_WORKER_SECONDS
+
     def require_workers() -> None:
         try:
-            client.wait_for_workers(1, timeout=_NO_WORKER_SECONDS)
+            client.wait_for_workers(1, timeout=patience)
         except TimeoutError:
-            raise InputError(f"the Dask cluster at {address!r} has had no workers for {_NO_WORKER_SECONDS} s") from None
+            found = f"the Dask cluster at {address!r} has had no workers for {patience:g} s"
+            raise InputError(f"{found}; Dask's setting {_PATIENCE} gives it longer") from None
+
+    def ahead() -> int:
+        """An adaptive cluster starts workers only for tasks that wait, so there are always some more."""
+        return SHARDS_AHEAD * (sum(client.nthreads().values()) + 1)
 
     def results(tasks: Iterable[Task]) -> Iterator[ShardResult]:
-        ahead = SHARDS_AHEAD * sum(client.nthreads().values())
         try:
             # Tasks, not actors: the scheduler runs a lost worker's tasks again.
             yield from _in_order(client.get_executor(pure=False), ahead, job, iter(tasks), require_workers)
@@ -44,7 +52,6 @@ def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
             raise OnnxceError(f"a worker could not run its shard: {type(error).__name__}: {error}") from None
 
     with client:
-        require_workers()
         try:
             yield results
         finally:
@@ -53,11 +60,12 @@ def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
 
 
 def _in_order(
-    executor: Executor, ahead: int, job: Job, tasks: Iterator[Task], require_workers: Callable[[], None]
+    executor: Executor, ahead: Callable[[], int], job: Job, tasks: Iterator[Task], require_workers: Callable[[], None]
 ) -> Iterator[ShardResult]:
     running: deque[Future[ShardResult]] = deque()
     while True:
-        running.extend(executor.submit(_run_shard, job, task) for task in islice(tasks, ahead - len(running)))
+        room = max(ahead() - len(running), 0)
+        running.extend(executor.submit(_run_shard, job, task) for task in islice(tasks, room))
         if not running:
             return
         while not wait([running[0]], _CONNECT_SECONDS).done:

@@ -15,8 +15,9 @@ from onnxce.data.collate import roles_of
 from onnxce.data.dataset import Dataset
 from onnxce.data.infer.tables import TableInference
 from onnxce.data.infer.text import is_plain_text, is_running_text
-from onnxce.data.labelled import open_labelled
+from onnxce.data.labelled import LabelledData, open_labelled
 from onnxce.data.model_folder import ModelFolder
+from onnxce.data.readers.frames import as_frames
 from onnxce.data.spec import Signature, TableOptions, TextOptions, fixed_size
 from onnxce.data.table import Given, Table, name_of
 from onnxce.data.text import open_text
@@ -24,7 +25,7 @@ from onnxce.diagnosis.comparison import Comparison
 from onnxce.diagnosis.slicer import GraphSlicer
 from onnxce.diagnosis.subgraph import check_reproducer, write_reproducer
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, InputTypeError, blaming, brief, match_name, whole_number
+from onnxce.errors import InputError, InputTypeError, blaming, match_name, whole_number
 from onnxce.evaluation.batching import fixed_or_asked
 from onnxce.evaluation.options import MAX_BATCH_SIZE, refuse_comparing_with_itself
 from onnxce.files import PathLike
@@ -53,7 +54,7 @@ _OF_LABELS = {"classes", "label_offset", "shift"}
 @collecting()
 def diff(
     model: ModelLike,
-    data: PathLike | Mapping[str, Any],
+    data: LabelledData,
     provider: ProviderLike = "cpu",
     *,
     baseline: ModelLike | None = None,
@@ -71,7 +72,7 @@ def diff(
 
     Args:
         model: An `onnx.ModelProto` or a path.
-        data: Arrays, text or token ids, as for `evaluate` and `perplexity`. Only a model with a loss needs labels.
+        data: As for `evaluate` and `perplexity`. Only a model with a loss needs labels.
         provider: Where the model runs.
         baseline: The model to compare with, such as the original of a quantised one; by default the model itself.
         baseline_provider: Where that runs.
@@ -83,9 +84,7 @@ def diff(
     device, reference = as_provider(provider), as_provider(baseline_provider)
     reference = reference if device.is_cpu else as_reference(reference)
     given = _given(row, batch_size, label=label, tokenizer=tokenizer, context=context, column=column, **options)
-    if not isinstance(data, str | os.PathLike | Mapping):
-        raise InputError(f"expected the path of a data file, or a mapping of arrays, not {brief(data)}")
-    source = data if isinstance(data, Mapping) else Path(data)
+    source = Path(data) if isinstance(data, str | os.PathLike) else as_frames(data)
     backends = [find_backend(each) for each in (device, reference)]
     opened = [read_model(model)]
     files = files_of_model(model, opened[0])
@@ -155,7 +154,7 @@ class Fed(NamedTuple):
 
 
 def read_batch(
-    models: Sequence[ir.Model], file: Path | None, data: Given, given: Mapping[str, Any], is_static: bool
+    models: Sequence[ir.Model], file: Path | None, data: Any, given: Mapping[str, Any], is_static: bool
 ) -> Fed:
     """`given` has those of `row`, `batch_size` and the options of the data that the user gave."""
     if isinstance(data, Path) and (data / "input_0.pb").is_file():
@@ -172,7 +171,8 @@ def read_batch(
         required = fixed_or_asked([fixed_size(each.inputs, 0) for each in signatures], asked_size)
         batch = dataset.batch(row, required or (_WINDOWS if dataset.spec.windows else dataset.spec.batch_size))
         if batch is None:
-            raise InputError(f"there are {dataset.length:,} examples, so none is number {row:,}")
+            count = "too few" if dataset.length is None else f"{dataset.length:,}"
+            raise InputError(f"there are {count} examples, so none is number {row:,}")
     if required and (is_static or any(fixed_size(each.inputs, 0) for each in signatures)):
         batch = batch.filled(required)  # As in an evaluation, whose last batch then has the shape of the others.
     are_real = any(feeder.takes_floats for feeder in feeders)
@@ -181,7 +181,7 @@ def read_batch(
             feeder.settled(batch, are_real).inputs_as_declared(batch) | _for_own_loss(model, feeder, batch, data)
             for model, feeder in zip(models, feeders, strict=True)
         ]
-    return Fed(inputs, len(batch), None if signatures[0].batch_axes else batch.mask)
+    return Fed(inputs, len(batch), None if batch.with_role("tokens") in signatures[0].batch_axes else batch.mask)
 
 
 def _refuse(names: Collection[str], given: Mapping[str, Any], why: str) -> None:
@@ -205,10 +205,10 @@ def _feeder(model: ir.Model, folder: ModelFolder, batch_axis: int | None) -> Fee
 
 
 def _opened(
-    data: Given, models: Sequence[ir.Model], signatures: Sequence[Signature], options: dict[str, Any], is_static: bool
+    data: Any, models: Sequence[ir.Model], signatures: Sequence[Signature], options: dict[str, Any], is_static: bool
 ) -> AbstractContextManager[Dataset]:
     assets = Assets(signatures[0].folder, *map(options.get, ("tokenizer", "preprocessor", "pad_id")))
-    if _is_text(data, models[0], signatures[0], options):
+    if isinstance(data, Path | Mapping) and _is_text(data, models[0], signatures[0], options):
         _refuse(_OF_TABLES, options, "the data is text")
         columns = TableOptions(column=options.pop("column", None)).columns
         if len(columns) > 1:
@@ -236,7 +236,7 @@ def _is_text(data: Given, model: ir.Model, signature: Signature, options: Mappin
     return is_running_text(data, signature, has_token_labels or len(signature.logits or ()) == 3, "column" in options)
 
 
-def _for_own_loss(model: ir.Model, feeder: Feeder, batch: Batch, data: Given) -> dict[str, Array]:
+def _for_own_loss(model: ir.Model, feeder: Feeder, batch: Batch, data: object) -> dict[str, Array]:
     """Its labels, which for text are the tokens, and its class weights, which have no batch axis."""
     inputs = {}
     for name, spec in input_specs(model.graph).items():
@@ -245,6 +245,8 @@ def _for_own_loss(model: ir.Model, feeder: Feeder, batch: Batch, data: Given) ->
             axis = feeder.signature.logits_batch_axis
             inputs[name] = fitted(name, np.moveaxis(labels, 0, axis if labels.ndim > axis else 0), spec)
         elif name not in feeder.specs:
+            if not isinstance(data, Path | Mapping):
+                raise InputError(f"the model's input {name!r} has no batch axis, so give it in a mapping of arrays")
             with closing(Table(data)) as table:
                 stored = table.column(match_name(table.names, [name], f"the model's input {name!r}")).stored
                 inputs[name] = fitted(name, stored.rows(0, stored.shape[0] if stored.shape else 1), spec)

@@ -40,7 +40,7 @@ def evaluate(
     tokenizer: PathLike | None = None,
     preprocessor: PathLike | None = None,
     classes: ClassesLike | None = None,
-    label_offset: int = 0,
+    label_offset: int | None = None,
     upsample: bool = False,
     batch_axis: int | None = None,
     pad_id: int | None = None,
@@ -50,16 +50,16 @@ def evaluate(
 
     Args:
         model: An `onnx.ModelProto` or a path.
-        data: One or more files or folders; one batch; or an iterable of batches. A batch is a
-            mapping of arrays, or a tuple of the model's inputs and then the labels.
+        data: One or more files or folders; a data frame or a Dataset; one batch; or an iterable of batches.
+            A batch is a mapping of arrays, or a tuple of the model's inputs and then the labels.
         loss: By default the model's own, or else the mean cross-entropy.
         label: The labels' column, if it is not `label` or `labels`; or several, parted by commas.
         shift: Score each position against the next position's label. False says that it is not forgotten.
         column: The text to tokenise, or a pair; or the columns of the model's only input, in order.
         tokenizer: A tokenizer.json, its folder or a hub name; by default the one beside the model.
-        preprocessor: For images, a preprocessor_config.json or its folder; by default the one beside the model.
-        classes: The classes in the model's order, or a file with one in each line; by default the model's own.
-        label_offset: Added to every label that is not ignored.
+        preprocessor: For images, a preprocessor_config.json, its folder or a hub name; by default the model's.
+        classes: The classes in the model's order, a mapping with their ids, or a file; by default the model's own.
+        label_offset: Added to every label that is not ignored. Even as 0, it says that numbers do not go by name.
         upsample: Enlarge segmentation logits to the size of the labels, bilinearly.
         batch_axis: The axis along which arrays have their examples, and the model too if it names none.
         pad_id: The token that rows of ids are padded with; by default the one that the model's files name.

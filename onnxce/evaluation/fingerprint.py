@@ -41,6 +41,7 @@ def fingerprint(models: Sequence[Model], data: Dataset, options: Options) -> dic
         "data": [digest(source.snapshot.files) for source in data.sources],
         "array names": [_names_in(source) for source in data.sources if source.is_folder],
         "tokenizer": digest(data.assets.used.files),
+        "tokenizer setting": data.assets.tokenizer_amendment,
         "provider": _settings(options.providers[0]),
         "baseline_provider": options.other_provider and _settings(options.other_provider),
         "target": target.name if is_built_in(target) else profile,  # A built-in one may change between releases.

@@ -159,7 +159,8 @@ def _score_the_rest(
         for shard in score(sampling.marked(data.shards(state.shard_size, state.shards))):
             for model in job.models:
                 model.file.snapshot.require_unchanged()
-            data.sources[shard.file].snapshot.require_unchanged(_files_read(data, state, shard.file))
+            for files in _files_read(data, state, shard.file):
+                data.sources[shard.file].snapshot.require_unchanged(files)
             state.totals.add(shard.totals)
             state.shards += 1
             _report_so_far(state)  # At once, since the rest may take hours.
@@ -181,12 +182,13 @@ def _report_so_far(state: State) -> None:
         (record if finding.severity == "wrong" else report)(finding)
 
 
-def _files_read(data: Dataset, state: State, file: int) -> slice:
+def _files_read(data: Dataset, state: State, file: int) -> list[slice]:
     """Which of its source's files the next shard came from. Each image is one example."""
     if not data.sources[file].images:
-        return slice(None)
+        return [slice(None)]
     start = int(state.total("examples")) - sum(source.length for source in data.sources[:file])
-    return slice(start, start + state.shard_size)
+    tables = len(data.sources[file].snapshot.files) - data.sources[file].length  # One may hold their paths.
+    return [slice(max(tables, 0)), slice(tables + start, tables + start + state.shard_size)]
 
 
 def conclude(job: Job, data: Dataset, state: State, seconds: float, resumed: int) -> list[Result]:

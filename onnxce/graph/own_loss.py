@@ -14,7 +14,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.findings import Finding, report
 from onnxce.graph.builder import fed_inputs, is_standard, operand, shape_of
-from onnxce.graph.host import drop_unused, is_used, upstream, within
+from onnxce.graph.host import REARRANGING, drop_unused, is_used, upstream, within
 from onnxce.loss import NO_LABEL, WEIGHTS, Loss
 
 LOSS_OPERATORS = {"SoftmaxCrossEntropyLoss": "logits", "NegativeLogLikelihoodLoss": "log_probs"}
@@ -84,9 +84,18 @@ def options_of(loss: Loss) -> dict[str, Any]:
     return {name: getattr(loss, name) for name in ("ignore_index", "label_smoothing", "temperature", *WEIGHTS)}
 
 
-def dropped_smoothing(node: ir.Node) -> float:
+def _smoothing_of_call(node: ir.Node) -> float:
     call = _SMOOTHED_CALL.search(node.metadata_props.get(_CALL_TEXT, ""))
     return float(call[1]) if call else 0.0
+
+
+def dropped_smoothing(node: ir.Node) -> float:
+    """None is dropped if the exporter wrote arithmetic for the same call, as one that keeps the smoothing must."""
+    call = node.metadata_props.get(_CALL_TEXT)
+    if not (smoothing := _smoothing_of_call(node)):
+        return 0.0
+    others = (each for each in node.graph or () if each is not node and each.metadata_props.get(_CALL_TEXT) == call)
+    return smoothing if all(is_standard(each, "Cast", "Constant", "Identity", *REARRANGING) for each in others) else 0.0
 
 
 def refuse_merged_losses(model: ir.Model) -> None:
@@ -132,7 +141,7 @@ def own_losses(model: ir.Model) -> Iterator[OwnLoss]:
                 scores, label = (named.get(operand(inner, position).name) for position in (0, 1))
                 options = {
                     "ignore_index": inner.attributes.get_int("ignore_index", Loss.ignore_index),
-                    "label_smoothing": dropped_smoothing(inner),
+                    "label_smoothing": _smoothing_of_call(inner),
                     "weight": _weights(operand(inner, 2)) if any(inner.inputs[2:]) else None,
                     "soft_label": label is not None and label.dtype is not None and label.dtype.is_floating_point(),
                     "reduction": inner.attributes.get_string("reduction", "mean"),

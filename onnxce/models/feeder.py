@@ -9,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.data.batch import Batch
+from onnxce.data.classes import Classes
+from onnxce.data.collate import has_position_rows
 from onnxce.data.model_folder import ModelFolder
 from onnxce.data.spec import Signature
 from onnxce.dtypes import Array, convert, is_float
@@ -23,6 +25,7 @@ from onnxce.loss import Shape
 # Each is the number of tokens in a row, or a vector of their places. Only the last counts those in the cache too.
 _OF_LENGTH = ("num_logits_to_keep", "logits_to_keep", "cache_position")
 _JUST_OUTSIDE, _FAR_OUTSIDE = 1.1, 4  # As multiples of a quantised input's range. Calibration may clip outliers.
+_POSITION_ROWS = 3
 CACHE_SWITCH = "use_cache_branch"  # Of Optimum's merged decoder.
 
 _KEYS_OR_VALUES = re.compile(r"past(_key_values|_key|_value)?[._]\d+")
@@ -59,18 +62,20 @@ class Feeder:
         for name, axis in axes.items():
             shape = self.specs[name].shape or ()
             self.specs[name] = self.specs[name]._replace(shape=axis_first(shape, axis))
-            logits_axis = logits_batch_axis(logits, shape[axis], axis)
+            if not has_position_rows(name, self.specs[name]):
+                logits_axis = logits_batch_axis(logits, shape[axis], axis)
         self._data, self.grids = data_inputs(self.specs), input_grids(model)
         self._past = {name: empty_cache(name, spec, folder) for name, spec in self.specs.items() if is_past(name)}
         real = np.dtype(np.float32)  # The data of a quantised input may be real numbers.
         as_real = {name: spec._replace(dtype=real) for name, spec in self._data.items() if name in self.grids}
+        own = class_labels(model)
         self.signature = Signature(
             inputs=self._data | as_real,
             inputs_and_labels=tuple(data_inputs(declared)),
             logits=logits and axis_first(logits, logits_axis),
             batch_axes=axes,
             logits_batch_axis=logits_axis,
-            classes=class_labels(model),
+            classes=Classes.stated(own, "the model") if own else Classes.in_metadata(model.metadata_props),
             spellings=spaced_categories(model),
             folder=folder,
         )
@@ -118,6 +123,8 @@ class Feeder:
             if name in self.quantised and (self._are_real or values.dtype != spec.dtype):
                 limits = np.iinfo(spec.dtype)
                 values = self.grids[name].steps(values).clip(limits.min, limits.max)
+            if values.ndim == 2 and spec.shape and has_position_rows(name, spec):
+                values = np.repeat(values[:, None], fixed(spec.shape[1]) or _POSITION_ROWS, axis=1)
             inputs[name] = fitted(name, values, spec, int(batch.rows[0]))
         for name, shape in self._past.items():
             if batch.past is None:
@@ -160,7 +167,8 @@ def _batch_axes(specs: Mapping[str, TensorSpec], logits: Shape | None, asked: in
     axes = {name: axis for name, shape in shapes.items() if (axis := batch_axis(shape, logits, asked))}
     if asked and asked not in axes.values():
         raise InputError(f"batch_axis is {asked}, but no input can have its batch there: {brief(shapes)}")
-    return axes
+    rows_first = (name for name, shape in shapes.items() if shape and has_position_rows(name, specs[name]))
+    return axes | {name: 1 for name in rows_first if (shapes[name] or ())[0] in (_POSITION_ROWS, _POSITION_ROWS + 1)}
 
 
 def is_past(name: str) -> bool:

@@ -20,10 +20,10 @@ from onnxce.files import Snapshot
 from onnxce.findings import Finding, Severity, report
 from onnxce.graph.activations import tail_of
 from onnxce.graph.builder import all_values, is_standard, opset_of, shape_of
-from onnxce.graph.classical import is_classical, own_label
+from onnxce.graph.classical import class_labels, is_classical, own_label
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import readers_of, take_branch, widest_tensor
-from onnxce.graph.model_files import ModelLike, read_model, weight_files
+from onnxce.graph.model_files import ModelLike, all_nodes, read_model, weight_files
 from onnxce.graph.own_loss import label_inputs, remove_own_loss
 from onnxce.graph.own_options import losses_of
 from onnxce.graph.precompiled import compiled_parts
@@ -39,6 +39,7 @@ from onnxce.targets.target import FIRST_OPSET
 # Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
 _COMPARISONS = ("Equal", "Greater", "Sign")
+_TELLING_NAN = ("Binarizer", "Equal", "Greater", "Imputer", "IsNaN", "LabelEncoder", "Less", "TreeEnsemble")
 
 
 class Role(NamedTuple):
@@ -135,6 +136,8 @@ class Model:
         answers = None if loss.binary else own_label(parsed, scores.given)
         self.own_label = None if answers is None else str(answers.name)  # The output that holds its own answers.
 
+        self.own_classes = class_labels(parsed)
+
         declared = None if scores.given.shape is None else shape_of(scores.given)
         labels = {str(value.name) for value in label_inputs(parsed, scores.given)}
         self.feeder = Feeder(parsed, ModelFolder.beside(file.path), declared, labels, batch_axis)
@@ -158,6 +161,7 @@ class Model:
         self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in nodes)
         self.has_training_norm = any(map(_is_training_norm, nodes))
         self.is_classical = is_classical(parsed)
+        self.may_expect_nan = any(node.op_type.startswith(_TELLING_NAN) for node in all_nodes(parsed))
         self.is_precompiled = bool(compiled_parts(parsed))
         self.why_apart = _why_apart(parsed)
 

@@ -4,25 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnxce.data.batch import Batch
 from onnxce.dtypes import Array, is_float, largest
-from onnxce.errors import InputError
 from onnxce.models.measurements import mass, peak
 from onnxce.targets.target import Target
-
-
-def refuse_nan_in_data(batch: Batch, valid: Array) -> None:
-    """A device may lose a NaN, so the data is checked as well as the loss."""
-    for name, array in (*batch.inputs.items(), ("the labels", batch.labels)):
-        if is_float(array.dtype) and _has_nan(array):
-            spoilt = np.isnan(array).reshape(len(array), -1).any(axis=1) & valid.reshape(len(array), -1).any(axis=1)
-            if spoilt.any():
-                raise InputError(f"there is a NaN in {name} at row {batch.rows[np.argmax(spoilt)]}")
-
-
-def _has_nan(array: Array) -> bool:
-    """The maximum is the quickest pass, but for 16-bit types, which NumPy converts one by one."""
-    return bool(np.isnan(array if array.itemsize < 4 else array.max(initial=0)).any())
 
 
 def broken_positions(outputs: Mapping[str, Array], input_kind: str, device: Target) -> Array:

@@ -19,8 +19,9 @@ from onnxce.graph.builder import fixed
 from onnxce.graph.signature import named_sizes
 from onnxce.models.label_shape import Sizes, checked_label, refuse_other_shape, upsampled_shape
 from onnxce.models.measurements import kl, log_prob, mass, peak
+from onnxce.models.missing import check_missing_values
 from onnxce.models.model import Model
-from onnxce.models.non_finite import broken_positions, cause_in_model, cause_on_device, refuse_nan_in_data
+from onnxce.models.non_finite import broken_positions, cause_in_model, cause_on_device
 from onnxce.models.scores import LABEL, LOSS, Scores, with_own_answers
 from onnxce.models.scoring_graph import GRID, LOGITS, Scoring
 from onnxce.models.sessions import SIZES, Sessions, dry_run
@@ -186,8 +187,8 @@ class Scorer:
         else:
             outputs[LABEL], soft_label = labels.argmax(axis), np.moveaxis(labels, axis, -1)
         valid = np.ones(outputs[LABEL].shape, bool) if loss.soft_label else batch.valid.reshape(labels.shape)
-        refuse_nan_in_data(batch, valid)
         broken = valid & broken_positions(outputs, loss.input_kind, self.scoring.device)
+        run.findings += check_missing_values(self.model, self.scoring, batch, outputs, valid, broken, self.score_on_cpu)
         if not self.provider.is_cpu:
             self._refuse_on_device(batch, broken, valid & np.isinf(outputs[LOSS]))
         elif broken.any():

@@ -87,7 +87,7 @@ def with_own_answers(scores: Scores, answers: Array, model: Model) -> Scores:
     """Rank and confidence follow: the model's answer comes first, and has the probability of its class."""
     assert scores.logits is not None
     outputs, logits = dict(scores.outputs), scores.logits[: len(scores.batch)]
-    places = places_of(answers, model.signature.classes)
+    places = places_of(answers, model.own_classes)
     if places.shape != scores.valid.shape or not ((places >= 0) & (places < scores.classes)).all():
         raise InputError(f"the output {model.own_label!r} does not hold one of {scores.classes} classes for each row")
     top, rows = logits.argmax(-1), np.arange(len(places))

@@ -19,7 +19,8 @@ from onnxce.probing import faults
 from onnxce.probing.device import Child, LossProbe, ProbedDevice
 from onnxce.probing.operators import OPERATORS, choose_opset, has_static_shapes, operators_and_types
 from onnxce.runtime.engine import runtime_version
-from onnxce.runtime.providers import ProviderLike, as_provider, short_name
+from onnxce.runtime.plugins import short_name
+from onnxce.runtime.providers import ProviderLike, as_provider
 from onnxce.targets import Target
 from onnxce.targets.target import FIRST_OPSET, HAZARDS
 

@@ -4,7 +4,7 @@ import base64
 import io
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.data.readers import read_arrays
 from onnxce.data.readers.images import upright
+from onnxce.data.table import Table
 from onnxce.dtypes import Array
 from onnxce.errors import OnnxceError, import_extra
 from onnxce.reports import charts
@@ -129,19 +129,18 @@ class Thumbnail(str):
 def examples_of(records: Sequence[Figures], columns: Sequence[str] | None) -> list[str]:
     """`columns` fed the model. What can no longer be read, like data that was in memory, is left blank."""
     shown = {(each["file"], each["row"]): example_in(each) for each in records}
-    for record in (each for each in records if "image" in each):
-        with suppress(OnnxceError):
-            image = upright(Path(record["file"], record["image"]), "RGB")
-            shown[record["file"], record["row"]] = Thumbnail.of(image, record["image"])
-    blank = sorted(place for place, example in shown.items() if columns and not example)  # As a stream is read.
-    for file, places in groupby(blank, key=lambda place: place[0]):
-        with suppress(OnnxceError, IndexError), ExitStack() as resources:
-            openers = read_arrays(Path(file), resources)
-            names = [name for name in columns or () if name in openers]
-            arrays = {name: openers[name]() for name in names[:_MOST_VALUES]}
+    images = {(each["file"], each["row"]) for each in records if "image" in each}
+    unread = sorted(place for place, example in shown.items() if columns and (place in images or not example))
+    for file, places in groupby(unread, key=lambda place: place[0]):  # In order, as a stream is read.
+        with suppress(OnnxceError, IndexError), closing(Table(Path(file))) as table:
+            names = [name for name in columns or () if name in table.names]
+            arrays = {name: table.column(name).stored for name in names[:_MOST_VALUES]}
             for _, row in places:
-                values = {name: np.asarray(each.rows(row, row + 1)[0]) for name, each in arrays.items()}
-                shown[file, row] = _shown(values)
+                cells = {name: each.rows(row, row + 1)[0] for name, each in arrays.items()}
+                if (file, row) in images:
+                    shown[file, row] = Thumbnail.of(upright(cells[names[0]], table.folder, "RGB"), shown[file, row])
+                else:
+                    shown[file, row] = _shown({name: np.asarray(cell) for name, cell in cells.items()})
     return [shown[each["file"], each["row"]] for each in records]
 
 

@@ -11,11 +11,17 @@ import onnxruntime as ort
 
 from onnxce.errors import MissingProviderError
 from onnxce.runtime.native_output import silenced
+from onnxce.runtime.plugins import built_in, plugin_devices
 
 OPENVINO = "OpenVINOExecutionProvider"
 # The other built-in providers ignore or reject `device_id`.
 _NUMBERED = ("cann", "cuda", "dml", "migraphx", "nvtensorrtrtx", "rocm", "tensorrt")
 _OPENVINO_ACCELERATORS = ("NPU", "GPU")
+# Intel's plugin takes these options of the older build, and ignores them.
+_IGNORED_BY_PLUGIN = (
+    *("cache_dir", "device_id", "device_luid", "enable_opencl_throttling", "enable_qdq_optimizer", "model_priority"),
+    *("num_of_threads", "num_streams", "precision"),
+)
 
 
 class Choice(NamedTuple):
@@ -42,6 +48,27 @@ def choose_built_in(name: str, options: Mapping[str, str], number: int | None, m
     # TF32 has float16's precision, so a float32 model would not be measured as it is.
     defaults = {"use_tf32": "0"} if name == "cuda" else {}
     return Choice(f"{'NPU' if name == 'cann' else 'GPU'} {chosen}", {**defaults, **options, "device_id": chosen})
+
+
+def openvino_plugin(options: Mapping[str, str], number: int | None, has_build: bool) -> tuple[Any, Choice] | None:
+    """The plugin's device that is meant. None if it has no device, or if only the older build can do what is asked.
+
+    The plugin ignores `device_type`, and runs on whichever device it is started on.
+    """
+    devices = (each for kind in (*_OPENVINO_ACCELERATORS, "CPU") for each in plugin_devices("openvino", kind))
+    by_name = {each.ep_metadata["ov_device"]: each for each in devices if "library_path" in each.ep_metadata}
+    if not by_name:
+        return None
+    name = _openvino_device(options, number).upper()
+    device = by_name.get(name) or by_name.get(name.removesuffix(".0")) or by_name.get(f"{name}.0")
+    ignored = [key for key in options if key in _IGNORED_BY_PLUGIN]
+    if device is not None and not ignored:
+        return device, Choice(name, {key: value for key, value in options.items() if key != "device_type"})
+    if has_build:
+        return None
+    if ignored:
+        raise MissingProviderError(f"Intel's OpenVINO plugin ignores the option {ignored[0]}; set it in load_config")
+    raise MissingProviderError(f"device_type is {name}, but Intel's OpenVINO plugin has only {', '.join(by_name)} here")
 
 
 def refuse_number(name: str, number: int | None) -> None:
@@ -76,10 +103,16 @@ def _openvino_device(options: Mapping[str, str], number: int | None) -> str:
     raise MissingProviderError(f"OpenVINO's device here is {kind}, which has no device {number}")
 
 
-@cache
 def _best_openvino_device() -> str:
-    """Its devices cannot be listed, but it does not start on one that is absent."""
-    return next((kind for kind in _OPENVINO_ACCELERATORS if _start_openvino({"device_type": kind})), "CPU")
+    """The older build's devices cannot be listed, but it does not start on one that is absent."""
+    if devices := plugin_devices("openvino"):
+        return str(devices[0].device.type.name)
+    return next(filter(_starts_on, _OPENVINO_ACCELERATORS), "CPU")
+
+
+@cache
+def _starts_on(kind: str) -> bool:
+    return _start_openvino({"device_type": kind}) is not None
 
 
 @cache
@@ -94,12 +127,18 @@ def _measured_type(options: tuple[tuple[str, str], ...]) -> str | None:
 
 
 def _start_openvino(options: dict[str, str]) -> Any:
-    if OPENVINO in ort.get_available_providers():
-        with silenced(), suppress(Exception):  # ONNX Runtime's errors share no base class.
-            model = one_node_model("MatMul").SerializeToString()
-            session = ort.InferenceSession(model, providers=[(OPENVINO, options)], enable_fallback=False)
-            if OPENVINO in session.get_providers():
-                return session
+    has_build, settings, providers = "openvino" in built_in(), ort.SessionOptions(), None
+    with silenced(), suppress(Exception):  # ONNX Runtime's errors share no base class.
+        if found := openvino_plugin(options, None, has_build):
+            settings.add_provider_for_devices([found[0]], found[1].options)
+        elif has_build:
+            providers = [(OPENVINO, options)]
+        else:
+            return None
+        model = one_node_model("MatMul").SerializeToString()
+        session = ort.InferenceSession(model, settings, providers=providers, enable_fallback=False)
+        if OPENVINO in session.get_providers():
+            return session
     return None
 
 

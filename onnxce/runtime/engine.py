@@ -20,11 +20,12 @@ import onnxruntime as ort
 
 from onnxce.dtypes import Array
 from onnxce.errors import ProviderError, brief
-from onnxce.files import writing
+from onnxce.files import writing_temporary
 from onnxce.graph.host import drop_unused_inputs
 from onnxce.graph.model_files import serialize_in_place
 from onnxce.runtime.native_output import silenced
-from onnxce.runtime.providers import CPU, KNOWN, ExactCpu, Provider, find_backend, short_name
+from onnxce.runtime.plugins import short_name
+from onnxce.runtime.providers import CPU, KNOWN, ExactCpu, Provider, find_backend
 
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so the log would only repeat them.
 _BFLOAT16 = "tensor(bfloat16)"
@@ -197,7 +198,7 @@ def _as_file_if_large(model: bytes) -> Iterator[bytes | str]:
         return
     with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "model.onnx")
-        with writing(f"a copy of the model in {folder}"):
+        with writing_temporary("a copy of the model"):
             path.write_bytes(model)
         yield str(path)
 

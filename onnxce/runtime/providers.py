@@ -5,7 +5,6 @@ import importlib.util
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,16 +12,14 @@ import onnxruntime as ort
 
 from onnxce.errors import MissingProviderError, brief, choose, whole_number
 from onnxce.files import PathLike, reading
-from onnxce.runtime.devices import OPENVINO, choose_built_in, narrow_type, refuse_number
-from onnxce.runtime.native_output import silenced
+from onnxce.runtime.devices import OPENVINO, choose_built_in, narrow_type, openvino_plugin, refuse_number
+from onnxce.runtime.plugins import built_in, plugin_devices, register, short_name
 from onnxce.targets import Target, is_built_in, load_target, target_of_provider
 
 CPU = "CPUExecutionProvider"
 MAX_THREADS = 4096
-_SUFFIX = "executionprovider"
 # These builds install the same module as the plain one, so with both present either may win.
 _REPLACE = "pip uninstall -y onnxruntime onnxruntime-{0} && pip install onnxruntime-{0}"
-_SOFTWARE_ADAPTER = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 
 
 class _Known(NamedTuple):
@@ -35,7 +32,11 @@ KNOWN = {
     "cpu": _Known(CPU, "pip install onnxruntime"),
     "cuda": _Known("CUDAExecutionProvider", _REPLACE.format("gpu")),
     "tensorrt": _Known("TensorrtExecutionProvider", _REPLACE.format("gpu") + "; install TensorRT"),
-    "openvino": _Known(OPENVINO, _REPLACE.format("openvino")),
+    "openvino": _Known(
+        OPENVINO,
+        "pip install onnxruntime-ep-openvino on Intel's hardware; on other CPUs, " + _REPLACE.format("openvino"),
+        "onnxruntime_ep_openvino",
+    ),
     "qnn": _Known("QNNExecutionProvider", "pip install onnxruntime-qnn", "onnxruntime_qnn"),
     "webgpu": _Known(
         "WebGpuExecutionProvider",
@@ -94,6 +95,8 @@ class Provider:
     @property
     def target(self) -> Target:
         """The provider's own target. `portable` stands in where it has none, or is set to compute in float16."""
+        if self.short_name == "openvino":  # Its precision is measured.
+            _load_plugin(self)
         known, narrow = KNOWN.get(self.short_name), narrow_type(self.short_name, self.text_options)
         own = target_of_provider(known.full_name if known else self.name)
         if own is None or narrow == "float16":
@@ -140,25 +143,31 @@ def target_for(name: str) -> Target:
     return Provider(name).target
 
 
-def short_name(name: str) -> str:
-    return name.strip().lower().removesuffix(_SUFFIX)
+def _load_plugin(provider: Provider) -> Path | None:
+    """The library that is named, or else the one that a known package brings."""
+    known = KNOWN.get(provider.short_name)
+    if provider.library is not None:
+        with reading(provider.library, "an execution provider's library") as library:
+            register(known.full_name if known else provider.name, str(library.absolute()))
+    elif known and known.plugin and importlib.util.find_spec(known.plugin):
+        library = Path(importlib.import_module(known.plugin).get_library_path())
+        register(known.full_name, str(library))
+    else:
+        return None
+    return library
 
 
 def find_backend(provider: Provider) -> Backend:
     """Locate a provider, or fail with the list of those that are available."""
     name = provider.short_name
-    known = KNOWN.get(name)
-    library = None
-    if provider.library is not None:
-        with reading(provider.library, "an execution provider's library") as library:
-            _register(known.full_name if known else provider.name, str(library.absolute()))
-    elif name in _built_in():
-        return _built_in_backend(_built_in()[name], provider)
-    elif known and known.plugin and importlib.util.find_spec(known.plugin):
-        library = Path(importlib.import_module(known.plugin).get_library_path())
-        _register(known.full_name, str(library))
-
-    if devices := _plugin_devices(name):
+    known, has_build = KNOWN.get(name), name in built_in() and provider.library is None
+    library = _load_plugin(provider) if name == "openvino" or not has_build else None
+    if name == "openvino" and (chosen := openvino_plugin(provider.text_options, provider.device, has_build)):
+        device, (described, options) = chosen
+        return Backend(OPENVINO, options, described, device)
+    if has_build:
+        return _built_in_backend(built_in()[name], provider)
+    if devices := plugin_devices(name):
         return _plugin_backend(devices, provider.text_options, provider.device or 0, library)
     if provider.library is not None:
         offered = ", ".join(sorted({device.ep_name for device in ort.get_ep_devices()}))
@@ -172,15 +181,7 @@ def find_backend(provider: Provider) -> Backend:
 
 def installed_names() -> list[str]:
     plugins = [name for name, known in KNOWN.items() if known.plugin and importlib.util.find_spec(known.plugin)]
-    return sorted({*_built_in(), *plugins})
-
-
-@cache
-def _built_in() -> dict[str, str]:
-    # Read once, before any plugin joins the list. Azure's provider calls web services and runs no operator.
-    plugins = {device.ep_name for device in ort.get_ep_devices() if "library_path" in device.ep_metadata}
-    names = set(ort.get_available_providers()) - plugins - {"AzureExecutionProvider"}
-    return {short_name(name): name for name in names}
+    return sorted({*built_in(), *plugins})
 
 
 def _built_in_backend(full_name: str, provider: Provider) -> Backend:
@@ -189,14 +190,6 @@ def _built_in_backend(full_name: str, provider: Provider) -> Backend:
         raise MissingProviderError(f"the CPU provider has one device and no options, not {given}")
     choice = choose_built_in(provider.short_name, provider.text_options, provider.device, provider.allow_fallback)
     return Backend(full_name, choice.options, choice.device)
-
-
-def _plugin_devices(name: str) -> list[Any]:
-    """A plugin's devices, accelerators first. One that is the CPU stands for a simulator."""
-    devices = [device for device in ort.get_ep_devices() if short_name(device.ep_name) == name]
-    order = [ort.OrtHardwareDeviceType.NPU, ort.OrtHardwareDeviceType.GPU, ort.OrtHardwareDeviceType.CPU]
-    best = min((device.device.type for device in devices), key=order.index, default=None)
-    return [device for device in devices if device.device.type == best]
 
 
 def _plugin_backend(devices: list[Any], options: dict[str, str], index: int, library: Path | None) -> Backend:
@@ -219,19 +212,3 @@ def _plugin_backend(devices: list[Any], options: dict[str, str], index: int, lib
     if name == "webgpu" and len(devices) > 1:
         described = "the GPU that the system prefers"
     return Backend(full_name, defaults | options, "a simulator" if simulated else described, device, simulated)
-
-
-@cache
-def _register(full_name: str, library: str) -> None:
-    _built_in()
-    # Two libraries may bring providers of one name, so the path keeps their registrations apart.
-    registration = full_name if not _plugin_devices(short_name(full_name)) else f"{full_name}@{library}"
-    try:
-        with silenced():
-            ort.register_execution_provider_library(registration, library)
-            if short_name(full_name) == "webgpu" and not _plugin_devices("webgpu"):
-                ort.unregister_execution_provider_library(registration)
-                os.environ.setdefault(_SOFTWARE_ADAPTER, "1")
-                ort.register_execution_provider_library(registration, library)
-    except Exception as error:  # ONNX Runtime's errors share no base class.
-        raise MissingProviderError(f"cannot load the provider library {library}: {error}") from None

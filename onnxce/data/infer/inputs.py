@@ -2,12 +2,12 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from onnxce.data.collate import ROLES, roles_of, with_role
-from onnxce.data.readers.images import ImageFiles
+from onnxce.data.readers.images import is_image
 from onnxce.data.spec import InputSpec, Signature, Specs
 from onnxce.data.table import Table
 from onnxce.errors import InputError, brief, match_name
@@ -15,14 +15,19 @@ from onnxce.findings import Findings, stop
 from onnxce.graph.builder import fixed
 from onnxce.graph.signature import TensorSpec, axis_first
 
-_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")  # What pandas adds when it saves a table.
+_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")  # pandas' index, after a second tool has saved the table.
 
 
 def find_columns(table: Table, asked: Iterable[str], purpose: str) -> tuple[str, ...]:
     """Commas part several names, unless a column has them in its own."""
-    known = {str(name).strip().casefold() for name in table.names}
+    known = defaultdict(list)
+    for name in table.names:
+        known[str(name).strip().casefold()].append(name)
     names = [part for each in asked for part in ([each] if each.strip().casefold() in known else each.split(","))]
-    found = tuple(match_name(table.names, [name], purpose.format(name.strip())) for name in names)
+    found = tuple(
+        match_name(known.get(name.strip().casefold(), table.names), [name], purpose.format(name.strip()))
+        for name in names
+    )
     if repeated := [name for name, count in Counter(found).items() if count > 1]:
         raise InputError(f"{purpose.format(repeated[0])} is named twice")
     return found
@@ -59,6 +64,7 @@ def infer_inputs(
             tensors={**model.inputs, **spec.tensors},
             columns=columns,
             text=text,
+            image=spec.image or own.image,
             roles={**roles, **spec.roles} if are_tokens else spec.roles,
             by_order=spec.by_order or own.by_order,
         )
@@ -74,8 +80,15 @@ def _inputs_of_one(
     roles = roles_of(specs)
     takes_tokens = "tokens" in roles.values()
     needed = [name for name in specs if not takes_tokens or roles.get(name, "tokens") == "tokens"]
-    found = {name: column for name in specs if (column := _named(table.names, name)) is not None}
+    spelt = defaultdict(list)
+    for column in table.names:
+        spelt[_spelling(column)].append(column)
+    found = {name: _named(spelt[_spelling(name)], name) for name in specs if _spelling(name) in spelt}
     by_name = {name: (column,) for name, column in found.items()}
+    taken = {*labels, *found.values(), *table.auxiliary}
+    others = tuple(chosen or (each for each in table.names if each not in taken and not _INDEX.fullmatch(str(each))))
+    if len(needed) == 1 and (image := _image_column(table, chosen or by_name.get(needed[0], others), specs[needed[0]])):
+        return InputSpec(columns=by_name | {needed[0]: (image,)}, image=image)
     if len(needed) != 1 or (needed[0] in found and not chosen):
         if chosen:
             raise InputError(f"column {chosen[0]!r} was given, but the model's inputs {needed} go by name")
@@ -85,29 +98,37 @@ def _inputs_of_one(
         return InputSpec(columns=by_name)
 
     (name,) = needed
-    taken = {*labels, *found.values()}
-    others = tuple(chosen or (each for each in table.names if each not in taken and not _INDEX.fullmatch(str(each))))
     if takes_tokens and (text := _text_columns(table, others, bool(chosen), specs[name])):
         if not chosen:
             findings.add("columns", "note", f"the text is the column {' and '.join(map(repr, text))}; --column chooses")
         return InputSpec(text=text)
     _require_fit(table, others, name, specs[name])
-    if chosen or isinstance(table.column(others[0]).stored, ImageFiles):
+    if chosen:
         return InputSpec(columns=by_name | {name: others})
     findings.add("columns", "note", f"the input {name!r} is {brief(others[0] if len(others) == 1 else list(others))}")
     return InputSpec(columns=by_name | {name: others}, by_order=others if len(others) > 1 else ())
 
 
-def _named(available: Sequence[str], name: str) -> str | None:
-    """Converters write `petal length (cm)` as `petal_length__cm_`."""
-    spelt = [each for each in available if _spelling(each) == _spelling(name)]
-    if len(spelt) > 1:
-        return match_name(spelt, [name], f"the model's input {name!r}")
-    return spelt[0] if spelt else None
+def _named(spelt_alike: Sequence[str], name: str) -> str:
+    return spelt_alike[0] if len(spelt_alike) == 1 else match_name(spelt_alike, [name], f"the model's input {name!r}")
 
 
 def _spelling(name: object) -> str:
+    """Converters write `petal length (cm)` as `petal_length__cm_`."""
     return re.sub(r"\W", "_", str(name).strip().casefold())
+
+
+def _image_column(table: Table, names: Sequence[str], tensor: TensorSpec) -> str | None:
+    """Images come before their paths, since a data set may have both."""
+    if tensor.is_text or (tensor.shape is not None and len(tensor.shape) != 4):
+        return None
+    columns = [each for each in map(table.column, names) if each.has_cells and len(each.stored.shape) == 1]
+    cells = {each.name: cell for each in columns for cell in each.stored.rows(0, min(each.stored.shape[0], 1))}
+    images = [name for name, cell in cells.items() if is_image(cell)]
+    images = [name for name in images if not isinstance(cells[name], str)] or images
+    if len(images) > 1:
+        raise InputError(f"the columns {brief(images)} all hold images; --column chooses")
+    return images[0] if images else None
 
 
 def _text_columns(table: Table, others: Sequence[str], are_chosen: bool, tensor: TensorSpec) -> tuple[str, ...]:
@@ -120,15 +141,13 @@ def _text_columns(table: Table, others: Sequence[str], are_chosen: bool, tensor:
         return ()
     columns = list(map(table.column, names))
     is_text = all(each.has_cells and len(each.stored.shape) == 1 for each in columns)
-    return tuple(names) if is_text and not isinstance(columns[0].stored, ImageFiles) else ()
+    return tuple(names) if is_text and not table.is_folder else ()
 
 
 def _require_fit(table: Table, columns: Sequence[str], name: str, tensor: TensorSpec) -> None:
     """An input takes one array, or columns of single values whose number fits."""
-    if len(columns) == 1:
-        stored = table.column(columns[0]).stored
-        if len(stored.shape) > 1 or isinstance(stored, ImageFiles):
-            return
+    if len(columns) == 1 and len(table.column(columns[0]).stored.shape) > 1:
+        return
     sizes = [None] if tensor.shape is None else [fixed(size) for size in tensor.shape[1:]]
     width = None if None in sizes else math.prod(filter(None, sizes))
     fits = len(columns) == width or (sizes == [None] and len(columns) > 1 and name.lower() != "input_ids")

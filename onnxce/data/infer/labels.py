@@ -4,14 +4,15 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxce.data.classes import Classes
+from onnxce.data.classes import Classes, is_numeral
 from onnxce.data.examples import Examples
 from onnxce.data.infer.inputs import find_columns
-from onnxce.data.labels import ANSWERS
+from onnxce.data.labels import ANSWERS, AS_THEY_ARE
 from onnxce.data.padding import SAMPLE_ROWS
 from onnxce.data.spec import LabelSpec, Signature, TableOptions
 from onnxce.data.table import BadCellError, Column, Table, text
@@ -23,6 +24,8 @@ from onnxce.loss import Loss
 
 _YES_OR_NO = (*ANSWERS, "false", "true", "0", "1")
 _LABELS_AT_ONCE = 2**16
+_MOST_RENAMED = 0.02  # Lists of ImageNet's classes differ in a few names.
+_VOID = 255
 
 
 def labels_of_models(models: Sequence[Signature], options: TableOptions, loss: Loss) -> LabelSpec:
@@ -41,7 +44,8 @@ def labels_of_models(models: Sequence[Signature], options: TableOptions, loss: L
     return LabelSpec(
         is_soft=loss.soft_label,
         ignore_index=loss.ignore_index,
-        offset=options.label_offset,
+        offset=options.label_offset or 0,
+        offset_is_given=options.label_offset is not None,
         classes=names if are_classes else None,
         count=count,
         names=names,
@@ -62,12 +66,43 @@ def labels_in(columns: Sequence[Column], spec: LabelSpec) -> LabelSpec:
     first = columns[0]
     shape = (*first.stored.shape, len(columns)) if len(columns) > 1 else first.stored.shape
     spec = replace(spec, columns=_in_order([column.name for column in columns], spec.names), shape=shape)
-    spec = replace(spec, are_cells=first.has_cells, are_sets=False)
+    spec = replace(spec, are_cells=first.has_cells, are_sets=False, places=())
     if spec.count and not spec.is_soft and len(columns) == 1 and first.stored.may_vary and len(shape) == 2:
         has_names = any(isinstance(cell, str) and cell.lower() not in _YES_OR_NO for cell in first.stored.rows(0, 1)[0])
-        if shape[1] != spec.count or has_names:
-            return replace(spec, are_sets=True, shape=(shape[0], spec.count))
+        if shape[1] != spec.count or has_names or len(first.stored.class_names) > 2:
+            spec = replace(spec, are_sets=True, shape=(shape[0], spec.count))
+    if first.stored.class_names and len(columns) == 1 and not (spec.is_soft or spec.offset_is_given):
+        classes = spec.names if spec.are_sets else spec.classes
+        return replace(spec, places=_places(Classes(first.stored.class_names, "the data"), classes))
     return spec
+
+
+def _places(own: Classes, classes: Classes | None) -> tuple[int, ...]:
+    """The model's class for each of the data's `own`, if both have names."""
+    are_numbers = len(own.values) == len(own.names)
+    is_open = are_numbers and list(own.values) != sorted(own.values)  # As when they are sorted as text.
+    if classes is not None:
+        places = tuple(_place(str(name), place, classes) for place, name in enumerate(own.names))
+        if -1 not in places and not (is_open and classes.origin == "the model"):
+            return places
+        if classes.are_names and not (classes.are_placeholders or own.are_placeholders or are_numbers):
+            is_in_order = len(places) == len(classes.names) and all(
+                found in (-1, place) for place, found in enumerate(places)
+            )
+            return () if is_in_order and places.count(-1) <= _MOST_RENAMED * len(places) else places
+    if is_open:
+        stop(
+            "classes", f"{own}, are numbers out of order; list them in the model's order with --classes, {AS_THEY_ARE}"
+        )
+    return ()
+
+
+def _place(name: str, own_place: int, classes: Classes) -> int:
+    try:
+        place = classes.place_of(name)
+    except BadCellError:  # Several classes have that name, as two of ImageNet's are called crane.
+        place = own_place if name in classes.names[own_place : own_place + 1] else None
+    return -1 if place is None else place
 
 
 def _in_order(columns: Sequence[str], classes: Classes | None) -> tuple[str, ...]:
@@ -84,48 +119,90 @@ def _in_order(columns: Sequence[str], classes: Classes | None) -> tuple[str, ...
     return tuple(columns)
 
 
-def infer_classes(spec: LabelSpec, tables: Callable[[], Iterable[Examples]]) -> Classes | None:
-    """Labels are the values that the model has for its classes, unless they can only be those classes' places."""
+def infer_classes(spec: LabelSpec, tables: Callable[[], Iterable[Examples]], count: int | None) -> LabelSpec:
+    """Whether a label that is a number is a class's place, or its name. The model has `count` classes, if it says."""
     classes = spec.classes
-    if classes is None or spec.is_soft or spec.offset:
-        return classes
+    if spec.is_soft or spec.offset:
+        return spec
+    if classes is None or (classes.are_placeholders and not classes.values):
+        if not spec.offset_is_given:
+            _refuse_open_order(tables(), count)
+        return spec
     places = range(len(classes.names))
     if classes.origin == "the model":
         if classes.are_values and not _all_among(classes.names, tables()) and _all_among(places, tables()):
             note("classes", f"the labels are not {classes}, so they are taken as their places, from 0")
-            return replace(classes, are_values=False)
-    elif classes.has_numbers_as_names:  # In id2label a number is a place, but the data may mean the name.
-        numbered = Classes.stated(classes.names, classes.origin)
-        if numbered.are_values and not any(map(uses_names, tables())) and _all_among(numbered.names, tables()):
-            listed = ",".join(map(str, places[:3])) + (",…" if len(places) > 3 else "")
-            found = f"the labels may be names or places among {classes}"
-            stop("classes", f"{found}; list those in --classes, or give {listed}")
-    return classes
+            return replace(spec, classes=replace(classes, are_values=False))
+    elif classes.has_numbers_as_names:
+        if any(uses_names(each, each.spec.length) for each in tables()):
+            return replace(spec, are_names=True)
+        is_given = classes.origin == "--classes"
+        are_moved = any(value != place for value, place in classes.values.items())
+        if are_moved and (is_given or not spec.offset_is_given) and _all_among(list(classes.values), tables()):
+            if not is_given and _all_among(places, tables()):
+                listed = ",".join(map(str, places[:3])) + (",…" if len(places) > 3 else "")
+                found = f"the labels may be names or places among {classes}"
+                stop("classes", f"{found}; list those in --classes, or give {listed}")
+            return replace(spec, classes=replace(classes, are_values=True))
+    return spec
+
+
+def _refuse_open_order(tables: Iterable[Examples], count: int | None) -> None:
+    """torchvision, `datasets` and scikit-learn sort names as text, with 10 before 2."""
+    for examples in tables:
+        if next(map(is_numeral, _names(examples, 1)), False):
+            names = {name.strip() for name in _names(examples, examples.spec.length) if name.strip().isdecimal()}
+            last = max((count or 0) - 1, *map(int, names), 0)
+            if min(map(len, names), default=last) < len(str(last)):
+                found = "the classes are called by numbers, which the model may have in the order 0, 1, 10 or 0, 1, 2"
+                stop("classes", f"{found}; list them in its order with --classes, {AS_THEY_ARE}")
+
+
+def with_reduced_labels(spec: LabelSpec, tables: Iterable[Examples], count: int | None, settings: Path) -> LabelSpec:
+    """Masks may be as the data set has them, or reduced already. Only the former can have the number `count`."""
+    if not spec.offset_is_given:
+        if count is None or count == _VOID or _all_among([*range(count), _VOID], tables):
+            found = f"{settings} has do_reduce_labels, so the masks may count from 1, with 0 for no label"
+            stop("label_offset", f"{found}; give --label-offset -1 if they do, {AS_THEY_ARE}")
+        note("label_offset", f"as {settings} says, 0 in a mask is no label, and the classes count from 1")
+    elif spec.offset != -1:
+        return spec
+    return replace(spec, offset=-1, also_ignored=(0, _VOID))
+
+
+def _ranges(spec: LabelSpec, length: int) -> Iterator[tuple[int, int]]:
+    step = max(_LABELS_AT_ONCE // max(math.prod(spec.shape[1:]), 1), 1)
+    return ((start, min(start + step, length)) for start in range(0, length, step))
 
 
 def _all_among(values: Sequence[Any], tables: Iterable[Examples]) -> bool:
     """Whether every label, as written, is one of these or is ignored."""
     for examples in tables:
         spec = examples.spec.labels
-        step = max(_LABELS_AT_ONCE // max(math.prod(spec.shape[1:]), 1), 1)
-        for start in range(0, spec.shape[0], step):
-            part = examples.labels.as_written(start, min(start + step, spec.shape[0]))
+        for start, end in _ranges(spec, spec.shape[0]):
+            part = examples.labels.as_written(start, end)
             labels = np.concatenate(part) if isinstance(part, list) else part
             if not np.isin(labels, [*values, spec.ignore_index]).all():
                 return False
     return True
 
 
-def uses_names(examples: Examples) -> bool:
+def uses_names(examples: Examples, rows: int = SAMPLE_ROWS) -> bool:
     """Whether the first rows give any label by its class's name."""
-    classes, column = examples.spec.labels.classes, examples.labels.columns[0]
-    if classes is None or not classes.are_names or not column.has_cells or not examples.spec.length:
-        return False
+    classes = examples.spec.labels.classes
+    if classes is None or not classes.are_names or examples.spec.labels.places:
+        return bool(examples.spec.labels.places)
     try:
-        cells = _texts_in(column.stored.rows(0, min(examples.spec.length, SAMPLE_ROWS)))
-        return any(classes.place_of(cell) is not None for cell in cells)
+        return any(classes.place_of(name) is not None for name in _names(examples, rows))
     except BadCellError:  # Reading will say what is wrong with that name.
         return True
+
+
+def _names(examples: Examples, rows: int) -> Iterator[str]:
+    """The labels that are text, in the first rows."""
+    column = examples.labels.columns[0]
+    for start, end in _ranges(examples.spec.labels, min(rows, examples.spec.length)) if column.has_cells else ():
+        yield from filter(examples.labels.is_name, _texts_in(column.stored.rows(start, end)))
 
 
 def _texts_in(cell: object) -> Iterator[str]:

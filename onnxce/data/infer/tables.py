@@ -12,10 +12,16 @@ from onnxce.data.assets import Assets
 from onnxce.data.collate import shifted, with_role
 from onnxce.data.examples import Examples
 from onnxce.data.infer.inputs import infer_axes, infer_inputs
-from onnxce.data.infer.labels import infer_classes, label_columns, labels_in, labels_of_models, uses_names
+from onnxce.data.infer.labels import (
+    infer_classes,
+    label_columns,
+    labels_in,
+    labels_of_models,
+    uses_names,
+    with_reduced_labels,
+)
 from onnxce.data.padding import SAMPLE_ROWS, ends_are_text, is_additive, unnamed_padding
-from onnxce.data.readers.images import ImageFiles
-from onnxce.data.spec import DataSpec, InputSpec, LabelSpec, PaddingSpec, Signature, TableOptions, TableSpec
+from onnxce.data.spec import DataSpec, InputSpec, LabelSpec, PaddingSpec, Signature, TableOptions, TableSpec, fixed_size
 from onnxce.data.table import OpenTables, Table, name_of, number
 from onnxce.errors import InputError, blaming
 from onnxce.findings import Finding, Findings, report, stop
@@ -59,7 +65,12 @@ class TableInference:
                 specs.append(self._layout(table, labels, specs, findings))
             report(*findings)
         if self.needs_labels:
-            labels = replace(labels, classes=infer_classes(labels, each_table))
+            logits, axis = self.models[0].logits or (), self.loss.axis
+            count = fixed(logits[axis]) if -len(logits) <= axis < len(logits) else None
+            labels = infer_classes(labels, each_table, count)
+            are_masks = len(specs[0].labels.shape) > 2 and not (self.loss.soft_label or self.loss.binary)
+            if are_masks and (settings := self.assets.reduces_labels):
+                labels = with_reduced_labels(labels, each_table(), count, settings)
         lengths: dict[str, int] = {}
         for place, source in enumerate(sources):
             table = tables.open(source)
@@ -117,10 +128,9 @@ class TableInference:
         labels = replace(labels, are_per_token=are_per_token, are_aligned=are_per_token and tokens == labels.shape)
         if not self.needs_labels:
             labels = replace(labels, columns=())
-        is_images = any(isinstance(each.stored, ImageFiles) for each in columns)
         padding = self._padding(table, inputs, labels)
         axes = {} if table.has_rows else axes
-        return TableSpec(first.stored.shape[0], inputs, labels, padding, axes, example_bytes, is_images)
+        return TableSpec(first.stored.shape[0], inputs, labels, padding, axes, example_bytes)
 
     def _is_saved_as_model(self, earlier: Sequence[TableSpec]) -> bool | None:
         if self.options.batch_axis is not None:
@@ -138,8 +148,7 @@ class TableInference:
             return table.column(inputs.columns[name][0]).stored.may_vary and (has_free_length or name in inputs.roles)
 
         padded = tuple(filter(is_padded, inputs.tensors))
-        shapes = [inputs.tensors[name].shape or () for name in inputs.roles]
-        length = next(filter(None, (fixed(shape[1]) for shape in shapes if len(shape) > 1)), None)
+        length = fixed_size({name: inputs.tensors[name] for name in inputs.roles}, 1)
         shows_pad = inputs.roles and padded and (self.is_static or length or not takes_mask)
         if assets.pad_id_is_given and not (shows_pad or _seeks_padding(inputs, labels)):
             raise InputError(f"pad_id {assets.pad_id} was given, but there is no mask to make from token ids")
@@ -147,12 +156,19 @@ class TableInference:
         # Without a mask, a model of one length can only have been trained on its pad token.
         is_as_trained = bool(padded and length) and not takes_mask and assets.pad_id is not None
         lengths = dict.fromkeys(inputs.roles, length) if length else {}
-        return PaddingSpec(padded, lengths, max_tokens, is_meant=assets.pad_id_is_given or is_as_trained)
+        # At any other length, padding is left out wherever it matters.
+        is_left = (
+            bool(length and inputs.text)
+            and not labels.are_per_token
+            and assets.tokenizer.backend.padding_side == "left"
+        )
+        return PaddingSpec(padded, lengths, max_tokens, is_left, assets.pad_id_is_given or is_as_trained or is_left)
 
     def _conventions(self, table: Table, spec: TableSpec, labels: LabelSpec, additive: bool | None = None) -> TableSpec:
         """What only the values of the first rows can tell."""
         classes = labels.classes
-        spec = replace(spec, labels=replace(spec.labels, classes=classes))
+        of_all = {key: getattr(labels, key) for key in ("classes", "are_names", "offset", "also_ignored")}
+        spec = replace(spec, labels=replace(spec.labels, **of_all))
         if not spec.length:
             return spec
         examples = Examples(table, spec, self.assets)
@@ -205,6 +221,10 @@ class TableInference:
             labels = spec.labels
             if labels.names and (labels.by_value or labels.are_cells or labels.are_gathered):
                 settings["classes"] = labels.names.names
+            if labels.places and labels.places != tuple(range(len(labels.places))):
+                settings["order of classes"] = labels.places
+            if spec.padding.is_left:
+                settings["padding side"] = "left"
             if labels.are_aligned:
                 settings["pad token"] = assets.pad_id
             if spec.inputs.made:

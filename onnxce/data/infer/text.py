@@ -33,7 +33,7 @@ DEFAULT_CONTEXT = 512
 MAX_CONTEXT = 2**21
 
 _TEXT, _IDS = "text", "input_ids"
-_NOT_TEXT = (".onnx", ".json", ".gz", ".zip", ".pdf", ".xlsx", ".arrow")
+_NOT_TEXT = (".onnx", ".gz", ".zip", ".pdf", ".xlsx", ".arrow")
 
 
 def has_columns(source: Text) -> bool:
@@ -62,7 +62,7 @@ def is_running_text(source: Given, model: Signature, scores_each_token: bool, ha
         return all(spec.dtype.itemsize > 1 for spec in model.inputs.values())
     if not scores_each_token:
         return False
-    first = next(sources_of(source)) if isinstance(source, Path) else source
+    first = sources_of(source)[0] if isinstance(source, Path) else source
     with suppress(InputError), closing(Table(first)) as table:
         columns = {str(name).strip().lower(): name for name in table.names}
         ranks = {key: len(table.column(columns[key]).stored.shape) for key in columns.keys() & {_IDS, *LABEL_NAMES}}

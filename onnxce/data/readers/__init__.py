@@ -1,7 +1,7 @@
 """The kinds of file and folder that hold labelled data, each with its reader."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -11,11 +11,12 @@ import numpy as np
 
 from onnxce.data.readers.delimited import DELIMITED_SUFFIXES, read_delimited
 from onnxce.data.readers.images import Listing, is_visible, list_images, read_images
-from onnxce.data.readers.parquet import PARQUET_SUFFIXES, read_parquet
+from onnxce.data.readers.parquet import PARQUET_SUFFIXES, read_parquet, require_one_split, shards_in
 from onnxce.data.readers.rows import JSON_LINES_SUFFIXES, read_json_lines, suffix_of
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, import_extra
 from onnxce.files import PathLike, reading
+from onnxce.findings import note
 from onnxce.npy_files import Openers, StoredArray, open_npy, open_npz
 
 # Names a file's arrays without reading them. What it opens, it leaves to the ExitStack to close.
@@ -48,8 +49,6 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(JSON_LINES_SUFFIXES, read_json_lines),
 }
 
-_SPLITS = ("train", "test", "validation")
-
 
 class Contents(NamedTuple):
     """What a folder is taken for: one of these. The others are empty."""
@@ -65,8 +64,8 @@ def contents_of(folder: Path) -> Contents:
     if len(arrays) > 1:
         return Contents(arrays, [], None)
     listing = list_images(folder)
-    shards = [folder / name for name in listing.strays if Path(name).suffix.lower() in PARQUET_SUFFIXES]
-    if shards and len(listing.classes) < 2:
+    has_parquet = any(name.lower().endswith(PARQUET_SUFFIXES) for name in listing.strays)
+    if has_parquet and len(listing.classes) < 2 and (shards := shards_in(folder)):
         return Contents([], shards, None)
     return Contents([], [], listing) if listing.images else Contents(arrays, [], None)
 
@@ -75,7 +74,7 @@ def read_arrays(path: Path, resources: ExitStack) -> Openers:
     if path.is_dir():
         contents = contents_of(path)
         if contents.images is not None:
-            return read_images(path, contents.images)
+            return read_images(contents.images)
         if not contents.arrays:
             wanted = "an .npy for each array, Parquet shards, or a subfolder of images for each class"
             names = sorted(filter(is_visible, os.listdir(path)))
@@ -94,17 +93,16 @@ def is_table(path: Path) -> bool:
     return not path.is_dir() and suffix_of(path) in (*PARQUET_SUFFIXES, *DELIMITED_SUFFIXES, *JSON_LINES_SUFFIXES)
 
 
-def sources_of(path: Path) -> Iterator[Path]:
+def sources_of(path: Path) -> list[Path]:
     """Each shard of a folder is a source of its own."""
-    shards = contents_of(path).shards if path.is_dir() else []
-    splits = [name for name in _SPLITS if any(_is_of_split(shard.relative_to(path), name) for shard in shards)]
-    if len(splits) > 1:
-        raise InputError(f"{path} holds the splits {' and '.join(splits)}; name the files of one")
-    yield from shards or [path]
-
-
-def _is_of_split(shard: Path, split: str) -> bool:
-    return any(part.lower().replace(".", "-").replace("_", "-").split("-")[0] == split for part in shard.parts)
+    if not path.is_dir():
+        return [path]
+    _, shards, images = contents_of(path)
+    if images is not None and images.strays:
+        found = "skipped what is not an image in a class's folder"
+        note("skipped_files", f"{path}: {found}: {images.strays[0]!r}, {len(images.strays):,} in all")
+    require_one_split(path, shards)
+    return shards or [path]
 
 
 def files_of(source: object) -> Sequence[PathLike]:

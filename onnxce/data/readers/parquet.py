@@ -1,118 +1,131 @@
-"""Columns of a Parquet file, streamed."""
+"""Columns of a Parquet file, streamed; and the files of a folder of them."""
 
+import os
+import re
 import sysconfig
 from collections.abc import Iterator
 from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from onnxce.dtypes import Array
+from onnxce.data.readers.arrow import arrow_columns
 from onnxce.errors import InputError, UnsupportedError, import_extra
 from onnxce.files import reading
-from onnxce.npy_files import Openers, StoredArray, ragged
+from onnxce.npy_files import Auxiliary, Openers, StoredArray
 
 PARQUET_SUFFIXES = (".parquet", ".pq")
 
 _KIND = "a Parquet file"
-_PIECE_ROWS, _PIECE_VALUES = 64, 2**17
-_TEXT_WIDTH = 256
+_PIECE_ROWS, _PIECE_BYTES, _LEAST_ROW_BYTES = 64, 2**20, 2**11
+# As `datasets` names splits: in the names of its own shards, or by these words anywhere in a path.
+_SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}.*")
+_SPLITS = {"train": "train|training", "validation": "validation|valid|dev|val", "test": "test|testing|eval|evaluation"}
 
 
-def _open(path: Path, resources: ExitStack) -> Any:
+def _pyarrow(module: str, path: Path) -> ModuleType:
     if sysconfig.get_platform() == "win-arm64" and find_spec("pyarrow") is None:
         found = "Parquet needs pyarrow, which has no build for Windows on Arm"
         raise UnsupportedError(f"{path}: {found}; use .npz or .jsonl")
-    parquet = import_extra("pyarrow.parquet", "data")
-    with reading(path, _KIND):
-        return resources.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
+    return import_extra(module, "data")
+
+
+def shards_in(folder: Path) -> list[Path]:
+    """pyarrow passes over what jobs leave behind, such as `_temporary`."""
+    dataset, no_columns = _pyarrow("pyarrow.dataset", folder).dataset, _pyarrow("pyarrow", folder).schema([])
+    root = folder.absolute()
+    files = [Path(file).relative_to(root) for file in dataset(root, schema=no_columns).files]
+    files.sort(key=lambda file: (file.parts[0], file.parent.parts, file.name))
+    return [folder / file for file in files if file.suffix.lower() in PARQUET_SUFFIXES]
+
+
+def require_one_split(folder: Path, shards: list[Path]) -> None:
+    if (folder / "_delta_log").is_dir():
+        raise InputError(f"{folder} is a Delta table, which keeps files that no longer count; save it as Parquet")
+    splits = {split_of(shard.relative_to(folder)): shard.name for shard in shards}
+    if len(splits) > 1:
+        names = " and ".join(split or f"that of {name}" for split, name in sorted(splits.items()))
+        raise InputError(f"{folder} holds the splits {names}; name the files of one")
+
+
+def split_of(file: Path) -> str:
+    """Empty if its path names none."""
+    path = file.as_posix().lower()
+    if found := re.search(r"(?:^|/)split=([^/]+)/", path):
+        return found[1]
+    words = (rf"(?:^|[-._ \d/])({words})[-._ \d/]" for words in _SPLITS.values())
+    named = [split for split, pattern in zip(_SPLITS, words, strict=True) if re.search(pattern, path)]
+    shard = _SHARD.fullmatch(path if named else file.name.lower())
+    return shard[1].removeprefix("data/") if shard else "-".join(named)
 
 
 def read_parquet(path: Path, resources: ExitStack) -> Openers:
-    file = _open(path, resources)
-    widths: dict[str, int] = {}
-    return {field.name: _Column(path, file, field, widths).stored for field in file.schema_arrow}
-
-
-def _pieces(path: Path, file: Any, column: str, first_group: int = 0, rows: int = _PIECE_ROWS) -> Iterator[Any]:
-    """A column as short Arrow arrays, from a row group on."""
+    parquet = _pyarrow("pyarrow.parquet", path)
     with reading(path, _KIND):
-        for group in range(first_group, file.num_row_groups):
-            for piece in file.iter_batches(rows, [group], [column], use_threads=False):
-                yield piece.column(0)
+        file = resources.enter_context(parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False))
+    starts = np.cumsum([0, *(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))]).tolist()
+    row_bytes = [0]
+    columns = arrow_columns(file.schema_arrow, starts[-1], lambda name: _Stream(path, file, name, starts, row_bytes))
+    return _partitions(path, starts[-1]) | columns
 
 
-class _Column:
-    """Reads ranges of rows. Going forward continues the stream; any other range starts at its row group.
+def _partitions(path: Path, length: int) -> Openers:
+    """The columns that its folders' names hold, as `label=0` does."""
+    folder = Path(os.path.abspath(path)).parent
+    if "=" not in str(folder):
+        return {}
+    dataset = _pyarrow("pyarrow.dataset", path)
+    file = (folder / path.name).as_posix()
+    with reading(path, _KIND):
+        names = dict.fromkeys(part.partition("=")[0] for part in folder.parts if "=" in part)
+        schema = _pyarrow("pyarrow", path).schema([(name, "string") for name in names])
+        keys = dataset.get_partition_keys(dataset.partitioning(schema, flavor="hive").parse(file))
 
-    pyarrow has one size of piece for all of a file's streams, so it follows from the `widths` of all open columns.
+    def stored(value: str | None) -> StoredArray:
+        array = np.array(int(value) if value and re.fullmatch(r"-?\d{1,18}", value) else value)
+        return StoredArray.holding(np.broadcast_to(array, length))
+
+    return {name: Auxiliary(stored, value) for name, value in keys.items()}
+
+
+class _Stream:
+    """Reads ranges of one column. Going forward continues the stream; any other range starts at its row group.
+
+    pyarrow has one size of piece for all of a file's streams, so it follows from the `row_bytes` of all that are open.
     """
 
-    _piece: Any
-    _piece_start: int
+    def __init__(self, path: Path, file: Any, name: str, group_starts: list[int], row_bytes: list[int]) -> None:
+        self._path, self._file, self._name, self._group_starts = path, file, name, group_starts
+        self._row_bytes = row_bytes
+        self._pieces = self._stream(0, _PIECE_ROWS)
+        self._piece: Any = ()
+        self._piece_start = 0
+        if (first := next(self._pieces, None)) is not None:
+            self._piece = first
+            is_number = len(self._piece.buffers()) == 2  # Later texts and lists may be longer than the first.
+            row_bytes[0] += max(self._piece.nbytes // len(self._piece), 8 if is_number else _LEAST_ROW_BYTES)
+        self._is_sized = False
 
-    def __init__(self, path: Path, file: Any, field: Any, widths: dict[str, int]) -> None:
-        self._path, self._file, self._name, self._type, self._widths = path, file, field.name, field.type, widths
-
-    def stored(self) -> StoredArray:
-        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
-        self._group_starts = np.cumsum([0, *(group.num_rows for group in groups)])
-        self._restart(0)
-        length = int(self._group_starts[-1])
-        first = self.rows(0, 1) if length else np.empty(0)
-        self._widths[self._name] = max(first.size, 1) * (_TEXT_WIDTH if first.dtype == object else 1)
-        self._restart(0)
-        may_vary = first.ndim > 1 and not (hasattr(self._type, "list_size") or hasattr(self._type, "storage_type"))
-        return StoredArray((length, *first.shape[1:]), first.dtype, self.rows, may_vary)
-
-    def rows(self, start: int, stop: int) -> Array:
+    def __call__(self, start: int, stop: int) -> Iterator[Any]:
         group = int(np.searchsorted(self._group_starts, start, side="right")) - 1
-        if start < self._piece_start or self._group_starts[group] > self._piece_start + len(self._piece):
-            self._restart(group)
-        parts = []
+        end = self._piece_start + len(self._piece)
+        if start < self._piece_start or self._group_starts[group] > end or (stop > end and not self._is_sized):
+            self._pieces = self._stream(group, max(_PIECE_BYTES // self._row_bytes[0], _PIECE_ROWS))
+            self._piece, self._piece_start, self._is_sized = (), self._group_starts[group], True
         while start < stop:
             offset = start - self._piece_start
             if offset >= len(self._piece):
                 self._piece_start += len(self._piece)
                 self._piece = next(self._pieces)
                 continue
-            parts.append(self._to_numpy(self._piece.slice(offset, stop - start), start))
-            start += len(parts[-1])
-        if all(isinstance(part, np.ndarray) and part.shape[1:] == np.shape(parts[0][0]) for part in parts):
-            return np.concatenate(parts)
-        return np.fromiter((row for part in parts for row in part), object)
+            yield (part := self._piece.slice(offset, stop - start))
+            start += len(part)
 
-    def _restart(self, group: int) -> None:
-        self._pieces = self._stream(group)
-        self._piece = ()
-        self._piece_start = int(self._group_starts[group])
-
-    def _stream(self, group: int) -> Iterator[Any]:
-        rows = _PIECE_VALUES // sum(self._widths.values()) if self._name in self._widths else 0
-        yield from _pieces(self._path, self._file, self._name, group, max(rows, _PIECE_ROWS))
-
-    def _to_numpy(self, values: Any, first_row: int) -> Array | list[Array]:
-        whole, shape = values, [len(values)]
-        while True:
-            per_row = len(values) // shape[0]
-            if values.null_count:
-                row = first_row + int(np.argmax(values.is_null().to_numpy(zero_copy_only=False))) // per_row
-                raise InputError(f"column {self._name!r} has no value at row {row}")
-            if hasattr(values, "to_numpy_ndarray"):  # Arrow's fixed-shape tensors.
-                return np.asarray(values.to_numpy_ndarray())
-            values = getattr(values, "storage", values)  # As of the arrays that `datasets` defines.
-            if hasattr(values, "keys"):
-                raise InputError(f"column {self._name!r} has type {values.type}, not numbers or lists of them")
-            if not hasattr(values, "value_lengths"):
-                return np.asarray(values.to_numpy(zero_copy_only=False)).reshape(shape)
-            if not len(values):
-                raise ragged(self._name, f"row {first_row}")
-            lengths = values.value_lengths().to_numpy()
-            if (lengths != lengths[0]).any() and shape[0] > 1:
-                return [self._to_numpy(whole.slice(row, 1), first_row + row)[0] for row in range(len(whole))]
-            if (lengths != lengths[0]).any():
-                raise ragged(self._name, f"row {first_row}")
-            shape.append(int(lengths[0]))
-            values = values.flatten()
+    def _stream(self, first_group: int, rows: int) -> Iterator[Any]:
+        with reading(self._path, _KIND):
+            for group in range(first_group, self._file.num_row_groups):
+                for piece in self._file.iter_batches(rows, [group], [self._name], use_threads=False):
+                    yield piece.column(0)
