@@ -50,14 +50,18 @@ on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/python -m pytest -q $(call mar
 	tests/runtime tests/pytorch tests/diagnosis tests/probing
 LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
 
+# Intel's plugin offers no device on another maker's CPU, so QEMU then emulates one of Intel's.
+ON_INTEL = $(shell grep -qs GenuineIntel /proc/cpuinfo || echo qemu-x86_64 -cpu Haswell,check=off)
+
 test-qnn: .venv/ready
 	$(call on_provider,qnn,.venv) $(PARALLEL)
 
 test-webgpu: .venv/ready .vulkan/ready
 	$(LAVAPIPE) $(call on_provider,webgpu,.venv)
 
-test-openvino: .venv-openvino/ready
+test-openvino: .venv-openvino/ready .venv-ep-openvino/ready
 	$(call on_provider,openvino,.venv-openvino)
+	ONNXCE_TEST_PROVIDERS=openvino $(ON_INTEL) .venv-ep-openvino/bin/python -m pytest -q -m providers tests/runtime/test_intel_plugin.py
 
 test-gpu-build: .venv-gpu/ready
 	.venv-gpu/bin/python -m pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
@@ -95,8 +99,8 @@ soak: .venv/ready $(if $(ON_LAVAPIPE),.vulkan/ready)
 	$(@D)/bin/pip install -q -e ".[dev]"
 	touch $@
 
-# These builds of ONNX Runtime install the same module as the plain one. Each lies in front of .venv, which has all else.
-.venv-openvino/ready .venv-gpu/ready: .venv-%/ready: .venv/ready
+# These builds of ONNX Runtime, and Intel's plugin, would displace one another. Each lies in front of .venv, which has all else.
+.venv-openvino/ready .venv-ep-openvino/ready .venv-gpu/ready: .venv-%/ready: .venv/ready
 	.venv/bin/python -m venv --clear --without-pip $(@D)
 	.venv/bin/pip --python $(@D)/bin/python install -q --no-deps onnxruntime-$*
 	echo "import site; site.addsitedir('$(call site_packages,.venv)')" > $(call site_packages,$(@D))/behind.pth
@@ -106,7 +110,12 @@ models/generated/ready-for-ci: .venv/ready
 	TQDM_DISABLE=1 .venv/bin/python models/make_language_models.py distilgpt2 distilgpt2-int8
 	touch $@
 
-models/generated/ready: .venv/ready
+# Apart from .venv, since transformers fails beside a torchvision that was built for another PyTorch.
+.venv-timm/ready: .venv/ready
+	.venv/bin/pip install -q --no-deps --upgrade --target $(@D) timm torchvision==0.28.0
+	touch $@
+
+models/generated/ready: .venv/ready .venv-timm/ready
 	TQDM_DISABLE=1 .venv/bin/python models/make_language_models.py
 	TQDM_DISABLE=1 .venv/bin/python models/make_classifiers.py
 	touch $@

@@ -12,6 +12,7 @@ from tests.tiny_models import build, node, tensor
 DIGITS = Path(__file__).parent.parent / "models" / "digits"
 LOOP = Path(__file__).with_name("numpy_loop.py")
 ROWS, IMAGES, SIDE, CLASSES = 2_000_000, 150, 512, 21
+TABLE_ROWS, COLUMNS = 300_000, 40
 ROUNDS = 5
 
 
@@ -42,6 +43,22 @@ def segmentation(folder: Path) -> tuple[Path, Path]:
     return folder / "segmenter.onnx", folder / "images.npz"
 
 
+def table(folder: Path) -> tuple[Path, Path]:
+    """A linear model, and its features as pandas writes them."""
+    import pandas as pd
+
+    random = np.random.default_rng(0)
+    weights, features = (
+        random.standard_normal((COLUMNS, 10), np.float32),
+        random.standard_normal((TABLE_ROWS, COLUMNS), np.float32),
+    )
+    label = (features @ weights + random.standard_normal((TABLE_ROWS, 10))).argmax(1)
+    pd.DataFrame(features).add_prefix("x").assign(label=label).to_csv(folder / "table.csv", index=False)
+    inputs, outputs = [tensor("pixels", "f4", ["batch", COLUMNS])], [tensor("logits", "f4", ["batch", 10])]
+    onnx.save(build([node("MatMul", "pixels w", "logits")], inputs, outputs, {"w": weights}), folder / "linear.onnx")
+    return folder / "linear.onnx", folder / "table.csv"
+
+
 def row(job: str, model: Path, data: Path, loop_batch: int) -> list[str]:
     commands = [(LOOP, model, data, loop_batch), ("-m", "onnxce", "eval", model, data, "--axis", 1, "--json")]
     rounds = [[run_process(*command) for command in commands] for _ in range(ROUNDS)]
@@ -66,6 +83,7 @@ def show() -> None:
         rows = [
             row(f"{ROWS:,} digits", *classification(Path(scratch)), 4096),
             row(f"{IMAGES} images of {SIDE} x {SIDE}, {CLASSES} classes", *segmentation(Path(scratch)), 1),
+            row(f"a CSV file of {TABLE_ROWS:,} x {COLUMNS}, read by pandas", *table(Path(scratch)), 4096),
         ]
     headings = ["Job", "Whole process", "Speed", "Speed without start-up", "Peak memory"]
     show_table("Pairs are the NumPy loop and `onnxce eval`.", headings, rows)

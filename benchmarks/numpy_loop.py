@@ -1,4 +1,4 @@
-"""The evaluation that a user would write: `python benchmarks/numpy_loop.py MODEL DATA.npz BATCH_SIZE`."""
+"""The evaluation that a user would write: `python benchmarks/numpy_loop.py MODEL DATA BATCH_SIZE`."""
 
 import json
 import sys
@@ -9,8 +9,15 @@ import onnxruntime
 
 started = time.perf_counter()
 session = onnxruntime.InferenceSession(sys.argv[1])
-data, batch_size = np.load(sys.argv[2]), int(sys.argv[3])
-pixels, labels = data["pixels"], data["label"]
+batch_size = int(sys.argv[3])
+if sys.argv[2].endswith(".csv"):
+    import pandas as pd
+
+    frame = pd.read_csv(sys.argv[2])
+    labels, pixels = frame.pop("label").to_numpy(), frame.to_numpy(np.float32)
+else:
+    data = np.load(sys.argv[2])
+    pixels, labels = data["pixels"], data["label"]
 loss = correct = in_top_5 = 0.0
 for start in range(0, len(labels), batch_size):
     (logits,) = session.run(None, {"pixels": pixels[start : start + batch_size]})

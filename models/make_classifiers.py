@@ -1,6 +1,6 @@
 """Make the classifiers that `make test-models` and the benchmarks use, in models/generated/.
 
-Needs torch, transformers and onnxscript, and downloads three models from huggingface.co.
+Needs torch, transformers and onnxscript, and downloads five models from huggingface.co.
 """
 
 import shutil
@@ -12,6 +12,8 @@ from making import download, make_missing
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 NER = "dslim/bert-base-NER"
 RESNET = "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
+TIMM = "timm/resnet18.a1_in1k"
 
 
 def export(name: str, kind: str, folder: Path) -> None:
@@ -44,11 +46,23 @@ def export(name: str, kind: str, folder: Path) -> None:
         shutil.copy(file, folder)
 
 
+def export_timm(folder: Path) -> None:
+    import torch
+    from real_timm import timm
+
+    model, source = timm.create_model(TIMM.removeprefix("timm/"), pretrained=True).eval(), download(TIMM)
+    axes = [{0: "batch"}]
+    torch.onnx.export(model, (torch.zeros(2, 3, 224, 224),), folder / "model.onnx", dynamic_shapes=axes, verbose=False)
+    shutil.copy(source / "config.json", folder)
+
+
 if __name__ == "__main__":
     make_missing(
         {
             "sst2": partial(export, SST2, "Sequence"),
             "ner": partial(export, NER, "Token"),
             "resnet": partial(export, RESNET, "Image"),
+            "vit": partial(export, VIT, "Image"),
+            "timm": export_timm,
         }
     )

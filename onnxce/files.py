@@ -44,15 +44,14 @@ def reading(path: PathLike, kind: str, max_bytes: int | None = None) -> Iterator
         raise InputError(where or f"{file}: cannot be read as {kind}: {str(error)[:300]}") from None
 
 
-def open_utf8(path: Path, **options: Any) -> IO[str]:
-    """Unpacked, if it is a .gz."""
-    open_file: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
-    return open_file(path, "rt", encoding="utf-8-sig", **options)
+def open_unpacked(path: Path, mode: str, **options: Any) -> IO[Any]:
+    open_file: Callable[..., IO[Any]] = gzip.open if path.suffix.lower() == ".gz" else open
+    return open_file(path, mode, **options)
 
 
 def _undecodable_line(file: Path) -> str | None:
     """Python names only a place in its buffer."""
-    with suppress(OSError, EOFError), open_utf8(file, errors="surrogateescape") as stream:
+    with suppress(OSError, EOFError), open_unpacked(file, "rt", encoding="utf-8", errors="surrogateescape") as stream:
         line = 1
         while piece := stream.read(2**16):
             if found := _UNDECODED.search(piece):

@@ -91,10 +91,10 @@ class Corpus:
         elif spec.prompt is not None:
             self._add_prompted(table.column(spec.prompt), column)
         elif spec.are_documents:
-            for row in _texts(column):
+            for row in texts_of(column):
                 self._add_text(_pieces(row))
         else:
-            rows = (_BETWEEN_ROWS + row if number else row for number, row in enumerate(_texts(column)))
+            rows = (_BETWEEN_ROWS + row if number else row for number, row in enumerate(texts_of(column)))
             self._add_text(piece for row in rows for piece in _pieces(row))
             self.joined_rows = column.stored.shape[0] if column.stored.shape[0] > 1 else 0
 
@@ -113,7 +113,7 @@ class Corpus:
     def _add_prompted(self, prompts: Column, column: Column) -> None:
         opening = self._assets.opening_id if self._bos is None else None  # What stands for an empty prompt.
         self.text_bytes = 0
-        for number, (prompt, row) in enumerate(zip(_texts(prompts), _texts(column), strict=True)):
+        for number, (prompt, row) in enumerate(zip(texts_of(prompts), texts_of(column), strict=True)):
             try:
                 given, scored = self._assets.tokenizer.split(prompt, row, opening) if row else ([], [])
             except InputError as error:
@@ -197,7 +197,7 @@ def _pieces(row: str) -> Iterator[str]:
     return (row[start : start + _PIECE] for start in range(0, len(row), _PIECE))
 
 
-def _texts(column: Column) -> Iterator[str]:
+def texts_of(column: Column) -> Iterator[str]:
     length = column.stored.shape[0]
     for start in range(0, length, _ROWS_AT_ONCE):
         for number, cell in enumerate(column.stored.rows(start, min(start + _ROWS_AT_ONCE, length)).tolist(), start):

@@ -89,13 +89,13 @@ class Examples:
 
     def _first_missing(self, inputs: dict[str, Array], start: int) -> tuple[int, str] | None:
         for name, names in self.spec.inputs.columns.items():
-            values = inputs[name]
-            is_matrix = values.dtype.kind == "f" and values.size == len(values) * len(names)
-            if is_matrix and (is_missing := np.isnan(values)).any():
-                example, place = divmod(int(is_missing.argmax()), len(names))
-                stored, row = self.column(names[place]).stored, start + example
-                cell = stored.rows(row, row + 1).tolist()[0] if stored.dtype == object else math.nan
-                return row, f"column {names[place]!r} has {brief(cell)} at {stored.where(row)}"
+            values, first = inputs[name], self.column(names[0])
+            is_of_cells = (first.has_cells or len(first.stored.shape) == 1) and first.name != self.spec.inputs.image
+            if is_of_cells and values.dtype.kind == "f" and (is_missing := np.isnan(values)).any():
+                example, place = divmod(int(is_missing.argmax()), values[0].size)
+                column, row = self.column(names[place % len(names)]), start + example
+                cell = column.stored.rows(start, start + len(values)).tolist()[example] if first.has_cells else math.nan
+                return row, f"column {column.name!r} has {brief(cell)} at {column.stored.where(row)}"
         return None
 
     def _shown(self, start: int, stop: int) -> dict[str, Array]:

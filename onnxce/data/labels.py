@@ -79,7 +79,9 @@ class Labels:
         return yes
 
     def _parse(self, cell: object) -> int:
-        if isinstance(cell, str | bytes):
+        if isinstance(cell, str):
+            return self._of_name(cell)
+        if isinstance(cell, bytes):
             return self._of_name(text(cell))
         if isinstance(cell, bool | np.bool_):
             return self._of_name(str(cell))

@@ -11,7 +11,9 @@ import numpy as np
 
 from onnxce.checks.padding import UNPADDED
 from onnxce.configuration import LOSS_KEYS
+from onnxce.data.corpus import texts_of
 from onnxce.data.dataset import Dataset
+from onnxce.data.infer.text import is_delimited
 from onnxce.evaluation.fingerprint import SCORING, digest
 from onnxce.evaluation.job import State, Task
 from onnxce.evaluation.opening import primary_first
@@ -84,6 +86,12 @@ class Migration:
             unrecorded.append("tokenizer")
         if old.get("soft_label"):  # It never had an effect there.
             unrecorded.append("ignore_index")
+        if (
+            "classes" in ours
+            and "classes" not in old
+            and not any(each.labels.needs_classes for each in self._data.spec.tables)
+        ):
+            unrecorded.append("classes")  # They come from where it did not look, and no label rests on them.
         primary = primary_first(self._models)[0]
         if primary.is_classical and primary.input_kind == old["input_kind"] == "probs":  # It had the kind found.
             unrecorded.append("input_kind")
@@ -117,8 +125,19 @@ class Migration:
                 yield f"it did not quantise the data of {model.feeder.quantised[0]!r}"
             if self._is_first_release:
                 yield from self._faults_of_first_release(model)
+        if any(self._texts_that_spaces_change()):
+            yield "it dropped the spaces around the texts of a CSV file"
         if changed:
             yield f"it read the data with another {', '.join(changed)}"
+
+    def _texts_that_spaces_change(self) -> Iterator[str]:
+        data = self._data
+        for source, spec in zip(data.sources, data.spec.tables, strict=False):
+            for name in spec.inputs.text if is_delimited(Path(source.name)) else ():
+                encode, column = data.assets.tokenizer.encode, data.tables.open(Path(source.name)).column(name)
+                yield from (
+                    text for text in texts_of(column) if text != text.strip() and encode(text) != encode(text.strip())
+                )
 
     def _faults_of_first_release(self, model: Model) -> Iterator[str]:
         if model.signature.batch_axes:

@@ -11,7 +11,7 @@ import pytest
 
 import onnxce
 from onnxce.data import readers
-from onnxce.data.readers import delimited, rows
+from onnxce.data.readers import delimited, dialect, rows
 from tests.classifiers import (
     FEATURES,
     SPECIES,
@@ -221,7 +221,7 @@ def test_a_lone_array_feeds_a_lone_input(cli):
 def test_limits(cli, monkeypatch):
     write_lines("wide.csv", [",".join(map(str, range(rows.MAX_COLUMNS + 1)))] * 2)
     assert cli("eval", "m.onnx", "wide.csv").refused("200,001 columns", "limit")
-    write_lines("cell.csv", changed(70, 1, "1" * (delimited.MAX_CELL_CHARACTERS + 1)))
+    write_lines("cell.csv", changed(70, 1, "1" * (dialect.MAX_CELL_CHARACTERS + 1)))
     assert cli("eval", "m.onnx", "cell.csv").refused("line 72", "limit of 16,777,216")
     Path("line.csv.gz").write_bytes(gzip.compress(b"1," * 2**20) * 2**12)  # 8 GiB when unpacked.
     assert cli("eval", "m.onnx", "line.csv.gz").refused("line 1", "limit of 67,108,864")
@@ -230,7 +230,7 @@ def test_limits(cli, monkeypatch):
 def test_options_that_nothing_uses_are_refused(cli):
     write_lines("d.csv", CLEAN)
     assert cli("eval", "m.onnx", "d.csv", "--tokenizer", "t.json").refused("no text")
-    assert cli("eval", "m.onnx", "d.csv", "--preprocessor", "p.json").refused("not a folder of images")
+    assert cli("eval", "m.onnx", "d.csv", "--preprocessor", "p.json").refused("no images")
 
 
 def test_diff_reads_a_table_too(cli):
@@ -287,9 +287,9 @@ def test_categories_keep_the_spaces_that_the_model_knows_them_by(cli):
 
 def test_a_csv_evaluation_builds_its_table_once(model, monkeypatch):
     built, opened = [], []
-    read, lines_of = readers.READERS[".csv"], delimited.lines_of
+    read, pieces_of = readers.READERS[".csv"], delimited.pieces_of
     monkeypatch.setitem(readers.READERS, ".csv", lambda *given: built.append(given) or read(*given))
-    monkeypatch.setattr(delimited, "lines_of", lambda *given: opened.append(given) or lines_of(*given))
+    monkeypatch.setattr(delimited, "pieces_of", lambda *given: opened.append(given) or pieces_of(*given))
     assert_figures(onnxce.evaluate(model, write_lines("d.csv", CLEAN), batch_size=2), LOGITS, Y)
     assert len(built) == 1
-    assert len(opened) == 4  # For its separator, its length, its first labels, and all six of its shards.
+    assert len(opened) == 2  # For its length, and for all six of its shards.

@@ -113,8 +113,8 @@ def test_the_worst_examples_themselves(cli):
     Path("photos/red").mkdir(parents=True)
     Image.new("RGB", (900, 600), "red").save("photos/red/a.png")
     result = onnxce.evaluate("table.onnx", "data.csv")
-    result["worst_rows"] = [result.worst_rows[0] | {"file": "photos", "image": f"red/{name}.png"} for name in "ab"]
-    result["worst_rows"][1]["row"] += 1
+    shown = [{"file": "photos", "row": row, "image": f"red/{name}.png"} for row, name in enumerate("ab")]
+    result.update(worst_rows=[result.worst_rows[0] | each for each in shown], columns=["image"])
     onnxce.write_report(result, "page.html")
     html = Path("page.html").read_text(encoding="utf-8")
     (encoded,) = re.findall('data:image/jpeg;base64,([^"]*)', html)

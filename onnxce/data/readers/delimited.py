@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.data.readers.dialect import Dialect, dialects_of, trimmed
-from onnxce.data.readers.rows import RowFile, Rows, check_width, pieces_of, suffix_of
+from onnxce.data.readers.dialect import Dialect, Lines, dialects_of, trimmed
+from onnxce.data.readers.rows import RowFile, Runs, check_width, pieces_of, suffix_of
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, brief
 from onnxce.findings import note
@@ -26,8 +26,8 @@ _LINE_END = re.compile(r"\r\n?")
 _DECIMAL = re.compile(
     r"\s*[-+]?(?![1-9]\d{0,2}([.,]\d{3})\s*$)(\d*|\d{1,3}([.,])\d{3}(\3\d{3})*(?!\3))(?P<mark>[.,])\d+([eE][-+]?\d+)?\s*"
 )
-_COMMA, _QUOTED_COMMA = re.compile(r",(?<=\d,)\d"), re.compile(r'"\s*[-+]?[\d.]+,\d')
-_CHARACTERS_A_CELL = 64
+_COMMA = re.compile(rb",(?<=\d,)\d")
+_BYTES_A_CELL, _BLOCK_BYTES = 64, 2**18
 _LEAST_CELLS_FOR_ARROW = 2**19  # For fewer, its import would take longer than it saves.
 
 
@@ -80,8 +80,6 @@ class Cells(StoredArray):
 
 
 class DelimitedFile:
-    """A row stays one line of text for as long as it can, since making its cells takes most of the time."""
-
     def __init__(self, dialect: Dialect, resources: ExitStack) -> None:
         self._header_line, self._names = dialect.header()
         self.dialect = replace(dialect, head=[])  # An open table would keep that text in memory.
@@ -89,29 +87,47 @@ class DelimitedFile:
         if repeated := [name for name, count in Counter(filter(None, self._names)).items() if count > 1]:
             where = f"{dialect.path}, line {self._header_line}"
             raise InputError(f"{where}: the header has the column {brief(repeated[0])} twice")
-        self._file = RowFile(self._rows, self._pick, resources)
-        self._split: tuple[object, list[Any]] = (None, [])
+        self._plain: dict[int, bool] = {}  # Of each piece, by its first line.
+        self._has_commas = False  # Whether any cell may be a number with one.
+        self._file = RowFile(self._runs, self._pick, resources)
+        # Of the runs that were picked last: their rows' cells, and the columns of text that pyarrow read.
+        self._held: object = None
+        self._rows: list[Any] = []
+        self._texts: dict[int, Any] = {}
 
-    def _rows(self) -> Rows:
+    def _runs(self) -> Runs:
         path, header_line, width = self.dialect.path, self._header_line, len(self._names)
         with closing(pieces_of(path, "CSV")) as pieces:
-            for line, row in self.dialect.rows(pieces, width):
+            for line, rows in self.dialect.runs(pieces, self._is_plain):
                 if line <= header_line:
-                    continue
-                if isinstance(row, list) and len(row) != width and (len(row) < width or len(trimmed(row)) > width):
-                    found = f"it has {len(row)} cells, and the header on line {header_line} has {width}"
-                    raise InputError(f"{path}, line {line}: {found}: {brief(row)}")
-                yield line, row
+                    line, rows = header_line + 1, rows[header_line + 1 - line :]
+                if rows and isinstance(rows, list):
+                    (cells,) = rows
+                    if len(cells) != width and (len(cells) < width or len(trimmed(cells)) > width):
+                        found = f"it has {len(cells)} cells, and the header on line {header_line} has {width}"
+                        raise InputError(f"{path}, line {line}: {found}: {brief(cells)}")
+                    self._has_commas = self._has_commas or bool(_COMMA.search("\n".join(cells).encode()))
+                yield line, rows
 
-    def _pick(self, _: int, row: str | list[str], places: Sequence[int]) -> str | dict[int, str]:
-        """A long line may be mostly other columns, which must not stay in memory."""
-        if isinstance(row, str) and len(row) <= _CHARACTERS_A_CELL * len(places):
-            return row
-        cells = self._cells_of(row)
-        return {place: cells[place] for place in places}
+    def _is_plain(self, line: int, piece: bytes) -> bool:
+        if line not in self._plain:
+            self._plain[line] = self.dialect.is_plain(piece, len(self._names))
+            self._has_commas = self._has_commas or (self.dialect.separator != "," and bool(_COMMA.search(piece)))
+        return self._plain[line]
 
-    def _cells_of(self, row: Any) -> Any:
-        return row.split(self.dialect.separator) if isinstance(row, str) else row
+    def _pick(self, _: int, rows: Any, places: Sequence[int]) -> Any:
+        """Long lines may be mostly other columns, which must not stay in memory."""
+        if isinstance(rows, Lines) and len(rows.content) <= _BYTES_A_CELL * len(places) * len(rows):
+            return rows
+        return [{place: cells[place] for place in places} for cells in self._cells_of(rows)]
+
+    def _cells_of(self, rows: Any) -> Any:
+        return rows.cells(self.dialect.separator) if isinstance(rows, Lines) else rows
+
+    def _picked(self, start: int, stop: int) -> list[Any]:
+        if (runs := self._file.picked(start, stop)) is not self._held:
+            self._held, self._rows, self._texts = runs, [], {}
+        return runs
 
     def openers(self) -> Openers:
         return {name: partial(self._column, place) for place, name in enumerate(self._names) if name}
@@ -122,13 +138,12 @@ class DelimitedFile:
         return Cells(shape, np.dtype(object), cells, False, self._file.where, file=self, place=place)
 
     def _cells(self, place: int, start: int, stop: int) -> Array:
-        rows, separator = self._file.picked(start, stop), self.dialect.separator
-        if place in (0, len(self._names) - 1) and all(isinstance(row, str) for row in rows):  # As labels mostly are.
-            cells = [row.rpartition(separator)[2] if place else row.partition(separator)[0] for row in rows]
+        runs = self._picked(start, stop)
+        if place in self._texts:
+            cells = self._texts[place].to_pylist()
         else:
-            if self._split[0] is not rows:
-                self._split = rows, list(map(self._cells_of, rows))
-            cells = [row[place] for row in self._split[1]]
+            self._rows = self._rows or [row for run in runs for row in self._cells_of(run)]
+            cells = [row[place] for row in self._rows]
         if self.dialect.named is not None:
             cells = [_LINE_END.sub("\n", cell) for cell in cells]
         return np.fromiter(map(str.strip, cells) if self.dialect.trims else cells, object, len(cells))
@@ -138,21 +153,23 @@ class DelimitedFile:
         marks = set(map(self.decimal_mark, places))
         if self._file.length * len(places) < _LEAST_CELLS_FOR_ARROW or len(marks) > 1 or "" in marks:
             return None
-        rows, names = self._file.picked(start, stop), list(map(str, range(len(self._names))))
-        if 4 * len(places) < len(names) or not all(isinstance(row, str) for row in rows):
+        runs = self._picked(start, stop)
+        if 2 * len(places) < len(self._file.keys) or not all(isinstance(run, Lines) for run in runs):
             return None
+        names = list(map(str, range(len(self._names))))
+        types = {str(place): "string" for place in self._file.keys} | {str(place): "float64" for place in places}
         with suppress(ImportError, ValueError):  # The slow way names a cell that is no number.
             from pyarrow import csv, py_buffer
 
-            content, types = "\n".join(rows).encode(), {names[place]: "float64" for place in places}
             table = csv.read_csv(
-                py_buffer(content),
-                csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=names),
-                csv.ParseOptions(self.dialect.separator, quote_char=False),
+                py_buffer(b"".join(run.content for run in runs)),
+                csv.ReadOptions(block_size=max(_BLOCK_BYTES, 2 * _BYTES_A_CELL * len(types)), column_names=names),
+                csv.ParseOptions(delimiter=self.dialect.separator, quote_char=False),
                 csv.ConvertOptions(column_types=types, include_columns=list(types), decimal_point=marks.pop()),
             )
-            (batch,) = table.combine_chunks().to_batches()
-            return np.asarray(batch.to_tensor(null_to_nan=True).to_numpy()) if len(batch) == len(rows) else None
+            self._texts = {int(name): table[name] for name, kind in types.items() if kind == "string"}
+            parts = table.select(list(map(str, places))).to_batches()
+            return np.concatenate([part.to_tensor(null_to_nan=True).to_numpy() for part in parts])
         return None
 
     def decimal_mark(self, place: int) -> str:
@@ -168,14 +185,12 @@ class DelimitedFile:
     @cached_property
     def _marks(self) -> dict[int, str]:
         """That of each column's first number that shows one. They are not sought where no cell could have a comma."""
-        comma = _QUOTED_COMMA if self.dialect.separator == "," else _COMMA
-        with closing(pieces_of(self.dialect.path, "CSV")) as pieces:
-            if not any(comma.pattern[0] in piece and comma.search(piece) for piece in pieces):
-                return {}
+        if not self._has_commas:
+            return {}
         marks: dict[int, str] = {}
         open_places = list(range(len(self._names)))
-        with closing(self._rows()) as rows:
-            for cells in (self._cells_of(row) for _, row in rows):
+        with closing(self._runs()) as runs:
+            for cells in (row for _, rows in runs for row in self._cells_of(rows)):
                 marked = (place for place in open_places if "." in cells[place] or "," in cells[place])
                 if found := {place: each["mark"] for place in marked if (each := _DECIMAL.fullmatch(cells[place]))}:
                     marks |= found

@@ -4,32 +4,57 @@ import csv
 import io
 import re
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from itertools import count, islice, repeat
+from itertools import islice
 from pathlib import Path
 
-from onnxce.data.readers.rows import Rows, pieces_of
+import numpy as np
+
+from onnxce.data.readers.rows import Runs, pieces_of
+from onnxce.dtypes import Array
 from onnxce.errors import InputError, brief
 
 MAX_CELL_CHARACTERS = 2**24
 
 _SEPARATORS = "\t;|,"  # Of those that fit alike, the first is least likely to be part of a value.
 _NO_SEPARATOR = "\x1f"
-_SAMPLE_ROWS, _SAMPLE_CHARACTERS, _LEAST_SAMPLE_PIECES = 64, 2**22, 8
+_SAMPLE_ROWS, _SAMPLE_BYTES, _LEAST_SAMPLE_PIECES = 64, 2**22, 4
 
 
 def dialects_of(path: Path) -> list["Dialect"]:
     """One for each separator."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
-    head: list[str] = []
+    head: list[bytes] = []
     with closing(pieces_of(path, "CSV")) as pieces:
         for piece in pieces:
             head.append(piece)
-            if sum(map(len, head)) > _SAMPLE_CHARACTERS and len(head) > _LEAST_SAMPLE_PIECES:
+            if sum(map(len, head)) > _SAMPLE_BYTES and len(head) > _LEAST_SAMPLE_PIECES:
                 break
     return [Dialect(path, separator, head) for separator in _SEPARATORS]
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Rows that stay text, since making their cells takes most of the time. They begin at all `bounds` but the last."""
+
+    text: bytes
+    bounds: Array
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, rows: slice) -> "Lines":
+        start, stop, _ = rows.indices(len(self))
+        return Lines(self.text, self.bounds[start : stop + 1])
+
+    @property
+    def content(self) -> memoryview:
+        return memoryview(self.text)[self.bounds[0] : self.bounds[-1]]
+
+    def cells(self, separator: str) -> list[list[str]]:
+        return [line.split(separator) for line in str(self.content, "utf-8").split("\n")[:-1]]
 
 
 @dataclass(frozen=True)
@@ -38,24 +63,26 @@ class Dialect:
 
     path: Path
     separator: str
-    head: list[str] = field(compare=False)  # The file's first pieces.
+    head: list[bytes] = field(compare=False)  # The file's first pieces.
     has_quoting: bool = True
     rows_may_span_lines: bool = True
     named: str | None = None
     trims: bool = True
     has_one_column: bool = False
 
-    def rows(self, pieces: Iterable[str], width: int = 0, strict: bool = True) -> Rows:
-        """Those that are not blank, as lists of cells.
+    def runs(
+        self, pieces: Iterable[bytes], is_plain: Callable[[int, bytes], bool] | None = None, strict: bool = True
+    ) -> Runs:
+        """The rows that are not blank, each by itself as a list of cells.
 
-        A piece in which each line has `width` cells, and none needs its quotes, comes as those lines instead.
+        A piece that `is_plain`, by the number of its first line and its text, comes as `Lines` instead.
         """
         pieces, pending, line = iter(pieces), deque[str](), 1
         read: list[str] = []  # The lines of one row.
 
         def lines() -> Iterator[str]:
             while True:
-                pending.extend(() if pending else io.StringIO(next(pieces, ""), newline=""))
+                pending.extend(() if pending else io.StringIO(next(pieces, b"").decode(), newline=""))
                 if not pending:
                     return
                 read.append(pending.popleft())
@@ -70,18 +97,18 @@ class Dialect:
         )
         try:
             for piece in pieces:
-                if width > 1 and (plain := self._plain_lines(piece, width)):
-                    yield from zip(count(line), plain)
+                if is_plain is not None and is_plain(line, piece):
+                    yield line, (plain := self._lines(piece))
                     line += len(plain)
                     continue
-                pending.extend(io.StringIO(piece, newline=""))
+                pending.extend(io.StringIO(piece.decode(), newline=""))
                 while pending:
                     cells = next(reader)
                     if len(read) > 1 and not self.rows_may_span_lines:
                         raise InputError(f"{self.path}, line {line}: a quote runs on into the next line")
                     is_empty_text = self.named is not None and '"' in read[0]
                     if is_empty_text or any(map(str.strip, cells)):
-                        yield line, cells
+                        yield line, [cells]
                     line += len(read)
                     read.clear()
         except csv.Error as error:
@@ -89,18 +116,33 @@ class Dialect:
             why = too_long if "limit" in str(error) else ""
             raise InputError(f"{self.path}, line {line}: {why}a quote is not closed rightly ({error})") from None
 
-    def _plain_lines(self, piece: str, width: int) -> list[str]:
-        separator = self.separator
-        if self.has_quoting and '"' in piece:
-            ends = rf"{re.escape(separator)}\r\n"
-            piece = "".join(re.split(rf'"(?<![^{ends}]")([^"{ends}]*)"(?![^{ends}])', piece))
-        if (self.has_quoting and '"' in piece) or len(piece) > MAX_CELL_CHARACTERS:
-            return []
-        if "\r" in piece:
-            piece = piece.replace("\r\n", "\n").replace("\r", "\n")
-        lines = piece.removesuffix("\n").split("\n")
-        are_whole = set(map(str.count, lines, repeat(separator))) == {width - 1}
-        return lines if are_whole and all(map(str.strip, map(str.strip, lines, repeat(separator + " \t")))) else []
+    def is_plain(self, piece: bytes, width: int) -> bool:
+        """Whether each line is a row of `width` cells, none of which needs its quotes."""
+        ends = re.escape(self.separator).encode() + rb"\r\n"
+        if width < 2 or len(piece) > MAX_CELL_CHARACTERS:
+            return False
+        needless_quotes = rb'(?:[^"]*+(?<![^%b])"[^"%b]*+"(?![^%b]))*[^"]*+' % (ends, ends, ends)
+        if self.has_quoting and b'"' in piece and not re.fullmatch(needless_quotes, piece):
+            return False
+        lines = self._lines(piece)
+        text, starts = np.frombuffer(lines.text, np.uint8), lines.bounds[:-1]
+        is_separator = text == ord(self.separator)
+        # A count that wraps round in so narrow a type shows in the total.
+        counts = np.add.reduceat(is_separator.view(np.uint8), starts, dtype=np.min_scalar_type(width))
+        if (counts != width - 1).any() or np.count_nonzero(is_separator) != len(lines) * (width - 1):
+            return False
+        blank = re.compile(rb"[%b \t]*\n" % re.escape(self.separator).encode())
+        may_be_blank = starts[is_separator[starts] | (text[starts] <= ord(" "))]
+        return not any(blank.match(lines.text, start) for start in may_be_blank.tolist())
+
+    def _lines(self, piece: bytes) -> Lines:
+        if b"\r" in piece:
+            piece = piece.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        if not piece.endswith(b"\n"):
+            piece += b"\n"
+        if self.has_quoting and b'"' in piece:
+            piece = piece.translate(None, b'"')
+        return Lines(piece, np.append(0, np.flatnonzero(np.frombuffer(piece, np.uint8) == ord("\n")) + 1))
 
     def _tidied(self, line: str) -> str:
         """Strict reading finds a stray quote, which would swallow rows, but it also refuses spaces after a good one."""
@@ -109,7 +151,7 @@ class Dialect:
         return re.sub(rf'(?<!")((?:"")*") +(?={re.escape(self.separator)}|\r|$)', r"\1", line)
 
     def sample(self) -> list[tuple[int, list[str]]]:
-        return list(islice(self.rows(self.head, strict=False), _SAMPLE_ROWS))
+        return [(line, cells) for line, (cells,) in islice(self.runs(self.head, strict=False), _SAMPLE_ROWS)]
 
     def is_spaced(self) -> bool:
         """Whether spaces are a part of its layout: they stand around the header's cells, or before quotes."""

@@ -47,7 +47,9 @@ def require_one_split(folder: Path, shards: list[Path]) -> None:
         raise InputError(f"{folder} is a Delta table, which keeps files that no longer count; save it as Parquet")
     splits = {split_of(shard.relative_to(folder)): shard.name for shard in shards}
     if len(splits) > 1:
-        names = " and ".join(split or f"that of {name}" for split, name in sorted(splits.items()))
+        names = " and ".join(
+            split or f"that of {name}" for split, name in sorted(splits.items(), key=lambda each: each[0] != "train")
+        )
         raise InputError(f"{folder} holds the splits {names}; name the files of one")
 
 
