@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 from onnx import helper
 
+from onnxce.evaluation.diff import read_batch
+from onnxce.graph.model_files import read_model
 from tests.support import assert_close, log_softmax
 from tests.tiny_models import build, node, save, tensor
 
@@ -105,6 +107,11 @@ def encoder(path=None, pooled=True, masked=True, length="sequence", **config):
 def encoded(ids, types=0, pooled=True, first_position=0):
     tokens = EMBEDDING[ids] + TYPES[types] + PLACES[first_position:][: len(ids)]
     return tokens.sum(0) if pooled else tokens + tokens.sum(0)
+
+
+def fed(model, data, **options):
+    """The inputs that the model gets for the data's first batch."""
+    return read_batch([read_model(model)], Path(model), data, options, is_static=False).inputs[0]
 
 
 def save_word_tokenizer(folder):

@@ -24,14 +24,13 @@ def from_pretrained(kind: str, source: PathLike, **options: Any) -> Any:
     """With one of transformers' Auto classes. No code of a repository's own is run."""
 
     def load() -> Any:
-        logging = import_extra("transformers.utils.logging", "transformers")
-        level = logging.get_verbosity()
-        logging.set_verbosity_error()
+        library = import_extra("transformers", "transformers")
+        level = library.logging.get_verbosity()
+        library.logging.set_verbosity_error()
         try:
-            auto = getattr(sys.modules["transformers"], kind)
-            return auto.from_pretrained(source, trust_remote_code=False, **options)
+            return getattr(library, kind).from_pretrained(source, trust_remote_code=False, **options)
         finally:
-            logging.set_verbosity(level)
+            library.logging.set_verbosity(level)
 
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # Such as that there is no PyTorch.
     try:

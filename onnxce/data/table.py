@@ -23,7 +23,7 @@ Values = Array | list[Array]  # A list where the rows differ in length.
 
 _TRUTHS = {"true": 1, "false": 0}
 # As pandas and pyarrow read them.
-_MISSING = frozenset(["", "#n/a", "#na", "-nan", "<na>", "n/a", "na", "nan", "none", "null"])
+_MISSING = re.compile(r"(?i)\s*(|#?n/?a|#n/a n/a|<na>|-?nan|-?1\.#(ind|qnan)|none|null)\s*")
 _WITH_DECIMAL_COMMA = re.compile(r"\s*[-+]?(\d*|[1-9]\d{0,2}(\.\d{3})+)(,\d+)?([eE][-+]?\d+)?\s*")
 _EITHER_MARK = re.compile(r"\s*[-+]?[1-9]\d{0,2}[.,]\d{3}\s*")
 Given = Path | Mapping[str, Any]
@@ -55,7 +55,7 @@ def whole(cell: object) -> int:
 
 
 def _is_missing(cell: object) -> bool:
-    return cell is None or cell != cell or (isinstance(cell, str) and cell.strip().lower() in _MISSING)
+    return cell is None or cell != cell or (isinstance(cell, str) and bool(_MISSING.fullmatch(cell)))
 
 
 def text(cell: object) -> str:

@@ -3,6 +3,7 @@
 import csv
 import json
 import re
+import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +14,9 @@ import pytest
 
 import onnxce
 from onnxce.data.tokenizer import load_tokenizer
-from tests.decoders import BOS, decoder, log_probs, losses, saved
+from tests.decoders import BOS, body, decoder, log_probs, losses, saved
 from tests.support import assert_close, codes
-from tests.tiny_models import VOCABULARY
+from tests.tiny_models import VOCABULARY, node, tensor
 
 DOCUMENTS = [
     " The right number, on the device;",
@@ -344,3 +345,27 @@ def test_documents_through_workers_and_a_checkpoint(cli, model):
         assert shared["word_perplexity"] == alone["word_perplexity"]
         assert pq.read_table("b.parquet") == pq.read_table("alone.parquet")
     assert cli(*job, "--checkpoint", "state", "--save-predictions", "b.parquet").refused("documents")
+
+
+def test_prose_in_a_csv_file_keeps_its_empty_rows_and_its_spaces(cli, model, encode):
+    rows = ["a title\n", "", " \na page", "", " , and so on", '" , she said']
+    assert_scores(cli("perplexity", model, write("d.csv", text=rows), "--json").json, losses(encode("\n\n".join(rows))))
+
+
+@pytest.mark.parametrize("shape", [[3, "batch", "s"], [3, None, None]])
+def test_three_rows_of_positions(cli, tmp_path, shape):
+    nodes = [node("ReduceMax", "position_ids", "last", axes=[0], keepdims=0), *body()]
+    nodes[2].input[1] = "last"
+    three_rows = decoder(cache=False, nodes=nodes)
+    three_rows.graph.input[1].CopyFrom(tensor("position_ids", "i8", shape))
+    model = saved(tmp_path, three_rows)
+    assert_scores(onnxce.perplexity(model, ROWS), OF_ROWS)
+    assert_scores(onnxce.evaluate(model, {"input_ids": ROWS, "labels": ROWS}, shift=True), OF_ROWS)
+    assert onnxce.diff(model, {"input_ids": ROWS[0]}, baseline=three_rows).agrees
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a full device")
+def test_a_full_temporary_folder_is_named(cli, model, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", partial(open, "/dev/full", "r+b"))
+    outcome = cli("perplexity", model, write("d.jsonl", text=DOCUMENTS), "--documents")
+    assert outcome.refused(f"temporary folder {tempfile.gettempdir()}", "No space left")

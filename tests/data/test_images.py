@@ -4,12 +4,14 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
 import onnxce
-from tests.classifiers import assert_figures, id2label
+from onnxce.data.readers.images import list_images
+from tests.classifiers import assert_figures, id2label, write_json_lines, write_lines
 from tests.tiny_models import build, node, save, tensor
 
 pytest.importorskip("transformers")
@@ -125,3 +127,47 @@ def test_an_image_that_changes_stops_the_run_before_it_counts(prepared):
     with pytest.raises(onnxce.InputError, match=r"z12\.png changed during the run"):
         onnxce.evaluate("onnx/m.onnx", "photos", batch_size=1, progress=change_one)
     assert done == [0, 8, 16]
+
+
+def test_linked_folders_count_and_those_of_tools_do_not(cli, prepared):
+    Path("photos/sea_lion/2019").rename("elsewhere")
+    Path("photos/sea_lion/2019").symlink_to(Path("elsewhere").absolute())
+    for folder in ("photos/Cat/@eaDir", "photos/.ipynb_checkpoints", "photos/__MACOSX/Cat", "photos/__pycache__"):
+        Path(folder).mkdir(parents=True)
+        Image.fromarray(PIXELS[0]).save(f"{folder}/a.png")
+    outcome = cli("eval", "onnx/m.onnx", "photos", "--json")
+    assert_figures(outcome.json, logits(prepared.transpose(0, 3, 1, 2)), LABEL)
+    assert outcome.err == ""
+
+
+def test_a_table_of_paths_or_of_the_files_themselves(cli, prepared):
+    paths = list_images(Path("photos")).images
+    images = [{"bytes": Path("photos", path).read_bytes(), "path": path} for path in paths]
+    pq.write_table(pa.table({"file": paths, "image": images, "label": LABEL}), "d.parquet")
+    write_lines("photos/d.csv", ["id,file_name,label", *(f"7,{path},{path.split('/')[0]}" for path in paths)])
+    write_json_lines("onnx/d.jsonl", file=[f"photos/{path}" for path in paths], label=LABEL)
+    for data in ("d.parquet", "photos/d.csv", "onnx/d.jsonl"):
+        result = cli(
+            "eval", "onnx/m.onnx", data, "--json", "--report", "page.html", "--checkpoint", f"{data}.state"
+        ).json
+        assert_figures(result, logits(prepared.transpose(0, 3, 1, 2)), LABEL)
+        assert result["worst_rows"][0]["image"].endswith(paths[result["worst_rows"][0]["row"]])
+        assert Path("page.html").read_text(encoding="utf-8").count("data:image/png") >= 6
+
+    Image.fromarray(PIXELS[1]).save("photos/Cat/a.PNG")
+    assert cli("eval", "onnx/m.onnx", "photos/d.csv", "--checkpoint", "photos/d.csv.state").refused("another data")
+    Path("photos/Cat/a.PNG").unlink()
+    assert cli("eval", "onnx/m.onnx", "photos/d.csv").refused("line 2", "a.PNG", "no such file")
+    for broken, words in ({"bytes": b"<html>", "path": None}, "cannot be read as an image"), (None, "not an image"):
+        pq.write_table(pa.table({"image": [*images[:5], broken], "label": LABEL}), "d.parquet")
+        assert cli("eval", "onnx/m.onnx", "d.parquet").refused("row 5", words)
+
+
+def test_the_configuration_of_timm(cli, prepared):
+    Path("preprocessor_config.json").unlink()
+    settings = {"input_size": [3, 4, 4], "crop_pct": 1.0, "mean": SETTINGS["image_mean"], "std": SETTINGS["image_std"]}
+    config = {"label_names": ["sea lion", "cat"], "pretrained_cfg": settings}
+    Path("config.json").write_text(json.dumps(config))
+    assert_figures(cli("eval", "onnx/m.onnx", "photos", "--json").json, logits(prepared.transpose(0, 3, 1, 2)), LABEL)
+    Path("config.json").write_text(json.dumps(config | {"pretrained_cfg": settings | {"crop_mode": "border"}}))
+    assert cli("eval", "onnx/m.onnx", "photos").refused("crop_mode 'border'")

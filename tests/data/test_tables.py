@@ -1,6 +1,7 @@
 """CSV, JSON Lines and Parquet shards: the same figures however they were saved, or a message that names the cell."""
 
 import gzip
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from tests.classifiers import (
     Y,
     assert_figures,
     csv_lines,
+    fed,
     id2label,
     linear,
     write_json_lines,
@@ -293,3 +295,75 @@ def test_a_csv_evaluation_builds_its_table_once(model, monkeypatch):
     assert_figures(onnxce.evaluate(model, write_lines("d.csv", CLEAN), batch_size=2), LOGITS, Y)
     assert len(built) == 1
     assert len(opened) == 2  # For its length, and for all six of its shards.
+
+
+@pytest.mark.parametrize(
+    ("rows", "want"),
+    [
+        (["2,5;1.250", "3;12.000.500"], [[2.5, 1250], [3, 12000500]]),
+        (["1;1.250", *["1;7"] * 99, "2,5;1.234,5"], [[1, 1250], [1, 7]]),
+        (["1,250;7", "0,5;8"], [[1.25, 7], [0.5, 8]]),
+        (["1.250;7", "2.125;8"], [[1.25, 7], [2.125, 8]]),
+        (["2,5;1.250", "3;0.5"], [[2.5, 1.25], [3, 0.5]]),
+    ],
+)
+def test_a_point_marks_thousands_where_a_comma_marks_decimals(rows, want):
+    data = write_lines("d.csv", ["a;b", *rows])
+    assert fed(linear("two.onnx", WEIGHTS[:2]), data)["X"][:2].tolist() == want
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["a;b;c", "1.250;0,5;0.5"],
+        ["a;b;c", "0.5;1;1", "1.250;1;1", "2,5;1;1"],
+        ["a,b,c", '1.250,"0,5",1'],
+        ["a;b;c", "1,250;1;1"],
+    ],
+)
+def test_a_mark_that_may_be_either_is_refused(lines):
+    with pytest.raises(onnxce.InputError, match=r"column 'a'.*(thousands|decimal point)"):
+        fed(linear("three.onnx", WEIGHTS[:3]), write_lines("d.csv", lines))
+
+
+@pytest.mark.parametrize(
+    ("cell", "words"),
+    [('"1', ["line 72", "quote"]), ('1"', ["line 72", "'1\"'"]), ("1,2", ["line 72", "6 cells"]), ("inf", ["'inf'"])],
+)
+def test_the_quick_way_loses_no_row(cli, monkeypatch, cell, words):
+    monkeypatch.setattr(rows, "_PIECE_BYTES", 100)
+    monkeypatch.setattr(delimited, "_LEAST_CELLS_FOR_ARROW", 0)
+    quick, floats = [], delimited.DelimitedFile.floats
+    monkeypatch.setattr(delimited.DelimitedFile, "floats", lambda *given: quick.append(floats(*given)) or quick[-1])
+    for content in SAVED_AS.values():
+        Path("d.csv").write_bytes(content.encode())
+        assert_figures(cli("eval", "m.onnx", "d.csv", "--batch-size", 40, "--json").json, LOGITS, Y)
+    assert sum(each is not None for each in quick) > len(SAVED_AS)
+    assert cli("eval", "m.onnx", write_lines("d.csv", changed(70, 1, cell))).refused(*words)
+
+
+@pytest.mark.parametrize("name", ["d.csv", "d.csv.gz", "d.jsonl", "classes.txt"])
+def test_another_encoding_is_named_with_its_line(cli, name):
+    lines = write_json_lines("d.jsonl", X=X, label=Y).read_text().splitlines() if "json" in name else CLEAN
+    content = "\r\n".join([*lines[:70], "café"]).encode("cp1252")
+    Path(name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    arguments = [write_lines("d.csv", CLEAN), "--classes", name] if name == "classes.txt" else [name]
+    assert cli("eval", "m.onnx", *arguments).refused(f"{name}, line 71", "0xe9", "UTF-8")
+
+
+def test_decimals_and_the_index_of_pandas_in_parquet(cli):
+    columns = {name: [Decimal(str(each)) for each in X[:, place]] for place, name in enumerate(FEATURES)}
+    table = pa.table({"id": range(90), **columns, "label": list(map(Decimal, Y.tolist()))})
+    pq.write_table(table.replace_schema_metadata({"pandas": '{"index_columns": ["id"]}'}), "d.parquet")
+    assert_figures(cli("eval", "m.onnx", "d.parquet", "--json").json, LOGITS, Y)
+
+
+@pytest.mark.parametrize(
+    "names",
+    [("iris_train", "iris_test"), ("val/0", "dev_2/0", "training/0"), ("split=a/0", "split=b/0"), ("test", "extra")],
+)
+def test_splits_are_never_pooled(cli, names):
+    for file in (Path("set", f"{name}.parquet") for name in names):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        pq.write_table(pa.table({"X": list(X), "label": Y}), file)
+    assert cli("eval", "m.onnx", "set").refused("holds the splits")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -11,11 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.language_model import FOLDER, TEXT
-from tests.classifiers import losses
+from tests.classifiers import losses, write_json_lines
 
 pytestmark = pytest.mark.models
 
-SST2, NER, RESNET = (FOLDER.with_name(name) / "onnx" / "model.onnx" for name in ("sst2", "ner", "resnet"))
+SST2, NER, RESNET, VIT = (FOLDER.with_name(name) / "onnx/model.onnx" for name in ("sst2", "ner", "resnet", "vit"))
 
 # Written and labelled by a model, with some that the classifier gets wrong.
 REVIEWS = [
@@ -98,7 +99,8 @@ def test_sentiment_from_a_csv_of_sentences(cli):
 
 
 @pytest.mark.extended
-def test_resnet_on_a_folder_of_photos(cli):
+@pytest.mark.parametrize(("name", "file"), [("microsoft/resnet-50", RESNET), ("google/vit-base-patch16-224", VIT)])
+def test_a_folder_of_photos(cli, name, file):
     from PIL import Image
     from sklearn.datasets import load_sample_image
     from transformers import AutoImageProcessor
@@ -108,20 +110,35 @@ def test_resnet_on_a_folder_of_photos(cli):
     turned = Image.Exif()
     turned[0x0112] = 6
     files = [Path("photos", each) for each in ("Palace/a.jpg", "Palace/b.JPG", "daisy/c.png", "daisy/d.jpeg")]
-    for file in files:
-        file.parent.mkdir(parents=True, exist_ok=True)
+    for each in files:
+        each.parent.mkdir(parents=True, exist_ok=True)
     temple.save(files[0])
     temple.rotate(90, expand=True).save(files[1], exif=turned)
     flower.convert("RGBA").save(files[2])
     flower.convert("L").save(files[3])
-    model, processor = (
-        original("microsoft/resnet-50", "Image"),
-        AutoImageProcessor.from_pretrained(RESNET.parent.parent),
-    )
+    model, processor = original(name, "Image"), AutoImageProcessor.from_pretrained(name)
     logits = model(**processor([load_image(str(file)) for file in files], return_tensors="pt")).logits.numpy()
-    result = cli("eval", RESNET, "photos/", "--json", "--save-predictions", "p.parquet").json
+    result = cli("eval", file, "photos/", "--json", "--save-predictions", "p.parquet").json
     assert_agrees(result, logits, [model.config.label2id[file.parent.name.lower()] for file in files])
     assert pq.read_table("p.parquet")["prediction"].to_pylist() == [model.config.id2label[n] for n in logits.argmax(1)]
+
+
+@pytest.mark.extended
+def test_a_resnet_of_timm(cli):
+    from PIL import Image
+    from sklearn.datasets import load_sample_image
+
+    temple, flower = (Image.fromarray(load_sample_image(name)) for name in ("china.jpg", "flower.jpg"))
+    files, label = ["photos/n03877845/a.jpg", "photos/n03877845/b.png", "photos/daisy/c.png"], [698, 698, 985]
+    for file, image in zip(files, [temple, temple.crop((90, 0, 391, 427)), flower], strict=True):
+        Path(file).parent.mkdir(parents=True, exist_ok=True)
+        image.save(file)
+    model = FOLDER.with_name("timm") / "model.onnx"
+    command = [sys.executable, "-m", "tests.evaluation.timm_reference", model, "photos", *files]
+    want = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(FOLDER.parents[2])}))
+    result = cli("eval", model, write_json_lines("d.jsonl", image=files, label=label), "--json").json
+    assert_agrees(result, np.array(want["logits"]), label)
+    assert want["largest_gap"] < 1e-6 and want["by_name"] == pytest.approx(result["loss"], rel=1e-6)
 
 
 @pytest.mark.extended

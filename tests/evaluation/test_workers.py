@@ -7,6 +7,7 @@ import signal
 import time
 from contextlib import suppress
 
+import dask
 import numpy as np
 import psutil
 import pytest
@@ -44,8 +45,7 @@ def alone(data):
     return figures(result)
 
 
-@pytest.fixture(scope="module")
-def cluster():
+def local_cluster(workers, processes):
     options = {
         "host": "127.0.0.1",
         "protocol": "tcp",
@@ -54,8 +54,22 @@ def cluster():
     }
     # With no dashboard the scheduler still serves its health routes, so they get a loopback address too.
     options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=2, threads_per_worker=1, processes=True, **options) as running:
+    return LocalCluster(n_workers=workers, threads_per_worker=1, processes=processes, **options)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with local_cluster(2, processes=True) as running:
         yield running
+
+
+def test_an_adaptive_cluster_that_has_no_worker_yet(data, alone):
+    with local_cluster(0, processes=False) as idle:
+        setting = dask.config.set({"distributed.scheduler.no-workers-timeout": "1s"})
+        with setting, pytest.raises(onnxce.InputError, match="no workers for 1 s"):
+            onnxce.evaluate(MODEL, data, batch_size=BATCH, scheduler=idle.scheduler_address)
+        idle.adapt(minimum=0, maximum=1)
+        assert figures(onnxce.evaluate(MODEL, data, batch_size=BATCH, scheduler=idle.scheduler_address)) == alone
 
 
 def test_local_workers(data, alone, tmp_path):

@@ -189,3 +189,27 @@ def test_losses_that_the_exporter_merged_are_not_spoilt(combine, is_merged):
     assert_close(run(model, example), want)
     assert b"A secret" in theirs.SerializeToString()
     assert not any(text.encode() in model.SerializeToString() for text in ("A secret", __file__))
+
+
+@pytest.mark.parametrize("opset", [13, 99])
+def test_an_opset_that_pytorch_cannot_write_is_refused(opset):
+    module, inputs = torch.nn.CrossEntropyLoss().eval(), (torch.randn(4, 5), torch.tensor([0, 4, 2, 1]))
+    with pytest.raises(onnxce.InputError, match=f"in opset {opset}; it gave opset"):
+        onnxce.torch.export(module, inputs, opset_version=opset)
+
+
+def test_smoothing_that_an_exporter_keeps_is_not_applied_twice(tmp_path):
+    from onnxscript import opset18 as op
+
+    def keeping(self, target, weight=None, reduction: int = 1, ignore_index: int = -100, label_smoothing: float = 0.0):
+        loss, log_prob = op.SoftmaxCrossEntropyLoss(self, target, ignore_index=ignore_index)
+        return op.Sub(op.Mul(loss, 1 - label_smoothing), op.Mul(op.ReduceMean(log_prob, keepdims=0), label_smoothing))
+
+    module, inputs = (
+        torch.nn.CrossEntropyLoss(label_smoothing=0.25).eval(),
+        (torch.randn(4, 5), torch.tensor([0, 4, 2, 1])),
+    )
+    table = {torch.ops.aten.cross_entropy_loss.default: keeping}
+    torch.onnx.export(module, inputs, tmp_path / "m.onnx", custom_translation_table=table, verbose=False)
+    for model in onnxce.lower(tmp_path / "m.onnx"), onnxce.torch.export(module, inputs, custom_translation_table=table):
+        assert_close(run(model, inputs)[0], module(*inputs).item())

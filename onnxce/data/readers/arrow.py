@@ -65,9 +65,10 @@ def _to_numpy(name: str, values: Any, first_row: int) -> Array | list[Array]:
         if hasattr(stored, "keys"):
             raise InputError(f"column {name!r} has type {stored.type}, not numbers or lists of them")
         if not hasattr(stored, "value_lengths"):
-            array = np.asarray(stored.to_numpy(zero_copy_only=False))
-            is_changed = stored.null_count and stored.type not in ("float16", "float32", "float64")
-            return (np.fromiter(stored.to_pylist(), object) if is_changed else array).reshape(shape)
+            has_none = stored.null_count and stored.type not in ("float16", "float32", "float64")
+            if has_none or hasattr(stored, "dictionary"):  # pyarrow has no other way for Polars' categories.
+                return np.fromiter(stored.to_pylist(), object).reshape(shape)
+            return np.asarray(stored.to_numpy(zero_copy_only=False)).reshape(shape)
         if values.null_count:
             place = int(np.argmax(values.is_null().to_numpy(zero_copy_only=False)))
             raise InputError(f"column {name!r} has no value at row {first_row + place // (len(values) // shape[0])}")

@@ -86,7 +86,7 @@ class Dialect:
                 if not pending:
                     return
                 read.append(pending.popleft())
-                yield self._tidied(read[-1])
+                yield self._tidied(read[-1]) if strict else read[-1]
 
         reader = csv.reader(
             lines(),

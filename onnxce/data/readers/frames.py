@@ -56,7 +56,9 @@ def _require_distinct(names: Iterable[str]) -> None:
 
 def _of_arrow(schema: Any, length: int, rows: Callable[[int, int], Any]) -> Openers:
     def pieces(name: str, start: int, stop: int) -> Iterator[Any]:
-        yield held(start, stop).column(name).combine_chunks()
+        column = held(start, stop).column(name)
+        has_categories = hasattr(column.type, "index_type")  # Each chunk may have its own.
+        yield from filter(len, column.chunks) if has_categories else [column.combine_chunks()]
 
     held = lru_cache(1)(rows)  # The columns share it.
     _require_distinct(schema.names)

@@ -1,0 +1,40 @@
+"""Intel's plugin package, which `make test-openvino` installs. It needs Intel's CPU, or QEMU's emulation of one."""
+
+import pytest
+
+import onnxce
+from onnxce.runtime.providers import find_backend
+from tests.classifiers import WEIGHTS, X, Y, assert_figures, linear
+from tests.support import require
+
+pytestmark = pytest.mark.providers
+
+
+@pytest.fixture(autouse=True)
+def plugin():
+    require("openvino")
+    return pytest.importorskip("onnxruntime_ep_openvino")
+
+
+@pytest.mark.parametrize("options", [{}, {"device_type": "cpu"}])
+def test_the_package_is_found_and_runs(options):
+    provider = onnxce.Provider("openvino", options)
+    result = onnxce.evaluate(linear(), (X, Y), provider=provider, batch_size=90)
+    assert find_backend(provider).plugin_device is not None and "onnxruntime-ep-openvino" in result.versions
+    if result.device == "CPU":
+        assert_figures(result, X @ WEIGHTS, Y)
+    assert result.device == "CPU" or (not options and result.checked_batches == 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"device_type": "NPU.7"}, "device_type is NPU.7, but .* has only .*CPU"),
+        ({"device_type": "HETERO:GPU,CPU"}, "device_type is HETERO"),
+        ({"precision": "FP16"}, "ignores the option precision"),
+    ],
+)
+def test_what_it_would_ignore_is_refused(plugin, options, words):
+    for library in None, plugin.get_library_path():
+        with pytest.raises(onnxce.ProviderError, match=words):
+            onnxce.evaluate(linear(), (X, Y), provider=onnxce.Provider("openvino", options, library))
