@@ -14,6 +14,7 @@ from benchmarks.measure import describe_machine
 ON_THE_CPU = (
     "memory",
     "evaluation",
+    "start_up",
     "language_model",
     "harness",
     "baseline_memory",

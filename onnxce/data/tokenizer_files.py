@@ -32,6 +32,7 @@ def locate_tokenizer(given: PathLike | None, folder: ModelFolder) -> tuple[Path,
     name = str(given) if given is not None and is_hub_name(given) else None
     if name is not None:
         given = downloaded("tokenizer", name, FILE_NAME, *_AMENDMENTS)
+        given = given if (given / FILE_NAME).exists() else downloaded("tokenizer", name, *_VOCABULARIES)
     if given is not None and not Path(given).is_dir():
         return Path(given), None
     folder = folder if given is None else ModelFolder(Path(given))
@@ -39,15 +40,22 @@ def locate_tokenizer(given: PathLike | None, folder: ModelFolder) -> tuple[Path,
         return found, name
     if given is None:
         raise InputError(f"there is no {FILE_NAME} beside the model; give one, or a hub name, with --tokenizer")
-    return Path(given, "config.json" if name else FILE_NAME), name
+    return Path(given, FILE_NAME), name
 
 
 def load_backend(path: Path, hub_name: str | None) -> "Bare | Pretrained":
     amendments = [file for name in _AMENDMENTS if (file := path.with_name(name)).is_file() and path.name == FILE_NAME]
-    is_other_kind = path.name in (*_VOCABULARIES, SETTINGS, "config.json")
+    is_other_kind = path.name in (*_VOCABULARIES, SETTINGS)
     with reading(path, "a tokenizer", MAX_TOKENIZER_BYTES):
         if is_other_kind or (amendments and has_transformers()):
-            return Pretrained(from_pretrained("AutoTokenizer", hub_name or path.parent))
+            loaded = from_pretrained("AutoTokenizer", hub_name or path.parent)
+            files = [name for name in loaded.vocab_files_names.values() if name != SETTINGS]
+            if files and not any(path.with_name(name).exists() for name in (FILE_NAME, *files)):
+                # It would have its special tokens alone, and take every word as unknown.
+                raise InputError(
+                    f"{path.parent} has none of the tokenizer's files, {', '.join(files)}; see --tokenizer"
+                )
+            return Pretrained(loaded)
         return Bare(path.read_text(encoding="utf-8-sig"), amendments)
 
 

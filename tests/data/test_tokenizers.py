@@ -74,6 +74,14 @@ def test_a_limit_that_only_transformers_knows_the_name_of(settings):
 
 
 @needs_transformers
+def test_settings_without_their_vocabulary_are_refused(settings):
+    settings(tokenizer_class="BertTokenizer")
+    Path("tokenizer.json").unlink()
+    with pytest.raises(onnxce.InputError, match=r"none of the tokenizer's files, vocab\.txt"):
+        onnxce.evaluate(encoder("m.onnx"), DATA)
+
+
+@needs_transformers
 def test_left_padding_at_a_fixed_length_is_scored(settings):
     settings(padding_side="left", pad_token="[PAD]")
     model = encoder("m.onnx", length=9)
@@ -96,7 +104,7 @@ def test_a_checkpoint_and_a_baseline_know_the_settings(cli, settings):
 
 @needs_transformers
 @pytest.mark.slow
-@pytest.mark.parametrize(("processor", "needs_torch"), [(None, False), ("ViT", False), ("MobileNetV2", True)])
+@pytest.mark.parametrize(("processor", "needs_torch"), [(None, False), ("ViT", False), ("MaskFormer", True)])
 def test_the_command_imports_torch_only_for_a_class_that_needs_it(settings, processor, needs_torch):
     from PIL import Image
 
@@ -106,7 +114,7 @@ def test_the_command_imports_torch_only_for_a_class_that_needs_it(settings, proc
     model, data = encoder("m.onnx"), write_json_lines("d.jsonl", **DATA)
     if processor:
         nodes = [node("ReduceMean", "pixels", "logits", axes=[2, 3], keepdims=0)]
-        save(build(nodes, [tensor("pixels", "f4", ["n", 3, 224, 224])], [tensor("logits", "f4", ["n", 3])], {}), model)
+        save(build(nodes, [tensor("pixels", "f4", ["n", 3, "h", "w"])], [tensor("logits", "f4", ["n", 3])], {}), model)
         Path("preprocessor_config.json").write_text(json.dumps({"image_processor_type": f"{processor}ImageProcessor"}))
         Image.fromarray(np.full((9, 9, 3), 7, "u1")).save("a.png")
         write_json_lines(data, file=["a.png"], label=[0])

@@ -96,6 +96,8 @@ def test_sentiment_from_a_csv_of_sentences(cli):
     assert_agrees(result, logits, label)
     assert result["auroc"] == pytest.approx(metrics.roc_auc_score(label, logits[:, 1] - logits[:, 0]), abs=1e-3)
     assert (result["truncated"], result["classes"]) == (1, ["NEGATIVE", "POSITIVE"])
+    by_name = cli("eval", SST2, "reviews.csv", "--column", "sentence", "--tokenizer", name, "--json").json
+    assert by_name["loss"] == result["loss"]
 
 
 @pytest.mark.extended
@@ -121,6 +123,7 @@ def test_a_folder_of_photos(cli, name, file):
     result = cli("eval", file, "photos/", "--json", "--save-predictions", "p.parquet").json
     assert_agrees(result, logits, [model.config.label2id[file.parent.name.lower()] for file in files])
     assert pq.read_table("p.parquet")["prediction"].to_pylist() == [model.config.id2label[n] for n in logits.argmax(1)]
+    assert cli("eval", file, "photos/", "--json", "--preprocessor", name).json["loss"] == result["loss"]
 
 
 @pytest.mark.extended
