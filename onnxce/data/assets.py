@@ -12,7 +12,7 @@ from onnxce.data import pretrained
 from onnxce.data.model_folder import ModelFolder
 from onnxce.data.preprocessor import PREPROCESSOR, Preprocessor, locate_preprocessor, reduces_labels
 from onnxce.data.tokenizer import Tokenizer, load_tokenizer
-from onnxce.data.tokenizer_files import FILE_NAME, SETTINGS, locate_tokenizer
+from onnxce.data.tokenizer_files import SETTINGS, locate_tokenizer, tokenizer_in
 from onnxce.errors import InputError, OnnxceError, import_extra, whole_number
 from onnxce.files import PathLike, Snapshot
 
@@ -97,18 +97,15 @@ class Assets:
 
     def others_beside(self, folder: ModelFolder) -> Iterator[tuple[str, Path, Path]]:
         """Each kind of file that is used without being named, of which this folder has one that does otherwise."""
-        theirs = folder.file(FILE_NAME)
+        theirs = tokenizer_in(folder)
         if theirs and "_found" in vars(self) and self._given_tokenizer is None:  # Token ids came from one too.
             ours = Path(self._found.snapshot.files[0])
             pairs = (theirs, ours), (theirs.with_name(SETTINGS), ours.with_name(SETTINGS))
             is_copy = all(filecmp.cmp(*pair) for pair in pairs if all(map(Path.is_file, pair)))
             if not is_copy and load_tokenizer(theirs).behaviour != self._found.behaviour:
                 yield "tokenizer", theirs, ours
-        if (
-            "preprocessor" in vars(self)
-            and not self._is_preprocessor_named
-            and (theirs := locate_preprocessor(None, folder))
-        ):
+        is_ours_found = "preprocessor" in vars(self) and not self._is_preprocessor_named
+        if is_ours_found and (theirs := locate_preprocessor(None, folder)):
             ours = self.preprocessor.path
             if not filecmp.cmp(theirs, ours) and not Preprocessor(theirs).is_like(self.preprocessor):
                 yield "preprocessor", theirs, ours

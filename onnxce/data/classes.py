@@ -1,19 +1,18 @@
 """What a model's classes are called: by `--classes`, by the model, or by the config.json beside it."""
 
-import ast
-import json
 import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Self
 
+from onnxce.data.class_lists import is_numeral, literal, names_in, of_lines, of_mapping
 from onnxce.data.model_folder import ModelFolder
 from onnxce.data.table import BadCellError, number
 from onnxce.errors import InputError, blaming, brief
@@ -23,10 +22,7 @@ from onnxce.findings import note
 ClassesLike = PathLike | Iterable[str | int] | Mapping[Any, Any]
 
 _PLACEHOLDER = re.compile(r"(?i)^(label|class)[ _-]?")
-_WHOLE = re.compile(r"[-+]?\d{1,18}")
 _METADATA_KEYS = ("names", "id2label", "class_names", "classes", "labels")
-_GAP = r"(?P<gap>\s*[,;:|=\t]\s*| +)"
-_LINES_WITH_IDS = [re.compile(rf"(?P<id>\d+){_GAP}(?P<name>.+)"), re.compile(rf"(?P<name>.*?\S){_GAP}(?P<id>\d+)")]
 
 
 @dataclass(frozen=True)
@@ -36,26 +32,29 @@ class Classes:
     names: tuple[str | int, ...]
     origin: str
     are_values: bool = False
+    # Of a file that gave them with ids:
+    lines: tuple[str, ...] = ()
+    count_from_one: bool = False
 
     @classmethod
     def given(cls, classes: ClassesLike) -> Self:
         """A list, a mapping with ids, names parted by commas, or a file of any of these."""
+        lines: tuple[str, ...] = ()
         if isinstance(classes, str | os.PathLike) and ("," not in str(classes) or os.path.exists(classes)):
             kind = "a file with a class in each line, or a list with commas"
             with reading(classes, kind, MAX_SETTINGS_BYTES) as file:
                 content = file.read_text(encoding="utf-8-sig")
             with blaming(file):
-                classes = _literal(content) or _of_lines(
-                    [line.strip() for line in content.splitlines() if line.strip()]
-                )
-        listed: object = classes.split(",") if isinstance(classes, str) else classes
-        listed = _in_order(listed.get("id2label", listed), (0, 1)) if isinstance(listed, Mapping) else listed
+                if not (classes := literal(content) or ()):
+                    classes, lines = of_lines([line.strip() for line in content.splitlines() if line.strip()])
+        by_id = of_mapping(classes) if isinstance(classes, Mapping) and classes else None
+        listed = by_id.values() if by_id else classes.split(",") if isinstance(classes, str) else classes
         if not isinstance(listed, Iterable):
-            raise InputError(f"classes must be names in the model's order, or with ids from 0, not {brief(classes)}")
+            raise InputError(f"classes must be a list of names in the model's order, not {brief(classes)}")
         names = [str(name).strip() for name in listed]
         if len(names) < 2 or not all(names):
             raise InputError(f"classes needs a name for each of two classes or more, not {brief(names)}")
-        return cls.stated(names, "--classes")
+        return replace(cls.stated(names, "--classes"), lines=lines, count_from_one=bool(by_id and 0 not in by_id))
 
     @classmethod
     def stated(cls, names: Iterable[str | int], origin: str) -> Self:
@@ -71,7 +70,7 @@ class Classes:
     def in_metadata(cls, metadata: Mapping[str, str]) -> Self | None:
         """Of an ONNX file, as Ultralytics and others write it."""
         for key in (key for key in _METADATA_KEYS if key in metadata):
-            if names := _in_order(_literal(metadata[key])):
+            if names := names_in(literal(metadata[key])):
                 return cls(names, f"{key} in the model's metadata")
         return None
 
@@ -79,7 +78,7 @@ class Classes:
     def beside(cls, folder: ModelFolder) -> Self | None:
         try:
             for key in ("id2label", "label_names"):
-                if names := _in_order(folder.find(key)):
+                if names := names_in(folder.find(key)):
                     return cls(names, f"{key} in config.json")
             names = _of_timm(folder.find("pretrained_cfg"))
         except InputError as error:  # Labels that are numbers do not need it.
@@ -102,6 +101,8 @@ class Classes:
         for place, name in enumerate(map(str, self.names)):
             for key in ((0, name), (1, _key(name)), *((2, _key(synonym)) for synonym in name.split(","))):
                 places[key].add(place)
+        for place, line in enumerate(self.lines):
+            places[2, _key(line)].add(place)
         return dict(places)
 
     @property
@@ -111,7 +112,8 @@ class Classes:
     @cached_property
     def values(self) -> dict[int, int]:
         """The place of each class that is called by a number."""
-        return {int(name): place for place, name in enumerate(self.names) if is_numeral(name)}
+        own = {int(name): place for place, name in enumerate(self.names) if is_numeral(name)}
+        return own or {place + 1: place for place in range(len(self.names)) if self.count_from_one}
 
     @property
     def has_numbers_as_names(self) -> bool:
@@ -129,52 +131,6 @@ class Classes:
 
     def __str__(self) -> str:
         return f"the classes of {self.origin}, {brief(list(self.names[:20]))}"
-
-
-def is_numeral(name: object) -> bool:
-    return bool(_WHOLE.fullmatch(str(name).strip()))
-
-
-def _literal(text: str) -> list[Any] | dict[Any, Any] | None:
-    """A list or a mapping, in JSON or as Python prints it."""
-    for parse in (json.loads, ast.literal_eval) if text.lstrip().startswith(("[", "{")) else ():
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return found if isinstance(found := parse(text.strip()), list | dict) else None
-    return None
-
-
-def _in_order(table: object, firsts: Iterable[int] = (0,)) -> tuple[str, ...] | None:
-    """The names of a list, or of a mapping between names and ids that count from one of the `firsts`."""
-    if isinstance(table, Mapping):
-        are_ids_values = all(isinstance(value, int) for value in table.values())
-        names = (
-            {str(id_): name for name, id_ in table.items()}
-            if are_ids_values
-            else {str(id_): name for id_, name in table.items()}
-        )
-        orders = ([str(id_) for id_ in range(first, first + len(table))] for first in firsts)
-        table = next(([names[id_] for id_ in order] for order in orders if names.keys() == set(order)), None)
-    if not isinstance(table, list) or not table:
-        return None
-    return tuple(", ".join(map(str, name)) if isinstance(name, list) else str(name) for name in table)
-
-
-def _of_lines(lines: list[str]) -> Iterable[str]:
-    """In their order, unless each has an id. Then a header may stand above them."""
-    for pattern, rows in ((pattern, rows) for rows in (lines, lines[1:]) for pattern in _LINES_WITH_IDS):
-        found = [each for row in rows if (each := pattern.fullmatch(row))]
-        if len(found) != len(rows) or len(rows) < 2:
-            continue
-        names = {int(each["id"]): each["name"].strip("\"'") for each in found}
-        is_spaced = not all(each["gap"].strip(" ") for each in found)  # As in "1 star" and "class 2".
-        if is_spaced and (0 not in names or len(set(names.values())) < len(rows)):
-            continue
-        ordered = _in_order(names, (0, 1)) if len(names) == len(rows) else None
-        if ordered is None or any(is_numeral(name) and int(name) != id_ for id_, name in names.items()):
-            wanted = "each class needs a name that is no number, and an id of its own, counted from 0"
-            raise InputError(f"{wanted}; or list the classes alone, in the model's order")
-        return ordered
-    return lines
 
 
 def _of_timm(settings: object) -> tuple[str, ...]:

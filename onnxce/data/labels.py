@@ -5,7 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from onnxce.data.classes import is_numeral
+from onnxce.data.class_lists import is_numeral
 from onnxce.data.readers.delimited import Cells
 from onnxce.data.spec import LabelSpec
 from onnxce.data.table import BadCellError, Column, Values, number, text
@@ -56,9 +56,7 @@ class Labels:
                 remedy = "list the data's names in the model's order with --classes"
                 why = f"it stands for {names[int(labels[at])]!r}, which is not among {classes}; {remedy}, {AS_THEY_ARE}"
             raise self.columns[0].error(start + at[0], labels[at].item(), why)
-        return np.where(
-            is_named, np.take([int(each) for each in classes.names], places) if spec.by_value else places, labels
-        )
+        return np.where(is_named, np.take(list(classes.values), places) if spec.by_value else places, labels)
 
     def _sets(self, start: int, stop: int) -> Array:
         """A yes or no for each label, from lists of those that apply."""
@@ -85,7 +83,9 @@ class Labels:
             return self._of_name(text(cell))
         if isinstance(cell, bool | np.bool_):
             return self._of_name(str(cell))
-        if cell is None or not isinstance(value := number(cell), int):
+        if cell is None:
+            raise BadCellError("a label cannot be missing")
+        if not isinstance(value := number(cell), int):
             raise BadCellError("not a whole number or a class's name; a probability needs --soft-label")
         return value
 

@@ -55,7 +55,8 @@ def whole(cell: object) -> int:
 
 
 def _is_missing(cell: object) -> bool:
-    return cell is None or cell != cell or (isinstance(cell, str) and bool(_MISSING.fullmatch(cell)))
+    is_nan = isinstance(cell, float | np.floating | Decimal) and math.isnan(cell)
+    return cell is None or is_nan or (isinstance(cell, str) and bool(_MISSING.fullmatch(cell)))
 
 
 def text(cell: object) -> str:

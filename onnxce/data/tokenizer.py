@@ -64,12 +64,12 @@ class Tokenizer:
 
     @property
     def amendment(self) -> str | None:
-        """Its `behaviour`, if the settings beside its tokenizer.json change that."""
-        path = Path(self.snapshot.files[0])
-        if path.name != FILE_NAME or isinstance(self.backend, Bare):
-            return "left" if self.backend.truncation_side == "left" else None
-        alone = Tokenizer(Bare(path.read_text(encoding="utf-8-sig")), self.snapshot)
-        return None if alone.behaviour == self.behaviour and self.backend.truncation_side == "right" else self.behaviour
+        """Its `behaviour`, unless a tokenizer.json that is cut on the right says all of that."""
+        path, is_plain = Path(self.snapshot.files[0]), self.backend.truncation_side == "right"
+        if is_plain and isinstance(self.backend, Pretrained):
+            alone = Bare(path.read_text(encoding="utf-8-sig")) if path.name == FILE_NAME else None
+            is_plain = alone is not None and Tokenizer(alone, self.snapshot).behaviour == self.behaviour
+        return None if is_plain else self.behaviour
 
     def example(self, texts: Sequence[str], most: int | None) -> Example:
         """A text or a pair with its special tokens."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
@@ -36,36 +37,42 @@ def locate_tokenizer(given: PathLike | None, folder: ModelFolder) -> tuple[Path,
     if given is not None and not Path(given).is_dir():
         return Path(given), None
     folder = folder if given is None else ModelFolder(Path(given))
-    if found := folder.file(FILE_NAME) or folder.file(*_VOCABULARIES) or folder.file(SETTINGS):
+    if found := tokenizer_in(folder) or folder.file(SETTINGS):
         return found, name
     if given is None:
         raise InputError(f"there is no {FILE_NAME} beside the model; give one, or a hub name, with --tokenizer")
     return Path(given, FILE_NAME), name
 
 
+def tokenizer_in(folder: ModelFolder) -> Path | None:
+    return folder.file(FILE_NAME) or folder.file(*_VOCABULARIES)
+
+
 def load_backend(path: Path, hub_name: str | None) -> "Bare | Pretrained":
     amendments = [file for name in _AMENDMENTS if (file := path.with_name(name)).is_file() and path.name == FILE_NAME]
-    is_other_kind = path.name in (*_VOCABULARIES, SETTINGS)
+    remedy = "this needs transformers, from onnxce's 'transformers' extra"
     with reading(path, "a tokenizer", MAX_TOKENIZER_BYTES):
-        if is_other_kind or (amendments and has_transformers()):
-            loaded = from_pretrained("AutoTokenizer", hub_name or path.parent)
-            files = [name for name in loaded.vocab_files_names.values() if name != SETTINGS]
-            if files and not any(path.with_name(name).exists() for name in (FILE_NAME, *files)):
-                # It would have its special tokens alone, and take every word as unknown.
-                raise InputError(
-                    f"{path.parent} has none of the tokenizer's files, {', '.join(files)}; see --tokenizer"
-                )
-            return Pretrained(loaded)
-        return Bare(path.read_text(encoding="utf-8-sig"), amendments)
+        if path.name in (*_VOCABULARIES, SETTINGS):
+            return Pretrained(path.parent, hub_name)
+        try:
+            if amendments and has_transformers():
+                return Pretrained(path.parent, hub_name)
+        except InputError as error:  # As for a class that the repository brings itself.
+            remedy = f"to use it all the same, give --tokenizer a folder that has it alone. {error}"
+        return Bare(path.read_text(encoding="utf-8-sig"), amendments, remedy)
 
 
 class Pretrained:
     """transformers' own, with all of its settings."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, folder: Path, hub_name: str | None) -> None:
+        self._tokenizer = tokenizer = from_pretrained("AutoTokenizer", hub_name or folder)
+        files = [name for name in tokenizer.vocab_files_names.values() if name != SETTINGS]
+        if files and not any((folder / name).exists() for name in (FILE_NAME, *files)):
+            # It would have its special tokens alone, and take every word as unknown.
+            raise InputError(f"{folder} has none of the tokenizer's files, {', '.join(files)}; see --tokenizer")
         self.padding_side, self.truncation_side = tokenizer.padding_side, tokenizer.truncation_side
-        self.max_length: int | None = int(tokenizer.model_max_length)
+        self.max_length: int | None = int(min(tokenizer.model_max_length, sys.maxsize))
         self.get_vocab = tokenizer.get_vocab
 
     def encode(self, texts: Sequence[str], special: bool, most: int | None = None) -> Encoded:
@@ -85,11 +92,12 @@ class Pretrained:
 
 
 class Bare:
-    """A tokenizer.json by itself. If it has `amendments`, transformers is not there to apply them."""
+    """A tokenizer.json by itself. If it has `amendments`, transformers could not apply them: see the `remedy`."""
 
     max_length: int | None = None
 
-    def __init__(self, definition: str, amendments: Sequence[Path] = ()) -> None:
+    def __init__(self, definition: str, amendments: Sequence[Path] = (), remedy: str = "") -> None:
+        self._remedy = remedy
         self._definition, self._amendments, self._library = definition, amendments, import_extra("tokenizers", "text")
         stored = self._library.Tokenizer.from_str(definition)
         self.padding_side, self.truncation_side = _side(stored.padding), _side(stored.truncation)
@@ -125,23 +133,23 @@ class Bare:
         if not self._amendments:
             return
         definition, vocabulary = json.loads(self._definition), self.get_vocab()
+        added = {token["content"] for token in definition.get("added_tokens") or ()}
         own = {"padding_side": self.padding_side, "truncation_side": self.truncation_side}
         own |= _settings_in([definition.get("normalizer"), definition.get("pre_tokenizer")])
+        own.setdefault("add_prefix_space", own.get("prepend_scheme", "never") != "never")
+        if own.get("strip_accents") is None:  # It then follows the case.
+            own["strip_accents"] = own.get("lowercase", "")
+
+        def agrees(key: str, value: Any) -> bool:
+            if key == "split_special_tokens" or not _HARMLESS.fullmatch(key):
+                return value is None or (value or None) == (own.get(_IN_FILE.get(key, key)) or None)
+            known = vocabulary if key in ("pad_token", "unk_token") else added
+            return "_token" not in key or key.endswith("_file") or all(token in known for token in _tokens_in(value))
+
         for file in self._amendments:
             for key, value in dict(read_json(file)).items():
-                if file.name == "added_tokens.json":
-                    agrees = vocabulary.get(key) == value
-                elif key == "split_special_tokens" or not _HARMLESS.fullmatch(key):
-                    agrees = value is None or (value or None) == (own.get(_IN_FILE.get(key, key)) or None)
-                else:
-                    agrees = (
-                        "_token" not in key
-                        or key.endswith("_file")
-                        or all(map(vocabulary.__contains__, _tokens_in(value)))
-                    )
-                if not agrees:
-                    found = f"{file} sets {key}, which {FILE_NAME} alone does not follow"
-                    raise OnnxceError(f"{found}; this needs transformers, from onnxce's 'transformers' extra")
+                if not (vocabulary.get(key) == value if file.name == "added_tokens.json" else agrees(key, value)):
+                    raise OnnxceError(f"{file} sets {key}, which {FILE_NAME} alone does not follow; {self._remedy}")
 
 
 def _side(setting: Any) -> str:

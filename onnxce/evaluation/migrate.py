@@ -84,6 +84,10 @@ class Migration:
         unrecorded = [key for key in (SCORING, "pad token") if key in ours and key not in old]
         if ours["tokenizer"] == digest([]):  # It had one wherever it took a pad token from it.
             unrecorded.append("tokenizer")
+        assets = self._data.assets
+        is_vocabulary = any(file.endswith(("vocab.txt", "vocab.json")) for file in assets.used.files)
+        if is_vocabulary and assets.tokenizer.backend.truncation_side == "right":
+            unrecorded.append("tokenizer setting")  # It had transformers load those too.
         if old.get("soft_label"):  # It never had an effect there.
             unrecorded.append("ignore_index")
         if (

@@ -49,10 +49,13 @@ def check_missing_values(
             refuse(differ(want, _ON_DEVICE), f"which {scoring.provider.short_name} treats otherwise than the CPU")
     else:
         refuse(broken, f"for which {model.name} gives NaN")
-        if not model.may_expect_nan:
+        if not (model.expects_nan or model.has_trees):
             refuse(
                 differ(score_on_cpu(_filled_in(batch)), _ON_CPU), f"but {model.name} has no node that deals with one"
             )
+    if model.has_trees and not model.expects_nan:
+        found = f"missing values reach {model.name} as NaN, and its trees send them all down the false branch"
+        return [model.finding("missing", "warning", f"{found}; the library that trained it may do otherwise")]
     return [model.finding("missing", "note", f"missing values reach {model.name} as NaN")]
 
 

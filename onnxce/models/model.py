@@ -39,7 +39,6 @@ from onnxce.targets.target import FIRST_OPSET
 # Below this, a call may cost more than the model's own work on a few hundred examples.
 _SMALL_WEIGHT_BYTES = 2**22
 _COMPARISONS = ("Equal", "Greater", "Sign")
-_TELLING_NAN = ("Binarizer", "Equal", "Greater", "Imputer", "IsNaN", "LabelEncoder", "Less", "TreeEnsemble")
 
 
 class Role(NamedTuple):
@@ -161,7 +160,8 @@ class Model:
         self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in nodes)
         self.has_training_norm = any(map(_is_training_norm, nodes))
         self.is_classical = is_classical(parsed)
-        self.may_expect_nan = any(node.op_type.startswith(_TELLING_NAN) for node in all_nodes(parsed))
+        self.expects_nan = any(map(_tells_nan, all_nodes(parsed)))
+        self.has_trees = any(node.op_type.startswith("TreeEnsemble") for node in nodes)
         self.is_precompiled = bool(compiled_parts(parsed))
         self.why_apart = _why_apart(parsed)
 
@@ -230,6 +230,12 @@ class Model:
 def _past_casts(value: ir.Value) -> Iterator[ir.Node]:
     for node in readers_of(value):
         yield from _past_casts(node.outputs[0]) if is_standard(node, "Cast") else [node]
+
+
+def _tells_nan(node: ir.Node) -> bool:
+    is_self_comparison = node.op_type == "Equal" and node.inputs[0] is node.inputs[1]
+    has_branch_for_it = any(node.attributes.get_ints("nodes_missing_value_tracks_true", ()))
+    return node.op_type in ("Imputer", "IsNaN") or is_self_comparison or has_branch_for_it
 
 
 def _is_training_norm(node: ir.Node) -> bool:

@@ -149,12 +149,21 @@ def test_a_file_of_classes(cli, content):
 
 
 def test_a_number_within_a_name_is_no_id(cli):
-    for names in ["3 stars", "1 star", "2 stars"], ["class 2", "class 0", "class 1"]:
+    ranges, grades = ["0 to 2", "3 to 9", "10 to 19"], ["0 - none", "1 - mild", "2 - severe"]
+    for names in (
+        ["3 stars", "1 star", "2 stars"],
+        ["class 2", "class 0", "class 1"],
+        ranges,
+        grades,
+        ["4:3", "16:9", "21:9"],
+    ):
         data = X, np.array(names)[Y]
         assert_figures(onnxce.evaluate(linear(), data, classes=write_lines("classes", names)), LOGITS, Y)
 
 
-@pytest.mark.parametrize("content", ["a,0\nb,2\nc,3", "a,0\nb,1\nc,1", "1,0\n2,1\n0,2", '{"a": 0, "b": 5}'])
+@pytest.mark.parametrize(
+    "content", ["a,0\nb,2\nc,3", "a,0\nb,1\nc,1", "1,0\n2,1\n0,2", '{"a": 0, "b": 5}', '{"0": 1, "1": 2, "2": 0}']
+)
 def test_ids_that_give_no_order_are_refused(cli, content):
     Path("classes").write_text(content)
     with pytest.raises(InputError, match="from 0"):
@@ -176,3 +185,20 @@ def test_masks_that_the_preprocessor_would_reduce(cli):
     evaluate(np.where(counts, label + 1, 0), counts, label_offset=-1)
     with pytest.raises(InputError, match=r"do_reduce_labels.*--label-offset -1"):
         evaluate(np.where(counts, label + 1, 0), counts)
+
+
+def test_a_partition_keeps_the_names_of_its_column(cli):
+    pq.write_to_dataset(pq.read_table(with_names(SPECIES[::-1], 2 - Y)), "set", ["label"])
+    assert_figures(onnxce.evaluate(classical(SPECIES), "set"), LOGITS, Y)
+
+
+def test_names_that_are_integers_are_not_taken_for_ids(cli):
+    names, label = {0: 2, 1: 0, 2: 1}, np.array(["2", "0", "1"])[Y]
+    assert_figures(onnxce.evaluate(linear("m.onnx", id2label=names), (X, label)), LOGITS, Y)
+    assert_figures(onnxce.evaluate(linear(), (X, label), classes=names), LOGITS, Y)
+
+
+def test_labels_may_be_the_ids_of_the_file_of_classes(cli):
+    classes = write_lines("classes", ["2,b", "1,a", "3,c"])
+    assert_figures(onnxce.evaluate(linear(), (X[Y < 2], Y[Y < 2] + 1), classes=classes), LOGITS[Y < 2], Y[Y < 2])
+    assert_figures(onnxce.evaluate(linear(), with_names(["c", "b", "a"], 2 - Y), classes=classes), LOGITS, Y)

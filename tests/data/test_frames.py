@@ -73,7 +73,10 @@ def test_what_is_no_one_table_is_refused(model):
     for data, words in (splits, "train and test"), (pd.DataFrame(X, columns=list("abca")), "'a' twice"), (7, "not 7"):
         with pytest.raises(onnxce.InputError, match=words):
             onnxce.evaluate(model, data)
-    with pytest.raises(onnxce.InputError, match="'label' has None at row 3"):
+    for data in pd.DataFrame({"X": [None, *X[1:]], "label": Y}), pl.LazyFrame(COLUMNS).select("absent"):
+        with pytest.raises(onnxce.InputError, match=r"'X'|absent"):
+            onnxce.evaluate(model, data)
+    with pytest.raises(onnxce.InputError, match="'label' has None at row 3: a label cannot be missing"):
         onnxce.evaluate(model, pd.DataFrame(COLUMNS).assign(label=pd.array([0, 1, 2, None, *Y[4:]], "Int64")))
 
 
@@ -86,3 +89,13 @@ def test_diff_takes_a_data_loader(model, arrays):
         assert (got.batch_size, got.kl) == (size, want.kl)
     with pytest.raises(onnxce.InputError, match="none is number 90"):
         onnxce.diff(model, loader, baseline=other, row=90)
+
+
+def test_a_transform_keeps_the_names_of_labels_that_it_only_moves(model):
+    dataset = datasets.Dataset.from_dict({"X": X, "label": 2 - Y}).cast_column(
+        "label", datasets.ClassLabel(names=SPECIES[::-1])
+    )
+    renamed = dataset.with_transform(lambda rows: {"X": rows["X"], "labels": torch.tensor(rows["label"])})
+    renumbered = dataset.with_transform(lambda rows: rows | {"label": [2 - each for each in rows["label"]]})
+    for data in renamed, renumbered, dataset.to_iterable_dataset().with_format("pandas"):
+        assert_figures(onnxce.evaluate(model, data), LOGITS, Y)

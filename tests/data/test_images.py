@@ -171,3 +171,16 @@ def test_the_configuration_of_timm(cli, prepared):
     assert_figures(cli("eval", "onnx/m.onnx", "photos", "--json").json, logits(prepared.transpose(0, 3, 1, 2)), LABEL)
     Path("config.json").write_text(json.dumps(config | {"pretrained_cfg": settings | {"crop_mode": "border"}}))
     assert cli("eval", "onnx/m.onnx", "photos").refused("crop_mode 'border'")
+
+
+def test_the_metadata_of_a_folder_has_its_labels(cli, prepared):
+    write_json_lines("photos/metadata.jsonl", file_name=list_images(Path("photos")).images, label=LABEL[::-1])
+    result = cli("eval", "onnx/m.onnx", "photos", "--json").json
+    assert_figures(result, logits(prepared.transpose(0, 3, 1, 2)), LABEL[::-1])
+
+
+@pytest.mark.slow
+def test_workers_read_a_table_of_paths(cli, prepared):
+    data = write_json_lines("photos/d.jsonl", file=list_images(Path("photos")).images, label=LABEL)
+    result = cli("eval", "onnx/m.onnx", data, "--workers", 1, "--json").json
+    assert_figures(result, logits(prepared.transpose(0, 3, 1, 2)), LABEL)

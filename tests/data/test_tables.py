@@ -303,7 +303,7 @@ def test_a_csv_evaluation_builds_its_table_once(model, monkeypatch):
         (["2,5;1.250", "3;12.000.500"], [[2.5, 1250], [3, 12000500]]),
         (["1;1.250", *["1;7"] * 99, "2,5;1.234,5"], [[1, 1250], [1, 7]]),
         (["1,250;7", "0,5;8"], [[1.25, 7], [0.5, 8]]),
-        (["1.250;7", "2.125;8"], [[1.25, 7], [2.125, 8]]),
+        (["1.250;7", "2.125;8", "1;0.125"], [[1.25, 7], [2.125, 8]]),
         (["2,5;1.250", "3;0.5"], [[2.5, 1.25], [3, 0.5]]),
     ],
 )
@@ -319,11 +319,13 @@ def test_a_point_marks_thousands_where_a_comma_marks_decimals(rows, want):
         ["a;b;c", "0.5;1;1", "1.250;1;1", "2,5;1;1"],
         ["a,b,c", '1.250,"0,5",1'],
         ["a;b;c", "1,250;1;1"],
+        ["a;b;c", "1.250;1;1"],
+        ["a\tb\tc\ttags", "1.250\t1\t1\t1,2"],
     ],
 )
 def test_a_mark_that_may_be_either_is_refused(lines):
     with pytest.raises(onnxce.InputError, match=r"column 'a'.*(thousands|decimal point)"):
-        fed(linear("three.onnx", WEIGHTS[:3]), write_lines("d.csv", lines))
+        fed(linear("three.onnx", WEIGHTS[:3]), write_lines("d.csv", lines), column="a,b,c")
 
 
 @pytest.mark.parametrize(
@@ -360,10 +362,32 @@ def test_decimals_and_the_index_of_pandas_in_parquet(cli):
 
 @pytest.mark.parametrize(
     "names",
-    [("iris_train", "iris_test"), ("val/0", "dev_2/0", "training/0"), ("split=a/0", "split=b/0"), ("test", "extra")],
+    [
+        ("iris_train", "iris_test"),
+        ("val/0", "dev_2/0", "training/0"),
+        ("split=a/0", "split=b/0"),
+        ("test", "extra"),
+        ("set=train/0", "set=dev/0"),
+        ("trainset", "testset"),
+    ],
 )
 def test_splits_are_never_pooled(cli, names):
     for file in (Path("set", f"{name}.parquet") for name in names):
         file.parent.mkdir(parents=True, exist_ok=True)
         pq.write_table(pa.table({"X": list(X), "label": Y}), file)
     assert cli("eval", "m.onnx", "set").refused("holds the splits")
+
+
+@pytest.mark.parametrize(
+    "names", [("year=1/test-00000-of-00001", "year=2/test-00000-of-00001"), ("by=train/0", "by=bus/0")]
+)
+def test_other_partitions_are_no_splits(cli, names):
+    for file in (Path("set", f"{name}.parquet") for name in names):
+        file.parent.mkdir(parents=True)
+        pq.write_table(pa.table({"X": list(X), "label": Y}), file)
+    assert cli("eval", "m.onnx", "set", "--json").json["count"] == 180
+
+
+def test_a_comma_in_a_column_that_is_not_read_is_no_decimal_mark():
+    data = write_lines("d.csv", ["a,b,tags", '1.250,2.500,"1,2"'])
+    assert fed(linear("two.onnx", WEIGHTS[:2]), data, column="a,b")["X"].tolist() == [[1.25, 2.5]]

@@ -35,14 +35,20 @@ def logits(cut):
 
 
 def test_tokenizer_json_serves_alone_where_nothing_says_otherwise(settings, without_transformers):
-    special = {"pad_token": {"content": "[PAD]"}, "added_tokens_decoder": {"1": {"content": "[UNK]", "special": True}}}
+    special = {"pad_token": {"content": "[PAD]"}, "unk_token": "[UNK]", "added_tokens_decoder": {}}
     settings(model_max_length=4, truncation_side="right", do_lower_case=False, strip_accents=None, **special)
     assert_figures(onnxce.evaluate(encoder("m.onnx"), DATA), logits(slice(2)), DATA["label"])
 
 
 @pytest.mark.parametrize(
     "setting",
-    [{"truncation_side": "left"}, {"do_lower_case": True}, {"pad_token": "<new>"}, {"mecab_kwargs": {"a": 1}}],
+    [
+        {"truncation_side": "left"},
+        {"do_lower_case": True},
+        {"pad_token": "<new>"},
+        {"extra_special_tokens": ["film"]},
+        {"mecab_kwargs": {"a": 1}},
+    ],
 )
 def test_else_the_extra_is_named(settings, without_transformers, setting):
     settings(**setting)
@@ -121,3 +127,22 @@ def test_the_command_imports_torch_only_for_a_class_that_needs_it(settings, proc
     code = "import atexit, sys, onnxce.cli; atexit.register(lambda: print('torch' in sys.modules)); onnxce.cli.main()"
     done = subprocess.run([sys.executable, "-c", code, "eval", model, data], capture_output=True, text=True, check=True)
     assert done.stdout.endswith(f"{needs_torch}\n") and "transformers" not in done.stderr
+
+
+@needs_transformers
+def test_a_checkpoint_knows_the_settings_of_a_vocabulary(cli, settings):
+    Path("tokenizer.json").unlink()
+    Path("vocab.txt").write_text("\n".join([*WORDS, "the"]))
+    arguments = ["eval", encoder("m.onnx"), write_json_lines("d.jsonl", **DATA), "--checkpoint", "state"]
+    settings(tokenizer_class="BertTokenizer", do_lower_case=True)
+    assert cli(*arguments).status == cli(*arguments).status == 0
+    settings(tokenizer_class="BertTokenizer", do_lower_case=False)
+    assert cli(*arguments).refused("another tokenizer setting")
+
+
+@needs_transformers
+def test_a_class_of_the_repository_is_never_run(cli, settings):
+    settings(tokenizer_class="Own", auto_map={"AutoTokenizer": ["own.Own", None]})
+    Path("own.py").write_text("open('ran', 'w')")
+    outcome = cli("eval", encoder("m.onnx"), write_json_lines("d.jsonl", **DATA))
+    assert outcome.refused("sets auto_map", "a folder that has it alone") and not Path("ran").exists()

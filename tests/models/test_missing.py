@@ -1,6 +1,7 @@
 """Missing values reach a model as NaN, if it has a way to deal with them."""
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -55,3 +56,19 @@ def test_a_device_that_loses_a_nan_gives_no_figure():
     require("qnn")
     with pytest.raises(onnxce.InputError, match=r"NaN in X at row 0.*gives NaN"):
         onnxce.evaluate(model([node("Identity", "X", "full")]), (WITH_GAPS, Y), provider="qnn")
+
+
+@pytest.mark.parametrize(("tracks_true", "leaf", "warnings"), [(1, 0, 0), (0, 1, 1)])
+def test_a_tree_takes_the_branch_that_it_has_for_them(tracks_true, leaf, warnings):
+    nodes = {"treeids": [0] * 3, "nodeids": [0, 1, 2], "featureids": [0] * 3, "values": [0.0] * 3}
+    nodes |= {"modes": ["BRANCH_LEQ", "LEAF", "LEAF"], "truenodeids": [1, 0, 0], "falsenodeids": [2, 0, 0]}
+    nodes |= {"missing_value_tracks_true": [tracks_true, 0, 0]}
+    targets = {"treeids": [0, 0], "nodeids": [1, 2], "ids": [0, 1], "weights": [1.0, 1.0]}
+    attributes = {f"nodes_{key}": each for key, each in nodes.items()} | {
+        f"target_{key}": each for key, each in targets.items()
+    }
+    tree = model([node("TreeEnsembleRegressor", "X", "full", domain="ai.onnx.ml", n_targets=4, **attributes)])
+    tree.opset_import.append(onnx.helper.make_opsetid("ai.onnx.ml", 1))
+    result = onnxce.evaluate(tree, (WITH_GAPS, Y), check=False)
+    assert_figures(result, WEIGHTS[np.where(IS_MISSING[:, 0], leaf, X[:, 0] > 0)], Y)
+    assert sum("false branch" in each for each in result.warnings) == warnings

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.data.classes import Classes, is_numeral
+from onnxce.data.class_lists import is_numeral
+from onnxce.data.classes import Classes
 from onnxce.data.examples import Examples
 from onnxce.data.infer.inputs import find_columns
 from onnxce.data.labels import ANSWERS, AS_THEY_ARE

@@ -220,7 +220,7 @@ class TableInference:
         for spec in specs:
             labels = spec.labels
             if labels.names and (labels.by_value or labels.are_cells or labels.are_gathered):
-                settings["classes"] = labels.names.names
+                settings["classes"] = labels.names.lines or labels.names.names
             if labels.places and labels.places != tuple(range(len(labels.places))):
                 settings["order of classes"] = labels.places
             if spec.padding.is_left:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,6 +48,9 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(DELIMITED_SUFFIXES, read_delimited),
     **dict.fromkeys(JSON_LINES_SUFFIXES, read_json_lines),
 }
+
+
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 
 class Contents(NamedTuple):
@@ -97,6 +100,12 @@ def sources_of(path: Path) -> list[Path]:
     """Each shard of a folder is a source of its own."""
     if not path.is_dir():
         return [path]
+    for table in filter(Path.is_file, map(path.joinpath, _METADATA)):
+        with suppress(InputError), ExitStack() as resources:
+            names = read_arrays(table, resources).keys()
+            if "file_name" in names and names & {"label", "labels"}:
+                note("metadata", f"as in `datasets`, {table} names the images and their labels")
+                return [table]
     _, shards, images = contents_of(path)
     if images is not None and images.strays:
         found = "skipped what is not an image in a class's folder"

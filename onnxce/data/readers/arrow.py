@@ -21,12 +21,18 @@ def arrow_columns(schema: Any, length: int, open_column: Callable[[str], Pieces]
         rows = partial(_rows, field.name, open_column(field.name))
         first = rows(0, 1) if length else np.empty(0)
         may_vary = first.ndim > 1 and not (hasattr(field.type, "list_size") or hasattr(field.type, "storage_type"))
-        names = _class_names(features.get(field.name))
-        return StoredArray((length, *first.shape[1:]), first.dtype, rows, may_vary, class_names=names)
+        return StoredArray(
+            (length, *first.shape[1:]), first.dtype, rows, may_vary, class_names=names.get(field.name, ())
+        )
 
-    features: dict[str, Any] = _noted(schema, b"huggingface", "info", "features") or {}
+    names = class_names_in(schema)
     index = _noted(schema, b"pandas", "index_columns") or ()
     return {field.name: (Auxiliary if field.name in index else partial)(stored, field) for field in schema}
+
+
+def class_names_in(schema: Any) -> dict[str, tuple[str, ...]]:
+    features = _noted(schema, b"huggingface", "info", "features")
+    return {name: _class_names(feature) for name, feature in features.items()} if isinstance(features, dict) else {}
 
 
 def _noted(schema: Any, *keys: Any) -> Any:

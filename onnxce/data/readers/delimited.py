@@ -89,6 +89,7 @@ class DelimitedFile:
             raise InputError(f"{where}: the header has the column {brief(repeated[0])} twice")
         self._plain: dict[int, bool] = {}  # Of each piece, by its first line.
         self._has_commas = False  # Whether any cell may be a number with one.
+        self._may_group_by_points = False
         self._file = RowFile(self._runs, self._pick, resources)
         # Of the runs that were picked last: their rows' cells, and the columns of text that pyarrow read.
         self._held: object = None
@@ -113,6 +114,7 @@ class DelimitedFile:
         if line not in self._plain:
             self._plain[line] = self.dialect.is_plain(piece, len(self._names))
             self._has_commas = self._has_commas or (self.dialect.separator != "," and bool(_COMMA.search(piece)))
+            self._may_group_by_points |= self.dialect.separator == ";" and b"." in piece
         return self._plain[line]
 
     def _pick(self, _: int, rows: Any, places: Sequence[int]) -> Any:
@@ -174,23 +176,28 @@ class DelimitedFile:
 
     def decimal_mark(self, place: int) -> str:
         """The column's own, or else the file's. It is empty where that leaves a doubt."""
-        if (own := self._marks.get(place)) or not self._has_decimal_comma:
-            return own or "."
-        return "," if "." not in self._marks.values() and self.dialect.separator != "," else ""
+        return self._marks.get(place) or self._usual_mark
 
     @cached_property
-    def _has_decimal_comma(self) -> bool:
-        return "," in self._marks.values()
+    def _usual_mark(self) -> str:
+        """A comma in a column that is not read may part two tags. Where semicolons are usual, so are decimal commas."""
+        of_all, separator = set(self._marks.values()), self.dialect.separator
+        is_read = any(self._marks.get(place) == "," for place in self._file.keys)
+        if "," in of_all and (is_read or separator != ","):
+            return "," if is_read and of_all == {","} and separator != "," else ""
+        return "" if self._may_group_by_points and not of_all else "."
 
     @cached_property
     def _marks(self) -> dict[int, str]:
-        """That of each column's first number that shows one. They are not sought where no cell could have a comma."""
-        if not self._has_commas:
-            return {}
+        """That of each column's first number that shows one. Without commas, no more are sought than are needed."""
         marks: dict[int, str] = {}
         open_places = list(range(len(self._names)))
+        if not (self._has_commas or self._may_group_by_points):
+            return marks
         with closing(self._runs()) as runs:
             for cells in (row for _, rows in runs for row in self._cells_of(rows)):
+                if marks and not self._has_commas:
+                    break
                 marked = (place for place in open_places if "." in cells[place] or "," in cells[place])
                 if found := {place: each["mark"] for place in marked if (each := _DECIMAL.fullmatch(cells[place]))}:
                     marks |= found

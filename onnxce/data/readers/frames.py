@@ -2,14 +2,15 @@
 
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 
-from onnxce.data.readers.arrow import arrow_columns
+from onnxce.data.readers.arrow import arrow_columns, class_names_in
+from onnxce.dtypes import Array
 from onnxce.errors import InputError, brief, import_extra
 from onnxce.npy_files import Auxiliary, Openers, StoredArray
 
@@ -29,24 +30,27 @@ def as_frames(data: Any) -> Any:
     if _is(data, "datasets", "DatasetDict", "IterableDatasetDict"):
         raise InputError(f"the data holds the splits {' and '.join(map(str, data))}; give one of them")
     if _is(data, "datasets", "IterableDataset"):
-        return (Frame(_of_rows(rows, data.features)) for rows in data.iter(_STREAMED_ROWS))
+        names = class_names_in(data.features.arrow_schema) if data.features else {}
+        return (Frame(_of_rows(rows, names)) for rows in data.with_format(None).iter(_STREAMED_ROWS))
     if _is(data, "datasets", "Dataset"):
-        return Frame(_of_dataset(data))
+        return Frame(_transformed(data) if data.format["type"] == "custom" else _of_dataset(data))
     if _is(data, "pandas", "DataFrame"):  # Its columns may hold arrays and images, which Arrow would refuse.
         return Frame(_of_pandas(data))
-    if _is(data, "polars", "LazyFrame"):
-        data = data.collect()
-    if hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"):
-        table = import_extra("pyarrow", "data").table(data)
-        return Frame(_of_arrow(table.schema, len(table), lambda start, stop: table.slice(start, stop - start)))
-    return data
+    is_lazy = _is(data, "polars", "LazyFrame")
+    if not (is_lazy or (hasattr(data, "__arrow_c_stream__") and hasattr(data, "schema"))):
+        return data
+    arrow = import_extra("pyarrow", "data")
+    try:
+        table = arrow.table(data.collect() if is_lazy else data)
+    except Exception as error:  # Each library raises types of its own.
+        raise InputError(f"the data cannot be read as an Arrow table: {str(error)[:300]}") from None
+    return Frame(_of_arrow(table.schema, len(table), lambda start, stop: table.slice(start, stop - start)))
 
 
 def _is(data: object, library: str, *classes: str) -> bool:
     """No library is imported for this."""
-    return (module := sys.modules.get(library)) is not None and isinstance(
-        data, tuple(getattr(module, name) for name in classes)
-    )
+    module = sys.modules.get(library)
+    return module is not None and isinstance(data, tuple(getattr(module, name) for name in classes))
 
 
 def _require_distinct(names: Iterable[str]) -> None:
@@ -66,41 +70,50 @@ def _of_arrow(schema: Any, length: int, rows: Callable[[int, int], Any]) -> Open
 
 
 def _of_dataset(dataset: Any) -> Openers:
-    """As its own indexing gives it: in its order, with the columns of its format, and through its transform."""
-    if dataset.format["type"] != "custom":
-        view, features = dataset.with_format("arrow"), dataset.features
-        columns = _of_arrow(features.arrow_schema, len(dataset), lambda start, stop: view[start:stop])
-        return {
-            name: columns[name]
-            for name in columns
-            if dataset.format["output_all_columns"] or name in dataset.format["columns"]
-        }
-    held = lru_cache(1)(lambda start, stop: _of_rows(dataset[start:stop], dataset.features))
+    """In its own order, and with the columns of its format."""
+    view, chosen = dataset.with_format("arrow"), dataset.format
+    columns = _of_arrow(dataset.features.arrow_schema, len(dataset), lambda start, stop: view[start:stop])
+    return (
+        columns
+        if chosen["output_all_columns"]
+        else {name: columns[name] for name in columns if name in chosen["columns"]}
+    )
 
+
+def _transformed(dataset: Any) -> Openers:
     def stored(name: str) -> StoredArray:
-        first = held(0, 1)[name]()
-        shape, may_vary = (len(dataset), *first.shape[1:]), len(first.shape) > 1
-        return replace(
-            first,
-            shape=shape,
-            may_vary=may_vary,
-            rows=lambda start, stop: held(start, stop)[name]().rows(0, stop - start),
-        )
+        def rows(start: int, stop: int) -> Array:
+            return held(start, stop)[name]().rows(0, stop - start)
 
+        first = held(0, 1)[name]()
+        shape = (len(dataset), *first.shape[1:])
+        return StoredArray(shape, first.dtype, rows, may_vary=len(shape) > 1, class_names=names.get(name, ()))
+
+    held = lru_cache(1)(lambda start, stop: _of_rows(dataset[start:stop], {}))
+    names = dict(_names_after_transform(dataset))
     return {name: partial(stored, name) for name in held(0, 1)}
 
 
-def _of_rows(rows: Any, features: Any) -> Openers:
+def _names_after_transform(dataset: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """A transform may rename a column of labels, or renumber it. So a row of each class shows which keep their names."""
+    for column, names in class_names_in(dataset.features.arrow_schema).items():
+        if names:
+            labels = dataset.with_format("arrow")[column].to_pylist()
+            first_rows = {str(label): row for row, label in reversed(list(enumerate(labels)))}
+            rows = sorted(first_rows.values())[:_STREAMED_ROWS]
+            for name, values in dataset[rows].items():
+                are_same = (np.array_equal(value, labels[row]) for value, row in zip(values, rows, strict=True))
+                if all(are_same):
+                    yield name, names
+
+
+def _of_rows(rows: Mapping[str, Any], class_names: Mapping[str, tuple[str, ...]]) -> Openers:
     """Of a Dataset's rows as Python's objects."""
 
     def stored(name: str) -> StoredArray:
-        feature = (features or {}).get(name)
-        return replace(
-            StoredArray.holding(rows[name]),
-            class_names=tuple(getattr(getattr(feature, "feature", feature), "names", ())),
-        )
+        return replace(StoredArray.holding(rows[name]), class_names=class_names.get(name, ()))
 
-    return {name: partial(stored, name) for name in rows} if isinstance(rows, dict) else as_frames(rows)
+    return {name: partial(stored, name) for name in rows}
 
 
 def _of_pandas(frame: Any) -> Openers:

@@ -3,8 +3,9 @@
 import os
 import re
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -12,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxce.data.readers.arrow import arrow_columns
+from onnxce.data.readers.arrow import arrow_columns, class_names_in
 from onnxce.errors import InputError, UnsupportedError, import_extra
 from onnxce.files import reading
 from onnxce.npy_files import Auxiliary, Openers, StoredArray
@@ -45,23 +46,26 @@ def shards_in(folder: Path) -> list[Path]:
 def require_one_split(folder: Path, shards: list[Path]) -> None:
     if (folder / "_delta_log").is_dir():
         raise InputError(f"{folder} is a Delta table, which keeps files that no longer count; save it as Parquet")
-    splits = {split_of(shard.relative_to(folder)): shard.name for shard in shards}
-    if len(splits) > 1:
-        names = " and ".join(
-            split or f"that of {name}" for split, name in sorted(splits.items(), key=lambda each: each[0] != "train")
-        )
-        raise InputError(f"{folder} holds the splits {names}; name the files of one")
+    files = [shard.relative_to(folder) for shard in shards]
+    splits = {split_of(file): file.name for file in files}
+    values = {part.partition("=")[2].lower() for file in files for part in file.parent.parts}
+    in_partitions = [split for split, words in _SPLITS.items() if values & set(words.split("|"))]
+    named = [split or f"that of {splits[split]}" for split in sorted(splits, key=lambda split: split != "train")]
+    for names in (names for names in (named, in_partitions) if len(names) > 1):
+        raise InputError(f"{folder} holds the splits {' and '.join(names)}; name the files of one")
 
 
 def split_of(file: Path) -> str:
     """Empty if its path names none."""
-    path = file.as_posix().lower()
-    if found := re.search(r"(?:^|/)split=([^/]+)/", path):
+    if found := re.search(r"(?i)(?:^|/)split=([^/]+)/", file.as_posix()):
         return found[1]
-    words = (rf"(?:^|[-._ \d/])({words})[-._ \d/]" for words in _SPLITS.values())
-    named = [split for split, pattern in zip(_SPLITS, words, strict=True) if re.search(pattern, path)]
-    shard = _SHARD.fullmatch(path if named else file.name.lower())
-    return shard[1].removeprefix("data/") if shard else "-".join(named)
+
+    def named_in(path: str) -> str:
+        patterns = {split: rf"(?:^|[-._ \d/])({words})(set)?[-._ \d/]" for split, words in _SPLITS.items()}
+        return "-".join(split for split, pattern in patterns.items() if re.search(pattern, path.lower()))
+
+    named, shard = named_in("/".join(part for part in file.parts if "=" not in part)), _SHARD.fullmatch(file.name)
+    return shard[1] if shard and (named_in(file.name) or not named) else named
 
 
 def read_parquet(path: Path, resources: ExitStack) -> Openers:
@@ -71,10 +75,10 @@ def read_parquet(path: Path, resources: ExitStack) -> Openers:
     starts = np.cumsum([0, *(file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))]).tolist()
     row_bytes = [0]
     columns = arrow_columns(file.schema_arrow, starts[-1], lambda name: _Stream(path, file, name, starts, row_bytes))
-    return _partitions(path, starts[-1]) | columns
+    return _partitions(path, starts[-1], class_names_in(file.schema_arrow)) | columns
 
 
-def _partitions(path: Path, length: int) -> Openers:
+def _partitions(path: Path, length: int, class_names: Mapping[str, tuple[str, ...]]) -> Openers:
     """The columns that its folders' names hold, as `label=0` does."""
     folder = Path(os.path.abspath(path)).parent
     if "=" not in str(folder):
@@ -86,11 +90,11 @@ def _partitions(path: Path, length: int) -> Openers:
         schema = _pyarrow("pyarrow", path).schema([(name, "string") for name in names])
         keys = dataset.get_partition_keys(dataset.partitioning(schema, flavor="hive").parse(file))
 
-    def stored(value: str | None) -> StoredArray:
+    def stored(name: str, value: str | None) -> StoredArray:
         array = np.array(int(value) if value and re.fullmatch(r"-?\d{1,18}", value) else value)
-        return StoredArray.holding(np.broadcast_to(array, length))
+        return replace(StoredArray.holding(np.broadcast_to(array, length)), class_names=class_names.get(name, ()))
 
-    return {name: Auxiliary(stored, value) for name, value in keys.items()}
+    return {name: Auxiliary(stored, name, value) for name, value in keys.items()}
 
 
 class _Stream:
