@@ -158,6 +158,12 @@ def test_a_sound_checkpoint_of_the_second_release_resumes(resume, name):
     assert resume(name, "--strict").json["warnings"] == []
 
 
+def test_a_checkpoint_of_the_second_release_with_a_vocabulary_resumes(resume):
+    pytest.importorskip("transformers")
+    for _ in range(2):  # As it was stored, and then as it was converted.
+        assert_figures_as_released(resume("vocabulary-finished").json, "vocabulary-finished")
+
+
 @pytest.mark.parametrize("job", ["eval", "perplexity", "compare"])
 @pytest.mark.parametrize("kind", ["format_1_with_checks", "format_2"])
 def test_later_checkpoints_of_the_same_jobs_resume(resume, job, kind):
@@ -186,6 +192,7 @@ def test_a_checkpoint_of_other_defaults_names_the_flags_with_which_it_resumes(re
     [
         ("leak-half", 2, "padding changes"),
         ("ensemble-half", 2, "probs as logits"),
+        ("spaces-finished", 2, "dropped the spaces"),
         ("svc-half", 2, "raw scores as logits"),
         ("device-finished", 1, "onnxce diff"),
     ],

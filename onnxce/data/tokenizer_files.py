@@ -134,7 +134,7 @@ class Bare:
             return
         definition, vocabulary = json.loads(self._definition), self.get_vocab()
         added = {token["content"] for token in definition.get("added_tokens") or ()}
-        own = {"padding_side": self.padding_side, "truncation_side": self.truncation_side}
+        own: dict[str, Any] = {"padding_side": self.padding_side, "truncation_side": self.truncation_side}
         own |= _settings_in([definition.get("normalizer"), definition.get("pre_tokenizer")])
         own.setdefault("add_prefix_space", own.get("prepend_scheme", "never") != "never")
         if own.get("strip_accents") is None:  # It then follows the case.

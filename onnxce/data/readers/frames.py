@@ -95,7 +95,7 @@ def _transformed(dataset: Any) -> Openers:
 
 
 def _names_after_transform(dataset: Any) -> Iterator[tuple[str, tuple[str, ...]]]:
-    """A transform may rename a column of labels, or renumber it. So a row of each class shows which keep their names."""
+    """A transform may rename labels, or renumber them. So a row of each class shows which keep their names."""
     for column, names in class_names_in(dataset.features.arrow_schema).items():
         if names:
             labels = dataset.with_format("arrow")[column].to_pylist()
