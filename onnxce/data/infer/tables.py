@@ -34,7 +34,7 @@ BATCH_BYTES = 2**23
 
 _USUAL_BATCH, _BATCH_LABELS = 256, 2**12
 _SEQUENCES_A_BATCH = 16  # More would mostly add padding.
-_CELL_BYTES = 64  # Of a Python object.
+_CELL_BYTES = 32  # Of a Python object, or of its text and its number.
 _SCANNED_ROWS = 256
 _ENOUGH_LABELS = 4  # To tell the next tokens from the same ones.
 

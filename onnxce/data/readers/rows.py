@@ -36,7 +36,8 @@ def pieces_of(path: Path, kind: str) -> Generator[bytes, None, None]:
     with reading(path, f"{kind} in UTF-8"), open_unpacked(path, "rb") as file:
         rest = file.read(len(BOM_UTF8)).removeprefix(BOM_UTF8)
         while text := rest + (new := file.read(min(max(_PIECE_BYTES, len(rest)), MAX_LINE_BYTES - len(rest)))):
-            end = max(text.rfind(b"\n"), text.rfind(b"\r", 0, -1)) + 1 if new else len(text)
+            end = text.rfind(b"\n") + 1
+            end = (text.rfind(b"\r", end, -1) + 1 or end) if new else len(text)  # A last \r may precede a \n.
             piece, rest = text[:end], text[end:]
             if len(rest) == MAX_LINE_BYTES:
                 line = _line_at(file, file.tell() - len(rest))
