@@ -11,10 +11,9 @@ from onnxce.errors import InputError, brief
 
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
 _GAP = r"(?:\s*(?P<mark>[,;:|=\t])\s*| +(?:- +)?)"
-_LINES_WITH_IDS = [
-    re.compile(rf"(?P<id>\d{{1,18}}){_GAP}(?P<name>.+)"),
-    re.compile(rf"(?P<name>.*?\S){_GAP}(?P<id>\d{{1,18}})"),
-]
+_ID, _EDGES = r"(?P<id>\d{1,18})", ",;|\t "
+_LINES_WITH_IDS = [re.compile(rf"{_ID}{_GAP}(?P<name>.+)"), re.compile(rf"(?P<name>.*?\S){_GAP}{_ID}")]
+_MOST_TITLE_LINES = 4
 
 
 def is_numeral(name: object) -> bool:
@@ -66,12 +65,13 @@ def of_mapping(table: Mapping[Any, Any]) -> dict[int, str]:
 
 
 def of_lines(lines: list[str]) -> tuple[dict[int, str], tuple[str, ...]]:
-    """Each id's name, and each one's whole line if the lines have ids. Then a header may stand above them."""
-    for rows in (lines, lines[1:]) if len(lines) > 2 else (lines,):
-        readings, whole, are_meant = list[dict[int, str]](), tuple[str, ...](), False
+    """Each id's name, and each one's whole line if the lines have ids. Then a title and a header may come first."""
+    bare = [each for line in lines if (each := line.replace('"', "").strip(_EDGES))]
+    for skipped in range(min(_MOST_TITLE_LINES, len(bare) // 2 + 1) + 1):
+        rows, readings, whole, are_meant = bare[skipped:], list[dict[int, str]](), tuple[str, ...](), False
         for pattern in _LINES_WITH_IDS:
             found = [each for row in rows if (each := pattern.fullmatch(row))]
-            names = [each["name"].strip("\"'") for each in found]
+            names = [each["name"].strip("'") for each in found]
             if len(found) < len(rows) or len(set(names)) < 2:  # As in "class 1" and "class 2".
                 continue
             has_marks = all(each["mark"] for each in found)
@@ -80,6 +80,6 @@ def of_lines(lines: list[str]) -> tuple[dict[int, str], tuple[str, ...]]:
                 readings.append(by_id)
                 whole = tuple(each[0] for each in sorted(found, key=lambda each: int(each["id"])))
             are_meant |= has_marks and not any(map(is_numeral, names))  # Not as in "16:9".
-        if readings or are_meant:
+        if readings or (are_meant and skipped < 2):
             return _only(readings, rows), whole
     return dict(enumerate(lines)), ()

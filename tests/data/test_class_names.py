@@ -134,6 +134,7 @@ def test_names_in_the_file_of_the_model(metadata):
     [
         "virginica,2\nsetosa,0\nversicolor,1",
         'id;name\r\n1; "versicolor"\r\n0; "setosa"\r\n2; "virginica"\r\n',
+        'Flowers,,\n,,\n"name","id",\n"virginica","2",\n"setosa","0",\n"versicolor","1",',
         "2 virginica\n0 setosa\n1 versicolor",
         "virginica\t3\nsetosa\t1\nversicolor\t2",
         "0: setosa\n1: versicolor, blue flag\n2: virginica",
