@@ -66,7 +66,7 @@ def of_mapping(table: Mapping[Any, Any]) -> dict[int, str]:
 
 def of_lines(lines: list[str]) -> tuple[dict[int, str], tuple[str, ...]]:
     """Each id's name, and each one's whole line if the lines have ids. Then a title and a header may come first."""
-    bare = [each for line in lines if (each := line.replace('"', "").strip(_EDGES))]
+    bare = list(filter(None, (line.replace('"', "").strip(_EDGES) for line in lines)))
     for skipped in range(min(_MOST_TITLE_LINES, len(bare) // 2 + 1) + 1):
         rows, readings, whole, are_meant = bare[skipped:], list[dict[int, str]](), tuple[str, ...](), False
         for pattern in _LINES_WITH_IDS:
