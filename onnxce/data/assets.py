@@ -13,7 +13,7 @@ from onnxce.data.model_folder import ModelFolder
 from onnxce.data.preprocessor import PREPROCESSOR, Preprocessor, locate_preprocessor, reduces_labels
 from onnxce.data.tokenizer import Tokenizer, load_tokenizer
 from onnxce.data.tokenizer_files import SETTINGS, locate_tokenizer, tokenizer_in
-from onnxce.errors import InputError, OnnxceError, import_extra, whole_number
+from onnxce.errors import InputError, OnnxceError, whole_number
 from onnxce.files import PathLike, Snapshot
 
 MAX_TOKEN_ID = 2**31 - 1
@@ -154,10 +154,8 @@ class Assets:
 
     @cached_property
     def _embedded_positions(self) -> int | None:
-        stated, config = (
-            self._folder.size("max_position_embeddings", "n_positions"),
-            self._folder.file(pretrained.CONFIG),
-        )
+        stated = self._folder.size("max_position_embeddings", "n_positions")
+        config = self._folder.file(pretrained.CONFIG)
         is_open = not stated and self._folder.find("model_type") and pretrained.has_transformers()
         return pretrained.most_positions(config) if is_open and config else stated
 
@@ -165,10 +163,15 @@ class Assets:
     def first_position(self) -> int:
         if not isinstance(model_type := self._folder.find("model_type"), str):
             return 0
+        after_pad = (self.pad_id or 0) + 1
         if pretrained.has_transformers():
-            return (self.pad_id or 0) + 1 if pretrained.counts_positions_from_pad(model_type) else 0
-        if ((self._embedded_positions or 0) - (self.pad_id or 0) - 1).bit_count() == 1 and self._embedded_positions:
-            import_extra("transformers", "transformers")  # As with 514, they may well count from the pad token.
+            return after_pad if pretrained.counts_positions_from_pad(model_type) else 0
+        rest = (self._embedded_positions or 0) - after_pad
+        if rest == self._folder.size("model_max_length"):
+            return after_pad
+        if rest > 0 and rest.bit_count() == 1:
+            found = f"the model has {self._embedded_positions} positions, so it may count them from its pad token"
+            raise OnnxceError(f"{found}; {pretrained.NEEDS_TRANSFORMERS}")
         return 0
 
     def max_tokens_of_text(self, fixed_length: int | None) -> int | None:
@@ -178,11 +181,8 @@ class Assets:
     @property
     def most_tokens(self) -> int | None:
         own = self.tokenizer_if_any.backend.max_length if self.tokenizer_if_any else None
-        limit, positions = (
-            min(own or _NO_LIMIT, self._folder.size("model_max_length") or _NO_LIMIT),
-            self._embedded_positions,
-        )
-        if positions and positions - (self.pad_id or 0) - 1 < limit:
+        limit = min(own or _NO_LIMIT, self._folder.size("model_max_length") or _NO_LIMIT)
+        if positions := self._embedded_positions:
             limit = min(limit, positions - self.first_position)
         return limit if limit < _NO_LIMIT else None
 

@@ -25,6 +25,8 @@ _SHOWN_CHARACTERS = 300
 class Examples:
     def __init__(self, table: Table, spec: TableSpec, assets: Assets) -> None:
         self.spec, self._table, self._assets = spec, table, assets
+        for name in spec.inputs.all_columns:  # A text file's rows are read for all of its open columns at once.
+            self.column(name)
         self.labels = Labels(spec.labels, list(map(self.column, spec.labels.columns)))
 
     def column(self, name: str) -> Column:

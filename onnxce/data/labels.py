@@ -37,7 +37,7 @@ class Labels:
             return column.read(start, stop, lambda cell: number(column.with_point(cell)), np.float64)
         values = column.read(start, stop, self._parse, np.int64)
         if isinstance(values, list):
-            return [self._by_name(row[None], number)[0] for number, row in enumerate(values, start)]
+            return [self._by_name(labels[None], row)[0] for row, labels in enumerate(values, start)]
         return self._by_name(values, start)
 
     def _by_name(self, labels: Array, start: int) -> Array:

@@ -14,6 +14,7 @@ from onnxce.errors import InputError, OnnxceError, import_extra
 from onnxce.files import PathLike
 
 CONFIG = "config.json"
+NEEDS_TRANSFORMERS = "this needs transformers, from onnxce's 'transformers' extra"
 
 
 def has_transformers() -> bool:
@@ -59,9 +60,8 @@ def _without_torch(load: Callable[[], Any]) -> Any:
 
 def is_hub_name(given: PathLike) -> bool:
     path = Path(given)
-    return (
-        not path.exists() and path.suffix.lower() != ".json" and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(given)))
-    )
+    is_local = path.exists() or path.suffix.lower() == ".json"
+    return not is_local and bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", str(given)))
 
 
 def downloaded(what: str, name: str, *files: str) -> Path:

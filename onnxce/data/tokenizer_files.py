@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxce.data.model_folder import ModelFolder, read_json
-from onnxce.data.pretrained import downloaded, from_pretrained, has_transformers, is_hub_name
+from onnxce.data.pretrained import NEEDS_TRANSFORMERS, downloaded, from_pretrained, has_transformers, is_hub_name
 from onnxce.errors import InputError, OnnxceError, import_extra
 from onnxce.files import PathLike, reading
 
@@ -50,7 +50,7 @@ def tokenizer_in(folder: ModelFolder) -> Path | None:
 
 def load_backend(path: Path, hub_name: str | None) -> "Bare | Pretrained":
     amendments = [file for name in _AMENDMENTS if (file := path.with_name(name)).is_file() and path.name == FILE_NAME]
-    remedy = "this needs transformers, from onnxce's 'transformers' extra"
+    remedy = NEEDS_TRANSFORMERS
     with reading(path, "a tokenizer", MAX_TOKENIZER_BYTES):
         if path.name in (*_VOCABULARIES, SETTINGS):
             return Pretrained(path.parent, hub_name)

@@ -16,8 +16,6 @@ from onnxce.graph.builder import fixed
 from onnxce.graph.signature import TensorSpec, axis_first
 
 _INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0")  # pandas' index, after a second tool has saved the table.
-
-
 _TRIED_ROWS = 4  # The first may be empty.
 
 
@@ -126,12 +124,8 @@ def _image_column(table: Table, names: Sequence[str], tensor: TensorSpec) -> str
     if tensor.is_text or (tensor.shape is not None and len(tensor.shape) != 4):
         return None
     columns = [each for each in map(table.column, names) if each.has_cells and len(each.stored.shape) == 1]
-    rows = {
-        each.name: each.stored.rows(0, min(each.stored.shape[0], _TRIED_ROWS))
-        for each in columns
-        if each.stored.shape[0]
-    }
-    cells = {name: cell for name in rows for cell in rows[name] if is_image(cell)}
+    tried = min([_TRIED_ROWS, *(each.stored.shape[0] for each in columns)])
+    cells = {each.name: cell for each in columns if tried for cell in each.stored.rows(0, tried) if is_image(cell)}
     images = [name for name in cells if not isinstance(cells[name], str)] or list(cells)
     if len(images) > 1:
         raise InputError(f"the columns {brief(images)} all hold images; --column chooses")

@@ -87,14 +87,12 @@ def _places(own: Classes, classes: Classes | None) -> tuple[int, ...]:
         if -1 not in places and not (is_open and classes.origin == "the model"):
             return places
         if classes.are_names and not (classes.are_placeholders or own.are_placeholders or are_numbers):
-            is_in_order = len(places) == len(classes.names) and all(
-                found in (-1, place) for place, found in enumerate(places)
-            )
-            return () if is_in_order and places.count(-1) <= _MOST_RENAMED * len(places) else places
+            is_in_order = all(found in (-1, place) for place, found in enumerate(places))
+            are_few = len(places) == len(classes.names) and places.count(-1) <= _MOST_RENAMED * len(places)
+            return () if is_in_order and are_few else places
     if is_open:
-        stop(
-            "classes", f"{own}, are numbers out of order; list them in the model's order with --classes, {AS_THEY_ARE}"
-        )
+        remedy = f"list them in the model's order with --classes, {AS_THEY_ARE}"
+        stop("classes", f"{own}, are numbers out of order; {remedy}")
     return ()
 
 
