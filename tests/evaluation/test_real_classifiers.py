@@ -137,7 +137,7 @@ def test_a_resnet_of_timm(cli):
         Path(file).parent.mkdir(parents=True, exist_ok=True)
         image.save(file)
     model = FOLDER.with_name("timm") / "model.onnx"
-    command = [sys.executable, "-m", "tests.evaluation.timm_reference", model, "photos", *files]
+    command = [sys.executable, "-m", "tools.timm_reference", model, "photos", *files]
     want = json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": str(FOLDER.parents[2])}))
     result = cli("eval", model, write_json_lines("d.jsonl", image=files, label=label), "--json").json
     assert_agrees(result, np.array(want["logits"]), label)
