@@ -13,7 +13,7 @@ from onnxce.data.model_folder import ModelFolder
 from onnxce.data.preprocessor import PREPROCESSOR, Preprocessor, locate_preprocessor, reduces_labels
 from onnxce.data.tokenizer import Tokenizer, load_tokenizer
 from onnxce.data.tokenizer_files import SETTINGS, locate_tokenizer, tokenizer_in
-from onnxce.errors import InputError, OnnxceError, whole_number
+from onnxce.errors import InputError, OnnxceError, brief, whole_number
 from onnxce.files import PathLike, Snapshot
 
 MAX_TOKEN_ID = 2**31 - 1
@@ -173,6 +173,13 @@ class Assets:
             found = f"the model has {self._embedded_positions} positions, so it may count them from its pad token"
             raise OnnxceError(f"{found}; {pretrained.NEEDS_TRANSFORMERS}")
         return 0
+
+    def require_first_position(self) -> None:
+        """For an encoder that takes its positions. One that counts from its pad token names that token."""
+        model_type, names_pad = self._folder.find("model_type"), self._stated_id("pad") is not None
+        if model_type and names_pad and not (pretrained.has_transformers() or self.first_position):
+            found = f"a model of type {brief(model_type)} may count its positions from its pad token"
+            raise OnnxceError(f"{found}; {pretrained.NEEDS_TRANSFORMERS}, or position_ids in the data")
 
     def max_tokens_of_text(self, fixed_length: int | None) -> int | None:
         _ = self.tokenizer  # The files beside it may state the limit.

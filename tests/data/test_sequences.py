@@ -84,6 +84,7 @@ def test_pairs_and_cut_texts(cli, reviews):
 
 
 def test_a_model_that_counts_positions_from_its_pad_token(cli, reviews):
+    pytest.importorskip("transformers")  # test_tokenizers.py has what happens without it.
     encoder("m.onnx", model_type="roberta", pad_token_id=1, max_position_embeddings=12)
     result = cli("eval", "m.onnx", reviews, "--column", "sentence", "--json").json
     assert_figures(result, [encoded([2, *row, 3], first_position=2) for row in ROWS], LABEL)

@@ -64,7 +64,9 @@ def test_positions_that_may_count_from_the_pad_token_need_the_extra(settings, wi
     )
     with pytest.raises(onnxce.OnnxceError, match="'transformers' extra"):
         onnxce.evaluate(encoder("m.onnx", model_type="roberta", pad_token_id=1, max_position_embeddings=10), DATA)
-    settings(model_max_length=8)
+    with pytest.raises(onnxce.OnnxceError, match=r"type 'roberta' may count.*'transformers' extra"):
+        onnxce.evaluate(encoder("m.onnx", model_type="roberta", pad_token_id=1, max_position_embeddings=12), DATA)
+    settings(model_max_length=10)
     want = [encoded([2, *row, 3], first_position=2) for row in ROWS]
     assert_figures(onnxce.evaluate("m.onnx", DATA), want, DATA["label"])
 

@@ -153,6 +153,8 @@ class TableInference:
         if assets.pad_id_is_given and not (shows_pad or _seeks_padding(inputs, labels)):
             raise InputError(f"pad_id {assets.pad_id} was given, but there is no mask to make from token ids")
         max_tokens = assets.max_tokens_of_text(length) if inputs.text else None
+        if not labels.shift and any(inputs.roles[name] == "positions" for name in inputs.made):
+            assets.require_first_position()
         # Without a mask, a model of one length can only have been trained on its pad token.
         is_as_trained = bool(padded and length) and not takes_mask and assets.pad_id is not None
         lengths = dict.fromkeys(inputs.roles, length) if length else {}
