@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from onnxce.data.assets import Assets
@@ -45,7 +45,7 @@ class Shard(NamedTuple):
                 start += len(batch)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Dataset:
     """An iterable can be read only once, so its items are a `stream` of shards. Its one source is its first item."""
 
@@ -73,7 +73,7 @@ class Dataset:
     def batch(self, start: int, size: int) -> Batch | None:
         """The one from this example on, counted over all the sources. It ends with its source.
 
-        Beyond a stream's first item, this uses the stream up.
+        A stream loses the shards before that example.
         """
         for source in self.sources:
             if start < source.length:
@@ -82,6 +82,7 @@ class Dataset:
             start -= source.length
         start += sum(source.length for source in self.sources)
         for shard in (shard for shard in self.stream or () if start in shard.examples):
+            self.stream = chain([shard], self.stream or ())
             whole, first = next(shard.batches(len(shard.examples), self.tables)), start - shard.examples.start
             return whole.take(range(first, min(first + size, len(whole))))
         return None

@@ -9,7 +9,7 @@ import pytest
 
 import onnxce
 from tests.classifiers import FEATURES, SPECIES, WEIGHTS, X, Y, assert_figures, id2label, linear, write_json_lines
-from tests.tiny_models import language_model, save, save_tokenizer
+from tests.tiny_models import build, language_model, node, save, save_tokenizer, tensor
 
 pd, pl, datasets, torch = map(pytest.importorskip, ["pandas", "polars", "datasets", "torch"])
 pytestmark = pytest.mark.filterwarnings("ignore::onnxce.OnnxceNote")
@@ -99,3 +99,19 @@ def test_a_transform_keeps_the_names_of_labels_that_it_only_moves(model):
     renumbered = dataset.with_transform(lambda rows: rows | {"label": [2 - each for each in rows["label"]]})
     for data in renamed, renumbered, dataset.to_iterable_dataset().with_format("pandas"):
         assert_figures(onnxce.evaluate(model, data), LOGITS, Y)
+
+
+def test_the_batch_that_settles_a_model_is_scored_too():
+    """Only a run shows that this model gives probabilities, and the first item has no rows to run."""
+    nodes = [
+        node("MatMul", "X w", "z"),
+        node("Exp", "z", "e"),
+        node("ReduceSum", "e axes", "s"),
+        node("Div", "e s", "y"),
+    ]
+    model = build(
+        nodes, [tensor("X", "f4", [None, 4])], [tensor("y", "f4", [None, 3])], {"w": WEIGHTS, "axes": np.array([1])}
+    )
+    result = onnxce.evaluate(model, iter([(X[:0], Y[:0]), (X[:40], Y[:40]), (X[40:], Y[40:])]))
+    assert result.count == len(Y)
+    assert_figures(result, LOGITS, Y)
