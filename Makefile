@@ -62,6 +62,8 @@ test-webgpu: .venv/ready .vulkan/ready
 test-openvino: .venv-openvino/ready .venv-ep-openvino/ready
 	$(call on_provider,openvino,.venv-openvino)
 	ONNXCE_TEST_PROVIDERS=openvino $(ON_INTEL) .venv-ep-openvino/bin/python -m pytest -q -m providers tests/runtime/test_intel_plugin.py
+	PYTHONPATH=$(call site_packages,.venv-ep-openvino) ONNXCE_TEST_PROVIDERS=openvino $(ON_INTEL) .venv-openvino/bin/python \
+		-m pytest -q -m providers tests/runtime/test_intel_plugin.py
 
 test-gpu-build: .venv-gpu/ready
 	.venv-gpu/bin/python -m pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py

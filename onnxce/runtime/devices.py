@@ -56,7 +56,7 @@ def openvino_plugin(options: Mapping[str, str], number: int | None, has_build: b
     The plugin ignores `device_type`, and runs on whichever device it is started on.
     """
     devices = (each for kind in (*_OPENVINO_ACCELERATORS, "CPU") for each in plugin_devices("openvino", kind))
-    by_name = {each.ep_metadata["ov_device"]: each for each in devices if "library_path" in each.ep_metadata}
+    by_name = {each.ep_metadata["ov_device"]: each for each in devices if "ov_device" in each.ep_metadata}
     if not by_name:
         return None
     name = _openvino_device(options, number).upper()

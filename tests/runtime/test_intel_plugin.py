@@ -3,6 +3,7 @@
 import pytest
 
 import onnxce
+from onnxce.runtime.plugins import built_in
 from onnxce.runtime.providers import find_backend
 from tests.classifiers import WEIGHTS, X, Y, assert_figures, linear
 from tests.support import require
@@ -35,6 +36,17 @@ def test_the_package_is_found_and_runs(options):
     ],
 )
 def test_what_it_would_ignore_is_refused(plugin, options, words):
-    for library in None, plugin.get_library_path():
+    unnamed = [] if "openvino" in built_in() else [None]  # Else the older build would take the job.
+    for library in *unnamed, plugin.get_library_path():
         with pytest.raises(onnxce.ProviderError, match=words):
             onnxce.evaluate(linear(), (X, Y), provider=onnxce.Provider("openvino", options, library))
+
+
+@pytest.mark.parametrize("options", [{"device_type": "HETERO:CPU,CPU"}, {"device_type": "CPU", "precision": "FP32"}])
+def test_the_older_build_takes_what_it_would_ignore(options):
+    if "openvino" not in built_in():
+        pytest.skip("the older build is not installed beside it")
+    provider = onnxce.Provider("openvino", options)
+    result = onnxce.evaluate(linear(), (X, Y), provider=provider, batch_size=90)
+    assert find_backend(provider).plugin_device is None and result.device == options["device_type"]
+    assert_figures(result, X @ WEIGHTS, Y)
