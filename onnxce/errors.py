@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from numbers import Integral, Real
@@ -60,6 +61,10 @@ def brief(value: object) -> str:
     """`repr`, cut short so that a huge value cannot flood a message."""
     text = repr(value)
     return text if len(text) <= 120 else f"{text[:117]}..."
+
+
+def repeated_in(values: Iterable[Any]) -> list[Any]:
+    return [value for value, count in Counter(values).items() if count > 1]
 
 
 def flag_of(keyword: str) -> str:

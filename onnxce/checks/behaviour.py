@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxce.checks.check import EXACT, Check, gap, gaps, tolerance_of
+from onnxce.checks.check import Check, gap, gaps, tolerance_of
 from onnxce.data.batch import Batch
 from onnxce.dtypes import Array, is_float
 from onnxce.errors import ProviderError
@@ -16,7 +16,7 @@ from onnxce.graph.builder import fixed
 from onnxce.models.measurements import prediction
 from onnxce.models.model import Model
 from onnxce.models.runner import Runner
-from onnxce.models.scores import LOSS, Scores
+from onnxce.models.scores import EXACT, LOSS, Scores
 
 _TRIED_ALONE = 2
 _LEAST_PIXELS, _BRIGHT = 16, 32

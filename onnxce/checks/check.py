@@ -11,10 +11,7 @@ from onnxce.findings import Finding
 from onnxce.models.measurements import peak
 from onnxce.models.model import Model
 from onnxce.models.runner import Runner
-from onnxce.models.scores import LOSS, WEIGHT, Scores
-
-# How far another kernel may move a loss, as a part of 1 + loss: in float32, and in 16 or 8 bits.
-EXACT, COARSE = 1e-3, 5e-2
+from onnxce.models.scores import COARSE, EXACT, LOSS, WEIGHT, Scores
 
 
 class Check(NamedTuple):

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from typing import Any, Self
 from onnxce.data.class_lists import is_numeral, literal, names_in, of_lines, of_mapping
 from onnxce.data.model_folder import ModelFolder
 from onnxce.data.table import BadCellError, number
-from onnxce.errors import InputError, blaming, brief
+from onnxce.errors import InputError, blaming, brief, repeated_in
 from onnxce.files import MAX_SETTINGS_BYTES, PathLike, reading
 from onnxce.findings import note
 
@@ -62,7 +62,7 @@ class Classes:
         names = tuple(names)
         are_numbers = all(map(is_numeral, names))
         names = tuple(map(int, names)) if are_numbers else names
-        if are_numbers and (repeated := [name for name, count in Counter(names).items() if count > 1]):
+        if are_numbers and (repeated := repeated_in(names)):
             raise InputError(f"{origin} has the class {repeated[0]} twice")
         return cls(names, origin, are_numbers and names != tuple(range(len(names))))
 

@@ -68,7 +68,7 @@ class Feeder:
         self._past = {name: empty_cache(name, spec, folder) for name, spec in self.specs.items() if is_past(name)}
         real = np.dtype(np.float32)  # The data of a quantised input may be real numbers.
         as_real = {name: spec._replace(dtype=real) for name, spec in self._data.items() if name in self.grids}
-        own = class_labels(model)
+        self.own_classes = own = class_labels(model)
         self.signature = Signature(
             inputs=self._data | as_real,
             inputs_and_labels=tuple(data_inputs(declared)),

@@ -11,10 +11,8 @@ from onnxce.errors import InputError, ProviderError
 from onnxce.findings import DEVICE, Finding, stop
 from onnxce.models.measurements import peak
 from onnxce.models.model import Model
-from onnxce.models.scores import LOSS, Scores
+from onnxce.models.scores import COARSE, EXACT, LOSS, Scores
 from onnxce.models.scoring_graph import Scoring
-
-_ON_CPU, _ON_DEVICE = 1e-3, 5e-2
 
 
 def check_missing_values(
@@ -46,13 +44,11 @@ def check_missing_values(
             found = _describe(batch, int(missing.argmax()))
             raise InputError(f"{found}: a missing value, and the CPU cannot show what that gives: {error}") from None
         if scoring.check:
-            refuse(differ(want, _ON_DEVICE), f"which {scoring.provider.short_name} treats otherwise than the CPU")
+            refuse(differ(want, COARSE), f"which {scoring.provider.short_name} treats otherwise than the CPU")
     else:
         refuse(broken, f"for which {model.name} gives NaN")
         if not (model.expects_nan or model.has_trees):
-            refuse(
-                differ(score_on_cpu(_filled_in(batch)), _ON_CPU), f"but {model.name} has no node that deals with one"
-            )
+            refuse(differ(score_on_cpu(_filled_in(batch)), EXACT), f"but {model.name} has no node that deals with one")
     if model.has_trees and not model.expects_nan:
         found = f"missing values reach {model.name} as NaN, and its trees send them all down the false branch"
         return [model.finding("missing", "warning", f"{found}; the library that trained it may do otherwise")]

@@ -20,7 +20,7 @@ from onnxce.files import Snapshot
 from onnxce.findings import Finding, Severity, report
 from onnxce.graph.activations import tail_of
 from onnxce.graph.builder import all_values, is_standard, opset_of, shape_of
-from onnxce.graph.classical import class_labels, is_classical, own_label
+from onnxce.graph.classical import is_classical, own_label
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import readers_of, take_branch, widest_tensor
 from onnxce.graph.model_files import ModelLike, all_nodes, read_model, weight_files
@@ -134,8 +134,6 @@ class Model:
         self.own_loss_shifts = any(own.shifts for own in losses_of(parsed, scores.given))
         answers = None if loss.binary else own_label(parsed, scores.given)
         self.own_label = None if answers is None else str(answers.name)  # The output that holds its own answers.
-
-        self.own_classes = class_labels(parsed)
 
         declared = None if scores.given.shape is None else shape_of(scores.given)
         labels = {str(value.name) for value in label_inputs(parsed, scores.given)}

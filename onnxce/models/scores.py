@@ -19,6 +19,8 @@ from onnxce.models.score_kind import places_of
 # The outputs that every model has for each position. The label of a soft one is its likeliest class.
 LOSS, WEIGHT, LABEL = "loss", "share", "label"
 OWN_LABEL = "own_label"
+# How far another kernel may move a loss, as a part of 1 + loss: in float32, and in 16 or 8 bits.
+EXACT, COARSE = 1e-3, 5e-2
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ def with_own_answers(scores: Scores, answers: Array, model: Model) -> Scores:
     """Rank and confidence follow: the model's answer comes first, and has the probability of its class."""
     assert scores.logits is not None
     outputs, logits = dict(scores.outputs), scores.logits[: len(scores.batch)]
-    places = places_of(answers, model.own_classes)
+    places = places_of(answers, model.feeder.own_classes)
     if places.shape != scores.valid.shape or not ((places >= 0) & (places < scores.classes)).all():
         raise InputError(f"the output {model.own_label!r} does not hold one of {scores.classes} classes for each row")
     top, rows = logits.argmax(-1), np.arange(len(places))

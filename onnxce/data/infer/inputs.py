@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from onnxce.data.collate import ROLES, roles_of, with_role
 from onnxce.data.readers.images import is_image
 from onnxce.data.spec import InputSpec, Signature, Specs
 from onnxce.data.table import Table
-from onnxce.errors import InputError, brief, match_name
+from onnxce.errors import InputError, brief, match_name, repeated_in
 from onnxce.findings import Findings, stop
 from onnxce.graph.builder import fixed
 from onnxce.graph.signature import TensorSpec, axis_first
@@ -29,7 +29,7 @@ def find_columns(table: Table, asked: Iterable[str], purpose: str) -> tuple[str,
         match_name(known.get(name.strip().casefold(), table.names), [name], purpose.format(name.strip()))
         for name in names
     )
-    if repeated := [name for name, count in Counter(found).items() if count > 1]:
+    if repeated := repeated_in(found):
         raise InputError(f"{purpose.format(repeated[0])} is named twice")
     return found
 

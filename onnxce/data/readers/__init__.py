@@ -17,6 +17,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError, import_extra
 from onnxce.files import PathLike, reading
 from onnxce.findings import note
+from onnxce.graph.own_loss import LABEL_NAMES
 from onnxce.npy_files import Openers, StoredArray, open_npy, open_npz
 
 # Names a file's arrays without reading them. What it opens, it leaves to the ExitStack to close.
@@ -103,7 +104,7 @@ def sources_of(path: Path) -> list[Path]:
     for table in filter(Path.is_file, map(path.joinpath, _METADATA)):
         with suppress(InputError), ExitStack() as resources:
             names = read_arrays(table, resources).keys()
-            if "file_name" in names and names & {"label", "labels"}:
+            if "file_name" in names and names & LABEL_NAMES:
                 note("metadata", f"as in `datasets`, {table} names the images and their labels")
                 return [table]
     _, shards, images = contents_of(path)

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,10 @@ Pieces = Callable[[int, int], Iterable[Any]]
 
 def arrow_columns(schema: Any, length: int, open_column: Callable[[str], Pieces]) -> Openers:
     def stored(field: Any) -> StoredArray:
-        rows = partial(_rows, field.name, open_column(field.name))
+        rows: Callable[[int, int], Array] = partial(_rows, field.name, open_column(field.name))
         first = rows(0, 1) if length else np.empty(0)
+        if first.dtype == object:  # Images and text are read again to be shown, and a stream would start over.
+            rows = lru_cache(1)(rows)
         may_vary = first.ndim > 1 and not (hasattr(field.type, "list_size") or hasattr(field.type, "storage_type"))
         return StoredArray(
             (length, *first.shape[1:]), first.dtype, rows, may_vary, class_names=names.get(field.name, ())

@@ -1,7 +1,6 @@
 """The columns of a CSV or TSV file, as spreadsheets and scripts write them."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import KW_ONLY, dataclass, replace
@@ -14,7 +13,7 @@ import numpy as np
 from onnxce.data.readers.dialect import Dialect, Lines, dialects_of, trimmed
 from onnxce.data.readers.rows import RowFile, Runs, check_width, pieces_of, suffix_of
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, brief
+from onnxce.errors import InputError, brief, repeated_in
 from onnxce.findings import note
 from onnxce.npy_files import Openers, StoredArray
 
@@ -84,7 +83,7 @@ class DelimitedFile:
         self._header_line, self._names = dialect.header()
         self.dialect = replace(dialect, head=[])  # An open table would keep that text in memory.
         check_width(dialect.path, len(self._names))
-        if repeated := [name for name, count in Counter(filter(None, self._names)).items() if count > 1]:
+        if repeated := repeated_in(filter(None, self._names)):
             where = f"{dialect.path}, line {self._header_line}"
             raise InputError(f"{where}: the header has the column {brief(repeated[0])} twice")
         self._plain: dict[int, bool] = {}  # Of each piece, by its first line.

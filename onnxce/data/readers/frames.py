@@ -1,7 +1,6 @@
 """Tables in memory: pandas' and Polars' frames, Arrow's tables, and the Datasets of `datasets`."""
 
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -11,8 +10,8 @@ import numpy as np
 
 from onnxce.data.readers.arrow import arrow_columns, class_names_in
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, brief, import_extra
-from onnxce.npy_files import Auxiliary, Openers, StoredArray
+from onnxce.errors import InputError, brief, import_extra, repeated_in
+from onnxce.npy_files import Auxiliary, Openers, StoredArray, open_mapping
 
 _STREAMED_ROWS = 256
 
@@ -54,7 +53,7 @@ def _is(data: object, library: str, *classes: str) -> bool:
 
 
 def _require_distinct(names: Iterable[str]) -> None:
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    if repeated := repeated_in(names):
         raise InputError(f"the data has the column {brief(repeated[0])} twice")
 
 
@@ -89,7 +88,7 @@ def _transformed(dataset: Any) -> Openers:
         shape = (len(dataset), *first.shape[1:])
         return StoredArray(shape, first.dtype, rows, may_vary=len(shape) > 1, class_names=names.get(name, ()))
 
-    held = lru_cache(1)(lambda start, stop: _of_rows(dataset[start:stop], {}))
+    held = lru_cache(1)(lambda start, stop: open_mapping(dataset[start:stop]))
     names = dict(_names_after_transform(dataset))
     return {name: partial(stored, name) for name in held(0, 1)}
 
