@@ -29,6 +29,7 @@ _MODULES = {
     "perplexity": "evaluation.perplexity",
     "probe": "probing.probe",
     "reference": "numpy_reference",
+    "repair": "repairing.repair",
     "verify": "verification.verify",
     "write_report": "reports.pages",
 }
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from onnxce.models.attach import attach as attach
     from onnxce.numpy_reference import reference as reference
     from onnxce.probing.probe import probe as probe
+    from onnxce.repairing.repair import repair as repair
     from onnxce.reports.pages import write_report as write_report
     from onnxce.results import Result as Result
     from onnxce.results import StrictError as StrictError

@@ -39,6 +39,12 @@ class ProviderError(OnnxceError, RuntimeError):
     """An execution provider could not load or run a graph."""
 
 
+class RefusedError(ProviderError):
+    """The provider does not take every node. `nodes` has the names of those that it is known to leave."""
+
+    nodes: Sequence[str] = ()
+
+
 class DeviceError(ProviderError):
     """The device runs the model, but does not give what the CPU gives."""
 

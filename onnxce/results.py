@@ -6,7 +6,7 @@ from onnxce.errors import OnnxceError
 
 
 class Outcome(Protocol):
-    """The result of `verify`, of an evaluation, of `compare` or of `diff`. Tables and pages go by its `kind`."""
+    """The result of `verify`, of an evaluation, `compare`, `diff` or `repair`. Tables and pages go by its `kind`."""
 
     kind: ClassVar[str]
 
@@ -44,6 +44,10 @@ class DiffResult(Result):
 
     def __bool__(self) -> bool:
         return bool(self["agrees"])
+
+
+class RepairResult(CompareResult):
+    kind = "repair"
 
 
 class StrictError(OnnxceError):

@@ -20,6 +20,7 @@ from onnxce.errors import InputError, ProviderError
 from onnxce.findings import DEVICE, Finding
 from onnxce.loss import Loss
 from onnxce.models.model import Model
+from onnxce.models.non_finite import NAMES_AND_MENDS
 from onnxce.models.runner import Runner
 from onnxce.models.scorer import Scorer
 from onnxce.models.scores import LOSS, Scores
@@ -88,7 +89,7 @@ class DeviceCheck:
         if self._has_seen_fault:
             return
         if self._is_fault(departure, filled, scorer):
-            shows = "and the same --baseline shows that batch" if model.is_precompiled else "names the node"
+            shows = "and the same --baseline shows that batch" if model.is_precompiled else NAMES_AND_MENDS
             why = f"its scores are off by {departure.error:.1%}, with a KL of {departure.kl or 0:.3g}"
             remedy = f"`onnxce diff` with --batch-size {len(filled)} --row {filled.start} {shows}"
         elif loss.input_kind != "probs" and (losses := _losses_apart(got, want, right)):

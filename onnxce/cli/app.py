@@ -12,6 +12,7 @@ from onnxce.cli.checking import diff, verify
 from onnxce.cli.devices import probe, providers, targets
 from onnxce.cli.evaluating import compare, evaluate, perplexity
 from onnxce.cli.exporting import attach, export, lower
+from onnxce.cli.repairing import repair
 from onnxce.findings import collecting, exit_status
 
 
@@ -62,7 +63,7 @@ app = Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for _command in (export, verify, attach, lower, evaluate, perplexity, compare, diff, probe, targets, providers):
+for _command in (export, verify, attach, lower, evaluate, perplexity, compare, diff, repair, probe, targets, providers):
     add_command(app, "eval" if _command is evaluate else _command.__name__, _command)
 
 

@@ -15,6 +15,7 @@ from onnxce.cli.options import (
     InputFlags,
     Json,
     LabelledFlags,
+    Length,
     LossFlags,
     Model,
     ProviderFlags,
@@ -103,6 +104,7 @@ def _stated(model: Path, config: Path | None, flags: dict[str, Any]) -> dict[str
 class BatchFlags(Flags):
     title = "The batch"
     batch_size: Annotated[int | None, text("Examples in the batch (default: to suit the data).", "N")] = None
+    length: Length = None
     row: Annotated[int, text("The batch's first example or window (default 0).", "N")] = 0
 
 

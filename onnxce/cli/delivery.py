@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from onnxce.cli.terminal import say, show_json, show_table
 from onnxce.errors import OnnxceError
-from onnxce.reports import candidates, classes, figures
+from onnxce.reports import candidates, classes, figures, repairs
 from onnxce.results import Outcome, Result
 
 if TYPE_CHECKING:
@@ -87,10 +87,19 @@ def _difference(result: Result) -> None:
     show_table(None, figures.diagnosis_rows(result))
 
 
+def _repair(result: Result) -> None:
+    for headings, rows in repairs.tables(result).values():
+        if rows:
+            show_table(headings, rows)
+            say()
+    show_table(None, repairs.summary(result))
+
+
 _SHOWN: dict[str, Callable[[Any], None]] = {
     "verification": _verification,
     "lowerings": _lowerings,
     "evaluation": _evaluation,
     "comparison": _comparison,
     "difference": _difference,
+    "repair": _repair,
 }

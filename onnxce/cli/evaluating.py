@@ -14,6 +14,7 @@ from onnxce.cli.delivery import deliver
 from onnxce.cli.options import (
     Flags,
     Json,
+    Length,
     Logits,
     Model,
     NoFuse,
@@ -48,6 +49,7 @@ class _DeviceFlags(ProviderFlags):
 class _ModelFlags(Flags):
     title = "Running the model"
     batch_size: Annotated[int | None, text("Examples in a batch (default: to suit the data).", "N")] = None
+    length: Length = None
     logits: Logits = None
     baseline_logits: Annotated[str | None, text("The same in the baseline, if its name differs.")] = None
     no_fuse: NoFuse = False
@@ -99,7 +101,7 @@ class ScoringFlags(_ResultFlags, _LongRunFlags, _ModelFlags, _DeviceFlags):
             self._check_report(self.report, [*opened, *filter(None, [options["baseline"]])], data, options)
         providers = [replace(self.choose(name), threads=self.threads) for name in (self.provider or "cpu").split(",")]
         same = ("batch_size", "top_k", "logits", "baseline_logits", "target", "workers", "scheduler", "checkpoint")
-        options |= {key: getattr(self, key) for key in same}
+        options |= {key: getattr(self, key) for key in (*same, "length")}
         options |= {"provider": providers, "fuse": not self.no_fuse, "check": not self.no_check}
         if self.baseline_provider is not None:
             options["baseline_provider"] = replace(self.other(self.baseline_provider), threads=self.threads)

@@ -28,6 +28,7 @@ def text(help: str, metavar: str = "NAME") -> Any:
 
 
 Dims = Annotated[list[str] | None, text("Fix a symbolic dimension; repeatable.", "NAME=SIZE")]
+Length = Annotated[int | None, text("Pad and cut texts to this many tokens, as they are deployed.", "N")]
 TargetName = Annotated[str | None, text("A target's name or a profile's path; see `onnxce targets`.")]
 
 

@@ -9,7 +9,8 @@ from typing import Any, Self
 from onnxce.files import MAX_SETTINGS_BYTES, reading
 
 _GENAI = "genai_config.json"
-_FILES = (_GENAI, "config.json", "tokenizer_config.json")
+CONFIGS = (_GENAI, "config.json")
+_FILES = (*CONFIGS, "tokenizer_config.json")
 
 
 def read_json(path: Path) -> Any:

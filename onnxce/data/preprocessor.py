@@ -16,21 +16,21 @@ from onnxce.files import PathLike, reading
 
 PREPROCESSOR = "preprocessor_config.json"
 
-_FILES = (PREPROCESSOR, "processor_config.json")
+FILES = (PREPROCESSOR, "processor_config.json")
 _TIMM = "pretrained_cfg"
 
 
 def locate_preprocessor(given: PathLike | None, folder: ModelFolder) -> Path | None:
     """The file that has its settings."""
     if given is not None:
-        path = downloaded("preprocessor", str(given), *_FILES) if is_hub_name(given) else Path(given).absolute()
+        path = downloaded("preprocessor", str(given), *FILES) if is_hub_name(given) else Path(given).absolute()
         return (locate_preprocessor(None, ModelFolder(path)) or path / PREPROCESSOR) if path.is_dir() else path
-    return folder.file(*_FILES) or (folder.file(CONFIG) if folder.find(_TIMM) else None)
+    return folder.file(*FILES) or (folder.file(CONFIG) if folder.find(_TIMM) else None)
 
 
 def reduces_labels(folder: ModelFolder) -> Path | None:
     """The file that says that the data set's masks have 0 for no label, and count the classes from 1."""
-    path = folder.file(*_FILES)
+    path = folder.file(*FILES)
     settings = read_json(path) if path else None
     settings = settings.get("image_processor", settings) if isinstance(settings, dict) else {}
     return path if settings.get("do_reduce_labels", settings.get("reduce_labels")) else None
@@ -45,7 +45,7 @@ class Preprocessor:
                 self._prepare = _Timm(path, settings[_TIMM])
         else:  # Given the folder, transformers also finds what config.json adds.
             processor = from_pretrained(
-                "AutoImageProcessor", path.parent if path.name in _FILES else path, backend="pil"
+                "AutoImageProcessor", path.parent if path.name in FILES else path, backend="pil"
             )
             self._prepare = partial(_by_transformers, processor)
 

@@ -1,13 +1,13 @@
 """What the user and the models ask of the data, and the frozen specs that `infer` makes of that."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from onnxce.data.classes import Classes, ClassesLike
-from onnxce.data.collate import has_position_rows, with_role
+from onnxce.data.collate import has_position_rows, roles_of, with_role
 from onnxce.data.model_folder import ModelFolder
-from onnxce.errors import whole_number
+from onnxce.errors import InputError, whole_number
 from onnxce.files import PathLike
 from onnxce.graph.builder import fixed
 from onnxce.graph.classical import Spellings
@@ -15,6 +15,8 @@ from onnxce.graph.signature import TensorSpec
 from onnxce.loss import Loss, Shape, flag
 
 Specs = Mapping[str, TensorSpec]
+
+MAX_LENGTH = 2**21
 
 _MAX_OFFSET = 2**31
 
@@ -44,6 +46,22 @@ class Signature:
     @property
     def stated_classes(self) -> Classes | None:
         return self.classes or Classes.beside(self.folder)
+
+    def at_length(self, length: int) -> "Signature":
+        """As if the model took rows of just this many tokens."""
+        given, roles = f"length {whole_number('length', length, 2, MAX_LENGTH)} was given", roles_of(self.inputs)
+        most = self.folder.size("context_length", "max_position_embeddings", "n_positions")
+        if most is not None and length > most:
+            raise InputError(f"{given}, but the model has {most} positions")
+        if "tokens" not in roles.values():
+            raise InputError(f"{given}, but the model takes no tokens; its inputs are {list(self.inputs)}")
+        inputs = dict(self.inputs)
+        for name, spec in ((name, inputs[name]) for name in roles):
+            *outer, own = spec.shape or (None, None)
+            if len(outer) != 1 + has_position_rows(name, spec) or fixed(own) not in (None, length):
+                raise InputError(f"{given}, but the model's input {name!r} has shape {spec.shape}")
+            inputs[name] = spec._replace(shape=(*outer, length))
+        return replace(self, inputs=inputs)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ MAX_TOKENIZER_BYTES = 2**28
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 _AMENDMENTS = (SETTINGS, "special_tokens_map.json", "added_tokens.json")
+ALL_FILES = (FILE_NAME, *_VOCABULARIES, *_AMENDMENTS, "merges.txt", "chat_template.jinja")
 # Settings that cannot change a text's tokens, beyond the special tokens that they name.
 _HARMLESS = re.compile(
     r".*_tokens?(_decoder|_map_file)?|.*(_class|_file|_template|max_len|max_length|name_or_path)|backend|errors|extra_ids"

@@ -1,6 +1,5 @@
 """One batch through a model and its reference: the verdict, what is to blame, and the error of each tensor."""
 
-import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +8,7 @@ import onnx_ir as ir
 
 from onnxce.diagnosis.outputs import NOTICEABLE, Departure, Expected
 from onnxce.diagnosis.search import Search
-from onnxce.diagnosis.slicer import Arrays, GraphSlicer, spent_after
+from onnxce.diagnosis.slicer import Arrays, GraphSlicer, in_groups, spent_after
 from onnxce.diagnosis.subgraph import FailingSubgraph, coarser, rounding_limit
 from onnxce.diagnosis.tensors import CutPoint, describe_nodes, gap
 from onnxce.dtypes import Array
@@ -18,8 +17,6 @@ from onnxce.findings import note, report, warn
 from onnxce.graph.cutting import Part
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.runtime.providers import Provider
-
-_BYTES_AT_ONCE, _POINTS_AT_ONCE = 2**26, 64
 
 Record = dict[str, Any]
 # For each of the model's tensors that is compared, the reference's.
@@ -157,7 +154,7 @@ class Walk:
         self._want: Arrays = {}
 
     def records(self, points: Sequence[ir.Value]) -> Iterator[Record]:
-        groups, theirs, parts = list(_groups(points)), {}, []
+        groups, theirs, parts = list(in_groups(points)), {}, []
         done: set[ir.Value] = set()
         done_matches: set[ir.Value] = set()
         for group in groups:
@@ -203,16 +200,3 @@ class Walk:
         limit = rounding_limit(self._coarser, [value, *(ours.value for _, ours in sources)])
         status = "departs" if own > limit else "inherited" if error > limit else "rounding"
         return record | {"error": error, "own_error": own, "status": status}
-
-
-def _groups(points: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
-    group: list[ir.Value] = []
-    total = 0
-    for value in points:
-        size = 4 * math.prod(size for size in value.shape or () if isinstance(size, int))
-        if group and (total + size > _BYTES_AT_ONCE or len(group) == _POINTS_AT_ONCE):
-            yield group
-            group, total = [], 0
-        group.append(value)
-        total += size
-    yield group

@@ -42,17 +42,17 @@ class Search:
         return found
 
     def _locate(self, limit: float) -> FailingSubgraph | None:
-        stop = _first(range(1, len(self._points) + 1), lambda stop: self._severity(0, stop) > limit)
+        stop = first_of(range(1, len(self._points) + 1), lambda stop: self._severity(0, stop) > limit)
         if stop is None:
             return None
         least = max(min(self._severity(0, stop), 1) / 2, limit / 2)
-        length = _first(range(1, stop + 1), lambda size: self._severity(stop - size, stop) > least, near_start=True)
+        length = first_of(range(1, stop + 1), lambda size: self._severity(stop - size, stop) > least, near_start=True)
         start = stop - (length or stop)
         subgraph = None
         with suppress(ProviderError):
             subgraph = self._pared(self._points[start:stop])
             if subgraph.overflow is not None and subgraph.overflow[0] in self._points[:start]:
-                subgraph = self._examine(self._points[self._numbers[subgraph.overflow[0]] : stop])
+                subgraph = self.examine(self._points[self._numbers[subgraph.overflow[0]] : stop])
         return subgraph
 
     def _measure(self, start: int, stop: int) -> float:
@@ -66,16 +66,17 @@ class Search:
 
     def _pared(self, points: list[ir.Value]) -> FailingSubgraph:
         """Without each point that the fault does not need."""
-        subgraph = self._examine(points)
+        subgraph = self.examine(points)
         for value in points if len(points) <= _MOST_TO_PARE and subgraph.is_wrong else ():
             with suppress(ProviderError):
                 if fewer := [each for each in subgraph.points if each is not value]:
-                    smaller = self._examine(fewer)
+                    smaller = self.examine(fewer)
                     if smaller.is_wrong and smaller.error >= min(subgraph.error, 1) / 2:
                         subgraph = smaller
         return subgraph
 
-    def _examine(self, points: list[ir.Value]) -> FailingSubgraph:
+    def examine(self, points: list[ir.Value]) -> FailingSubgraph:
+        """Cut out what computes these points, and run it on both sides."""
         model, device = self._model, coarser(self._device, self._reference)
         inside = {self._numbers[value] for value in points}
         leaving = [value for value in points if not inside.issuperset(self._users[value])]
@@ -93,7 +94,7 @@ def _as_taken_in(array: Array, precision: str) -> Array:
     return rounded(array, precision, "float32").reshape(array.shape)
 
 
-def _first(candidates: Sequence[int], holds: Callable[[int], bool], near_start: bool = False) -> int | None:
+def first_of(candidates: Sequence[int], holds: Callable[[int], bool], near_start: bool = False) -> int | None:
     """The first for which it holds, given that it holds from there on. One that the device refuses is passed over."""
     left, found, reach = list(candidates), None, 0
     while left:

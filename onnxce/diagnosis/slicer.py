@@ -1,6 +1,7 @@
 """A model with one batch of inputs, of which any part can be run on any provider."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -22,6 +23,8 @@ from onnxce.runtime.engine import Engine
 from onnxce.runtime.providers import Provider
 
 Arrays = dict[ir.Value, Array]
+
+_BYTES_AT_ONCE, _POINTS_AT_ONCE = 2**26, 64
 
 
 class GraphSlicer:
@@ -112,6 +115,20 @@ def spent_after(parts: Sequence[Part]) -> list[list[ir.Value]]:
     for value, number in last.items():
         spent[number].append(value)
     return spent
+
+
+def in_groups(points: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
+    """As many as may be in memory at once."""
+    group: list[ir.Value] = []
+    total = 0
+    for value in points:
+        size = 4 * math.prod(size for size in value.shape or () if isinstance(size, int))
+        if group and (total + size > _BYTES_AT_ONCE or len(group) == _POINTS_AT_ONCE):
+            yield group
+            group, total = [], 0
+        group.append(value)
+        total += size
+    yield group
 
 
 def _engine(model: ir.Model, provider: Provider) -> Engine:

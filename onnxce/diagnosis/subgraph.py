@@ -18,6 +18,7 @@ from onnxce.errors import InputError
 from onnxce.graph.cutting import Part
 from onnxce.graph.host import upstream
 from onnxce.graph.model_files import serialize_whole
+from onnxce.runtime.engine import runtime_version
 from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
 from onnxce.verification.data_sets import MODEL, check_folder, replacing_sets, write_set
@@ -134,13 +135,14 @@ def check_reproducer(folder: Path, inputs: Sequence[Path]) -> None:
             raise InputError(f"the reproducer in {folder} would replace the input {file}; choose another folder")
 
 
-def write_reproducer(folder: Path, subgraph: FailingSubgraph, facts: Mapping[str, Any]) -> None:
+def write_reproducer(folder: Path, subgraph: FailingSubgraph, device: Provider, facts: Mapping[str, Any]) -> None:
     """The expected outputs are the reference's. The device's own lie beside them, as `device_output_K.pb`."""
     model = subgraph.model.cutter.model_of(subgraph.part)
     for node in model.graph.all_nodes():  # A vendor needs nothing of what exporters leave there.
         node.metadata_props.clear()
         node.doc_string = None
     kinds = {"input": subgraph.inputs, "output": subgraph.want, "device_output": subgraph.got}
+    facts = {**facts, "provider_options": device.text_options, "onnxruntime": runtime_version()}
     with replacing_sets(folder, INDEX) as scratch:
         (scratch / MODEL).write_bytes(serialize_whole(model))
         named = {kind: {str(value.name): array for value, array in each.items()} for kind, each in kinds.items()}

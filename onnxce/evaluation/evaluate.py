@@ -63,9 +63,9 @@ def evaluate(
         upsample: Enlarge segmentation logits to the size of the labels, bilinearly.
         batch_axis: The axis along which arrays have their examples, and the model too if it names none.
         pad_id: The token that rows of ids are padded with; by default the one that the model's files name.
-        options: `provider`, `baseline`, `baseline_provider`, `batch_size`, `top_k`, `logits`, `baseline_logits`,
-            `target`, `fuse`, `check`, `strict`, `save_rows`, `save_predictions`, `workers`, `scheduler`,
-            `checkpoint` and `progress`; docs/reference.md explains them.
+        options: `provider`, `baseline`, `baseline_provider`, `batch_size`, `length`, `top_k`, `logits`,
+            `baseline_logits`, `target`, `fuse`, `check`, `strict`, `save_rows`, `save_predictions`, `workers`,
+            `scheduler`, `checkpoint` and `progress`; docs/reference.md explains them.
     """
     chosen = from_keywords(Options, options)
     reading = TableOptions(

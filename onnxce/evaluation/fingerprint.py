@@ -21,7 +21,7 @@ SCORING = "way of scoring"
 _IMPLIED = (SCORING, "first token", "kind of file", "tokens", "pad token", "first_position", "padded_length")
 _WITH_A_VALUE = (
     *("axis", "batch_axis", "batch_size", "context", "convention", "ignore_index", "input_kind", "label"),
-    *("label_offset", "label_smoothing", "pad_id", "prompt", "stride", "temperature", "top_k"),
+    *("label_offset", "label_smoothing", "length", "pad_id", "prompt", "stride", "temperature", "top_k"),
 )
 _SWITCHES = ("binary", "bos_each_window", "shift", "soft_label")
 
@@ -48,6 +48,7 @@ def fingerprint(models: Sequence[Model], data: Dataset, options: Options) -> dic
         "logits": [options.logits, options.baseline_logits or options.logits],
         SCORING: [_scoring_of(model) for model in primary_first(models)],
         "fuse": options.fuse,
+        "length": options.length,
         "top_k": options.top_k,
         "save_rows": options.save_rows is not None,
         "save_predictions": options.save_predictions is not None,

@@ -15,8 +15,8 @@ from onnxce.checks.behaviour import CAUSALITY
 from onnxce.checks.check import gap, tolerance_of
 from onnxce.checks.device import UNCHECKED, DeviceCheck
 from onnxce.data.assets import Assets
-from onnxce.data.infer.text import MAX_CONTEXT, infer_windows
-from onnxce.data.spec import TextOptions, fixed_size
+from onnxce.data.infer.text import infer_windows
+from onnxce.data.spec import MAX_LENGTH, TextOptions, fixed_size
 from onnxce.data.windows import MAX_PADDING, Window, batch_of, of_like_length
 from onnxce.errors import InputError, ProviderError
 from onnxce.evaluation.batching import choose_batch_size
@@ -76,7 +76,7 @@ class Likelihoods:
             if not options.check:
                 report(Finding(WAIVED if provider.is_cpu else UNCHECKED, "unverified", "check=False waived the checks"))
         self.assets = assets = Assets(model.signature.folder, tokenizer)
-        limit = min(assets.most_positions or assets.most_tokens or _CONTEXT_IF_UNSTATED, MAX_CONTEXT)
+        limit = min(assets.most_positions or assets.most_tokens or _CONTEXT_IF_UNSTATED, MAX_LENGTH)
         self._inputs = infer_windows([model.signature], assets, TextOptions(context=context), options.is_static, limit)
         self.context = self._inputs.context
         find_backend(provider)

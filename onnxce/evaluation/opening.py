@@ -48,7 +48,7 @@ def open_models(sources: Sources, options: Options, loss: Loss, batch_axis: int 
     for role, file in files.items():
         provider = options.all_providers[-1 if role.is_baseline else 0]
         with role.blamed():
-            models.append(Model(file, role, provider, loss, _logits_name(role, options), batch_axis))
+            models.append(Model(file, role, provider, loss, _logits_name(role, options), batch_axis, options.length))
     return sorted(models, key=lambda model: model.index)
 
 

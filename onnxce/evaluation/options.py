@@ -43,6 +43,7 @@ class Options:
     check: bool = True
     strict: bool = False
     save_predictions: PathLike | None = None
+    length: int | None = None
 
     def __post_init__(self) -> None:
         whole_number("top_k", self.top_k, 1, MAX_TOP_K)

@@ -55,6 +55,7 @@ class Feeder:
         logits: Shape | None,
         left_out: Collection[str],
         asked_axis: int | None,
+        length: int | None,
     ) -> None:
         declared = input_specs(model.graph)
         self.specs = {name: spec for name, spec in declared.items() if name not in left_out}
@@ -79,6 +80,8 @@ class Feeder:
             spellings=spaced_categories(model),
             folder=folder,
         )
+        if length is not None:
+            self.signature = self.signature.at_length(length)
 
     @property
     def takes_floats(self) -> bool:
@@ -125,7 +128,8 @@ class Feeder:
                 values = self.grids[name].steps(values).clip(limits.min, limits.max)
             if values.ndim == 2 and spec.shape and has_position_rows(name, spec):
                 values = np.repeat(values[:, None], fixed(spec.shape[1]) or _POSITION_ROWS, axis=1)
-            inputs[name] = fitted(name, values, spec, int(batch.rows[0]))
+            deployed = spec._replace(shape=self.signature.inputs[name].shape)
+            inputs[name] = fitted(name, values, deployed, int(batch.rows[0]))
         for name, shape in self._past.items():
             if batch.past is None:
                 sizes = [len(batch) if size is None else size for size in shape]

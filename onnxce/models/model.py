@@ -121,7 +121,14 @@ class Model:
     gives_margins = kind_is_assumed = False
 
     def __init__(
-        self, file: ModelFile, role: Role, provider: Provider, loss: Loss, logits: str | None, batch_axis: int | None
+        self,
+        file: ModelFile,
+        role: Role,
+        provider: Provider,
+        loss: Loss,
+        logits: str | None,
+        batch_axis: int | None,
+        length: int | None,
     ) -> None:
         self.file, self.role, self.provider, self.loss = file, role, provider, loss
         self._asked_logits = logits
@@ -137,13 +144,13 @@ class Model:
 
         declared = None if scores.given.shape is None else shape_of(scores.given)
         labels = {str(value.name) for value in label_inputs(parsed, scores.given)}
-        self.feeder = Feeder(parsed, ModelFolder.beside(file.path), declared, labels, batch_axis)
+        self.feeder = Feeder(parsed, ModelFolder.beside(file.path), declared, labels, batch_axis, length)
         self.signature = self.feeder.signature
         self.declared_logits = self.signature.logits
         self.presents = presents_of(self.feeder.specs, (str(value.name) for value in parsed.graph.outputs))
         self.fixed_batch_size = fixed_size(self.signature.inputs, 0)
         roles = roles_of(data_inputs(self.feeder.specs))
-        tokens = {name: spec for name, spec in self.feeder.specs.items() if roles.get(name) == "tokens"}
+        tokens = {name: spec for name, spec in self.signature.inputs.items() if roles.get(name) == "tokens"}
         self.fixed_length = fixed_size(tokens, 1)
         readers = (node for value in parsed.graph.inputs if value.name in tokens for node in _past_casts(value))
         self.finds_padding = any(node.op_type in _COMPARISONS for node in readers)

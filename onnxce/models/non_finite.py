@@ -8,6 +8,8 @@ from onnxce.dtypes import Array, is_float, largest
 from onnxce.models.measurements import mass, peak
 from onnxce.targets.target import Target
 
+NAMES_AND_MENDS = "names the node, and `onnxce repair` may mend it"
+
 
 def broken_positions(outputs: Mapping[str, Array], input_kind: str, device: Target) -> Array:
     """A device without NaN and infinity gives plausible figures there, but its largest score tells."""
@@ -49,4 +51,4 @@ def cause_on_device(highest: float, loss: float, device: Target) -> str:
         why = "an overflow of float16, in which this device computes"
     else:
         why = "so the device is at fault, perhaps by an overflow or underflow of float16"
-    return f"{found}, {why}; `onnxce diff` names the node"
+    return f"{found}, {why}; `onnxce diff` {NAMES_AND_MENDS}"

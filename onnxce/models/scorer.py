@@ -281,7 +281,7 @@ class Scorer:
 
         def shape_in(size: int) -> Sizes:
             inputs = self.model.feeder.inputs(batch.filled(size))
-            shape = dry_run(self.model, replace(self.scoring, trusts_shapes=False), inputs).shape
+            shape = _logits_alone(self.model, replace(self.scoring, trusts_shapes=False), inputs).shape
             if shape[:1] != (size,):
                 rule = "the batch must come first, or be on the axis that --batch-axis gives"
                 raise InputError(f"for {size} examples the logits have shape {shape}; {rule}")
@@ -299,3 +299,11 @@ class Scorer:
                 raise error from None
         cause = "as when a batch of 1 is baked into a Reshape"
         raise InputError(f"{self.model.name} takes one example, but not {size}, {cause}; use --batch-size 1")
+
+
+def _logits_alone(model: Model, scoring: Scoring, inputs: dict[str, Array]) -> Array:
+    """On the CPU if it can run the model, since a device would compile it once more."""
+    if not (scoring.provider.is_cpu or model.is_precompiled):
+        with suppress(ProviderError):
+            return dry_run(model, scoring.on(ExactCpu(threads=scoring.provider.threads)), inputs)
+    return dry_run(model, scoring, inputs)

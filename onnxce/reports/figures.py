@@ -211,6 +211,8 @@ def diagnosis_rows(result: Figures) -> list[Row]:
             rows.append(("made by" if result["has_baseline"] else "cut out as", named))
     if result["reproducer"] is not None:
         rows.append(("reproducer", result["reproducer"]))
+    if first is not None and not result["has_baseline"]:
+        rows.append(("remedy", "`onnxce repair`, with the same data and shape, may mend it"))
     verdict = f"PASS: agrees with {reference}" if result["agrees"] else f"FAIL: departs from {reference}"
     return [*rows, ("verdict", verdict)]
 

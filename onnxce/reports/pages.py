@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from onnxce.errors import InputError, InputTypeError, import_extra
 from onnxce.files import PathLike, check_output, write_atomically
-from onnxce.reports import candidates, charts, figures, sections
+from onnxce.reports import candidates, charts, figures, repairs, sections
 from onnxce.reports.figures import Figures, Row, first_of
 from onnxce.reports.sections import Section
 from onnxce.results import Outcome
@@ -34,7 +34,7 @@ def check_report(path: PathLike, inputs: Sequence[PathLike | None]) -> None:
 
 
 def write_report(result: Outcome, path: PathLike, subject: str = "") -> None:
-    """Write what `verify`, `evaluate`, `perplexity`, `compare` or `diff` returned as an HTML page about `subject`."""
+    """Write what `verify`, `evaluate`, `perplexity`, `compare`, `diff` or `repair` returned as an HTML page."""
     check_report(path, [])
     if not hasattr(result, "kind"):
         raise InputTypeError(f"a report needs the result as onnxce returned it, not a {type(result).__name__}")
@@ -121,6 +121,13 @@ def _difference(result: Figures) -> _Page:
     return _Page(f"Diff {_outcome(result['agrees'])}", _subject(result), [verdict], result["warnings"], parts)
 
 
+def _repair(result: Figures) -> _Page:
+    *rows, (_, verdict) = repairs.summary(result)
+    parts = [Section(title, "", (), *table) for title, table in repairs.tables(result).items() if table[1]]
+    parts += [Section("Figures", rows=rows), _what_ran(result, [])]
+    return _Page(f"Repair {_outcome(result['passed'])}", _subject(result), [verdict], result["warnings"], parts)
+
+
 def _what_ran(result: Figures, run_info: Sequence[Row]) -> Section:
     models = {"model": "model", "baseline_model": "baseline"}
     rows: list[Row] = [(name, result[key] or "a model in memory") for key, name in models.items() if key in result]
@@ -152,4 +159,5 @@ _PAGES: dict[str, Callable[[Any], _Page]] = {
     "evaluation": _evaluation,
     "comparison": _comparison,
     "difference": _difference,
+    "repair": _repair,
 }

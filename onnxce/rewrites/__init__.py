@@ -33,7 +33,7 @@ class Replacement(NamedTuple):
     Unless the record has a `shape`, it gets that of the match's first input.
     """
 
-    values: Sequence[ir.Value]
+    values: Sequence[ir.Value | None]
     record: Mapping[str, Any] = {}
 
 
@@ -73,9 +73,11 @@ def _input_shape(match: Match) -> Shape | None:
     return None if first.shape is None else shape_of(first)
 
 
-def _put_in_place(node: ir.Node, values: Sequence[ir.Value], op: Ops) -> None:
+def _put_in_place(node: ir.Node, values: Sequence[ir.Value | None], op: Ops) -> None:
     """Each new value takes the type, name and shape of the output that it stands for."""
     for old, new in zip(node.outputs, values, strict=False):
+        if new is None or not old.name:  # An optional output that nothing reads.
+            continue
         new = op.cast(new, dtype_of(old))
         if not op.made(new):
             new = op.Identity(new)

@@ -106,6 +106,7 @@ class LogOfProbability:
             scores = operand(earlier)
             cost = Sigmoid(op, op.cast(scores, working_type(dtype_of(scores)))).cost(is_of_yes)
             logarithm, record = op.Neg(cost, name="log_sigmoid"), {}
+        assert logarithm is not None
         return Replacement([rearranged(op, logarithm, steps)], record)
 
 

@@ -3,7 +3,7 @@
 import ctypes
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
@@ -19,18 +19,17 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxce.dtypes import Array
-from onnxce.errors import ProviderError, brief
+from onnxce.errors import ProviderError, RefusedError, brief
 from onnxce.files import writing_temporary
 from onnxce.graph.host import drop_unused_inputs
 from onnxce.graph.model_files import serialize_in_place
 from onnxce.runtime.native_output import silenced
 from onnxce.runtime.plugins import short_name
-from onnxce.runtime.providers import CPU, KNOWN, ExactCpu, Provider, find_backend
+from onnxce.runtime.providers import CPU, KNOWN, Backend, ExactCpu, Provider, find_backend
 
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so the log would only repeat them.
 _BFLOAT16 = "tensor(bfloat16)"
 _LARGE_MODEL_BYTES = 2**23
-_MOST_NODES_NAMED = 8
 
 NodeName = tuple[str, str]  # Its operator and its name.
 
@@ -64,11 +63,14 @@ class Engine:
             self._trace = TemporaryDirectory(ignore_cleanup_errors=True)
             options.enable_profiling, options.profile_file_prefix = True, f"{self._trace.name}/trace"
         with _as_file_if_large(model) if weights_folder is None else nullcontext(model) as source:
+            is_large = weights_folder is not None or len(model) >= _LARGE_MODEL_BYTES
+            if is_large and not provider.allow_fallback and (refusal := self._early_refusal(model, source)):
+                raise refusal
             try:
-                self._session = self._start(source, options)
+                self._session = self._start(source, options, backend)
             except Exception as error:  # ONNX Runtime's errors share no base class.
                 if "fallback to CPU EP has been explicitly disabled" in str(error):
-                    raise ProviderError(self._why_not_whole(model, source)) from None
+                    raise self._early_refusal(model, source) or self._why_not_whole(model, source) from None
                 raise ProviderError(f"{backend.full_name} cannot load this graph: {str(error).strip()}") from None
         if backend.full_name not in self._session.get_providers():
             raise ProviderError(self._not_started)
@@ -95,8 +97,8 @@ class Engine:
             options.add_session_config_entry(key, value)
         return options
 
-    def _start(self, model: bytes | str, options: Any) -> Any:
-        backend, providers = self.backend, None
+    def _start(self, model: bytes | str, options: Any, backend: Backend) -> Any:
+        providers = None
         with nullcontext() if backend.full_name == CPU else silenced():
             if backend.plugin_device is not None:
                 options.add_provider_for_devices([backend.plugin_device], backend.options)
@@ -110,25 +112,43 @@ class Engine:
     def _not_started(self) -> str:
         return f"{self.backend.full_name} is installed, but did not start on {self.backend.device}; check its drivers"
 
-    def _why_not_whole(self, model: bytes, source: bytes | str) -> str:
+    def _early_refusal(self, model: bytes, source: bytes | str) -> RefusedError | None:
+        """ONNX Runtime compiles all that a provider takes before it refuses the rest, which can take minutes."""
+        if self.backend.full_name == CPU or b"EPContext" in model:
+            return None
+        with suppress(Exception), TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # The real load will tell.
+            if (backend := self.backend.without_compiling(folder)) is not None:
+                session = self._start(source, self._options(allow_fallback=True), backend)
+                if backend.full_name in session.get_providers() and (left := _nodes_on(session, CPU)):
+                    return self._refusal(left, _nodes_on(session, backend.full_name))
+        return None
+
+    def _why_not_whole(self, model: bytes, source: bytes | str) -> ProviderError:
         """ONNX Runtime does not say which nodes are left, so the graph is loaded again, with fallback, and not run."""
         name, options = self.backend.full_name, self._options(allow_fallback=True)
         left: list[NodeName] = []
         taken: list[NodeName] = []
         with suppress(Exception):  # The first error is the one to report.
-            session = self._start(source, options)
+            session = self._start(source, options, self.backend)
             if name not in session.get_providers():
-                return self._not_started
+                return ProviderError(self._not_started)
             taken, left = _nodes_on(session, name), _nodes_on(session, CPU)
             if not left:  # Float16 nodes that fall to the CPU are not reported, so they are those that nobody took.
                 options = self._options(allow_fallback=True)
                 options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
                 nodes = Counter((node.op_type, node.name) for node in onnx.load_model_from_string(model).graph.node)
-                nodes -= Counter(_nodes_on(self._start(source, options), name))
+                nodes -= Counter(_nodes_on(self._start(source, options, self.backend), name))
                 left = [node for node in nodes.elements() if node[0] != "Constant"]
+        return self._refusal(left, taken)
+
+    def _refusal(self, left: Sequence[NodeName], taken: Sequence[NodeName]) -> RefusedError:
         hint = "" if taken else ". It takes none, as when it needs static shapes or did not start"
-        remedy = "--allow-fallback (allow_fallback=True) lets the CPU take the rest"
-        return f"{name} cannot run every node of this graph{_listed(left)}{hint}; {remedy}"
+        fallback = "--allow-fallback (allow_fallback=True) lets the CPU take the rest"
+        remedy = f"{fallback}, and `onnxce repair` rewrites a model's own nodes for the device"
+        found = f"{self.backend.full_name} cannot run every node of this graph{_listed(left)}"
+        error = RefusedError(f"{found}{hint}; {remedy}")
+        error.nodes = [name for _, name in left]
+        return error
 
     @property
     def placement(self) -> dict[str, int]:
@@ -181,13 +201,13 @@ def _nodes_on(session: Any, provider: str) -> list[NodeName]:
 
 
 def _listed(nodes: Sequence[NodeName]) -> str:
-    """One node of each operator comes first. Quantisers only go where the nodes between them go."""
+    """By operator. Quantisers only go where the nodes between them go."""
     nodes = [node for node in nodes if node[0] not in ("QuantizeLinear", "DequantizeLinear")] or nodes
-    firsts = dict(reversed(nodes))
-    ordered = sorted(nodes, key=lambda node: firsts[node[0]] != node[1])
-    names = [f"{operator} {brief(name)}" if name else operator for operator, name in ordered[:_MOST_NODES_NAMED]]
-    more = f" and {len(nodes) - len(names):,} more" if len(nodes) > len(names) else ""
-    return f": it leaves {', '.join(names)}{more}" if names else ""
+    names = defaultdict(list)
+    for operator, name in nodes:
+        names[operator].append(brief(name) if name else "(unnamed)")
+    listed = ", ".join(f"{operator} {', '.join(own)}" for operator, own in names.items())
+    return f": it leaves {listed}" if names else ""
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -131,6 +131,15 @@ class Backend:
     device: str
     plugin_device: Any = field(default=None, compare=False)
     simulated: bool = False
+
+    def without_compiling(self, folder: str) -> "Backend | None":
+        """One that takes the same nodes, and only writes them to a folder. None if the provider has no such mode."""
+        library = Path(self.options.get("backend_path", ""))
+        writer = library.with_name(library.name.replace("Htp", "Ir")) if "QnnHtp" in library.name else None
+        if writer is None or not writer.is_file():
+            return None
+        options = {"dump_qnn_ir_dlc": "1", "dump_qnn_ir_dlc_dir": folder, "qnn_ir_backend_path": str(writer)}
+        return replace(self, options=self.options | options)
 
 
 def as_provider(provider: ProviderLike) -> Provider:

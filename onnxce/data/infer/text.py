@@ -19,7 +19,7 @@ from onnxce.data.padding import SAMPLE_ROWS, ends_are_text, is_additive
 from onnxce.data.readers import READERS, is_table, sources_of
 from onnxce.data.readers.delimited import DELIMITED_SUFFIXES, read_prose
 from onnxce.data.readers.rows import suffix_of
-from onnxce.data.spec import PaddingSpec, Signature, TextOptions, TextSpec, WindowSpec, fixed_size
+from onnxce.data.spec import MAX_LENGTH, PaddingSpec, Signature, TextOptions, TextSpec, WindowSpec, fixed_size
 from onnxce.data.table import Given, Table
 from onnxce.errors import InputError, match_name, whole_number
 from onnxce.findings import Findings
@@ -30,7 +30,6 @@ from onnxce.npy_files import StoredArray, open_npy
 Text = Path | Mapping[str, Any] | StoredArray
 
 DEFAULT_CONTEXT = 512
-MAX_CONTEXT = 2**21
 
 _TEXT, _IDS = "text", "input_ids"
 _NOT_TEXT = (".onnx", ".gz", ".zip", ".pdf", ".xlsx", ".arrow")
@@ -135,9 +134,9 @@ def infer_windows(
     roles, fixed = _roles(models), _fixed_length(models)
     limit = assets.most_positions if fixed is None else fixed
     if options.context is None:
-        context = whole_number("context", fixed or min(usual, limit or usual), 2, MAX_CONTEXT)
+        context = whole_number("context", fixed or min(usual, limit or usual), 2, MAX_LENGTH)
     else:
-        context = whole_number("context", options.context, 2, MAX_CONTEXT)
+        context = whole_number("context", options.context, 2, MAX_LENGTH)
     if limit is not None and context > limit:
         raise InputError(f"context {context} is more than the {limit} positions that the model takes")
     stride = context // 2

@@ -1,0 +1,1 @@
+"""`repair`: finding the changes that make a model right on its device, and proving them."""

@@ -1,0 +1,97 @@
+"""The data of a repair: batches at the deployed shape, of which some are kept from the search."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from onnxce.data.batch import Batch
+from onnxce.dtypes import Array
+from onnxce.errors import InputError
+from onnxce.evaluation.feeding import Feeding
+from onnxce.findings import Findings, note, report
+
+MAX_BYTES = 2**29
+_MOST_HELD_OUT = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """One batch, from the example `start` on. `digests` tell its examples from others."""
+
+    inputs: dict[str, Array]
+    size: int
+    mask: Array | None
+    start: int
+    digests: frozenset[bytes]
+
+
+@dataclass
+class Examples:
+    search: list[Sample]
+    held_out: list[Sample]
+
+    @property
+    def unseen(self) -> int:
+        """How many different examples are held out that the search does not have too."""
+        seen = {digest for sample in self.search for digest in sample.digests}
+        return len({digest for sample in self.held_out for digest in sample.digests} - seen)
+
+    def give_to_search(self, sample: Sample) -> None:
+        self.held_out.remove(sample)
+        self.search.append(sample)
+
+
+def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
+    """Up to a quarter of the batches are held out, from all over the data."""
+    size, length = source.batch_size, source.dataset.length
+    if not source.required and length is not None:
+        size = max(min(size, length // 2), 1)
+    samples, findings = list[Sample](), Findings()
+    for start, batch in _batches(source, size):
+        on_batch()
+        findings.merge(batch.findings)
+        fed = source.fed(batch.filled(size))
+        rows = ([np.asarray(array[at]) for array in batch.inputs.values()] for at in range(len(batch)))
+        digests = frozenset(hashlib.sha256(b"".join(map(np.ndarray.tobytes, row))).digest() for row in rows)
+        samples.append(Sample(fed.inputs[0], size, fed.mask, start, digests))
+        for name, array in samples[-1].inputs.items():
+            if array.shape != (first := samples[0].inputs[name].shape):
+                found = f"{name!r} has shape {first} in the first batch, and {array.shape} from example {start:,} on"
+                raise InputError(f"{found}; a model is repaired for one shape, so see --length")
+    report(*findings)
+    count = min(len(samples) // 4 or len(samples) // 2, _MOST_HELD_OUT)
+    held_out = [samples[(2 * place + 1) * len(samples) // (2 * count)] for place in range(count)]
+    examples = Examples([sample for sample in samples if sample not in held_out], held_out)
+    if not examples.unseen:
+        found = f"the data has {len({each for sample in samples for each in sample.digests})} different examples"
+        needed = f"at a batch size of {size}, a repair needs at least {2 * size}"
+        raise InputError(f"{found}; {needed}: a batch to search with, and one of others to confirm with")
+    return examples
+
+
+def _batches(source: Feeding, size: int) -> Iterator[tuple[int, Batch]]:
+    """All of them, or as many as fit in memory: evenly spaced, or else an iterable's first."""
+    data = source.dataset
+    if (first := data.batch(0, size)) is None:
+        return
+    most = max(MAX_BYTES // max(sum(array.nbytes for array in first.filled(size).inputs.values()), 1), 2)
+    step = math.ceil(sum(math.ceil(each.length / size) for each in data.sources) / most) if data.length else 1
+    start = taken = 0
+    for shard in islice(data.shards(size), 0, None, step):
+        start = shard.examples.start + sum(each.length for each in data.sources[: shard.file])
+        for batch in shard.batches(size, data.tables):
+            if (taken := taken + 1) > most:
+                break
+            yield start, batch
+            start += len(batch)
+        if taken > most:
+            break
+    if step > 1 or taken > most:
+        note(
+            "sampled",
+            f"a repair holds at most {MAX_BYTES >> 20} MiB of inputs, so it takes {min(taken, most):,} batches",
+        )

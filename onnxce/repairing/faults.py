@@ -1,0 +1,117 @@
+"""Finding where a draft goes wrong on the device, as nodes that can be cut out and tried alone."""
+
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxce.diagnosis.outputs import NOTICEABLE
+from onnxce.diagnosis.search import Search, first_of
+from onnxce.diagnosis.subgraph import FailingSubgraph
+from onnxce.diagnosis.tensors import describe_nodes
+from onnxce.dtypes import largest
+from onnxce.errors import ProviderError, RefusedError
+from onnxce.repairing.draft import Draft
+from onnxce.repairing.examples import Sample
+from onnxce.repairing.proof import Original
+from onnxce.repairing.running import CPU
+from onnxce.repairing.structure import joined, points_after, region
+from onnxce.runtime.providers import Provider
+
+_SMALLEST_NORMAL = 2.0**-14
+
+
+@dataclass(frozen=True)
+class CutOut:
+    """The nodes of a draft that compute some of its `points`, and what the device makes of them on one batch."""
+
+    draft: Draft
+    points: Collection[ir.Value]
+    sample: Sample
+    outcome: FailingSubgraph | ProviderError
+
+    @classmethod
+    def tried(
+        cls, draft: Draft, points: Collection[ir.Value], sample: Sample, original: Original, on: Provider | None = None
+    ) -> "CutOut":
+        slicer, names = draft.slicer(sample), {value.name for value in points}
+        search = Search(slicer, original.expected(sample, slicer), on or draft.job.device, CPU)
+        try:
+            return cls(draft, points, sample, search.examine([each for each in slicer.points if each.name in names]))
+        except ProviderError as error:
+            return cls(draft, points, sample, error)
+
+    @property
+    def nodes(self) -> list[ir.Node]:
+        """Those that a rule may replace."""
+        refused = refused_nodes(self.draft, self.outcome) if isinstance(self.outcome, RefusedError) else []
+        return refused or self.draft.part(self.points).nodes
+
+    def describe(self) -> dict[str, Any]:
+        if isinstance(self.outcome, FailingSubgraph):
+            return {key: value for key, value in self.outcome.describe().items() if key in ("kind", "cause", "nodes")}
+        if isinstance(self.outcome, RefusedError):
+            nodes = [{"node": node.name, "op_type": node.op_type} for node in self.nodes]
+            operators = ", ".join(dict.fromkeys(node.op_type for node in self.nodes))
+            return {"kind": "refused", "cause": f"the device refuses {operators}", "nodes": nodes}
+        return {"kind": "failed", "cause": str(self.outcome), "nodes": describe_nodes(self.draft.part(self.points))}
+
+    def is_harmful(self, original: Original) -> bool:
+        """Whether what the device gives here spoils the outputs. A mask or a cube often overflows to no effect."""
+        if not isinstance(self.outcome, FailingSubgraph):
+            return False
+        slicer, got = self.outcome.model, self.outcome.got
+        outputs = slicer.compute([value for value in slicer.outputs if value not in got], got, CPU)
+        return original.expected(self.sample, slicer).departure(got | outputs).severity > NOTICEABLE
+
+
+def refused_nodes(draft: Draft, error: RefusedError) -> list[ir.Node]:
+    """ONNX Runtime names a node that it has rewritten after the old one."""
+
+    def origin(name: str) -> str | None:
+        return name if name in draft.nodes else max(filter(name.startswith, draft.nodes), key=len, default=None)
+
+    names = set(map(origin, error.nodes))
+    return [node for name, node in draft.nodes.items() if name in names]
+
+
+def refusals(draft: Draft, error: RefusedError) -> Iterator[list[ir.Node]]:
+    """Neighbours go together, since the device may refuse the tensor between them."""
+    refused = dict.fromkeys(refused_nodes(draft, error))
+    done: set[ir.Node] = set()
+    for node in (node for node in refused if node not in done):
+        group = joined(draft, [node], lambda value: refused.keys() >= {value.producer(), *draft.users[value]})
+        done.update(group)
+        yield group
+
+
+def beyond_float16(draft: Draft) -> Iterator[tuple[list[ir.Node], Sample]]:
+    """Each region with a value that float16 cannot hold, and the batch that goes furthest there."""
+    ranges = {value: draft.range(value) for value in draft.values.values() if draft.constant(value) is None}
+    done: set[ir.Node] = set()
+    for value, (peak, masked, sample) in sorted(ranges.items(), key=lambda pair: -pair[1].peak):
+        is_beyond = masked or peak > largest("float16") or 0 < peak < _SMALLEST_NORMAL
+        if is_beyond and sample is not None and (node := value.producer()) is not None and node not in done:
+            done.update(nodes := region(draft, [node]))
+            yield nodes, sample
+
+
+def failing_nodes(draft: Draft, sample: Sample, original: Original) -> list[ir.Node]:
+    """Of a draft that the device takes, and then fails to compile or to run: the shortest run that does so too."""
+    points = [value for node in draft.model.graph for value in node.outputs if value in draft.points]
+
+    def fails(start: int, stop: int) -> bool:
+        outcome = CutOut.tried(draft, points[start:stop], sample, original).outcome
+        if isinstance(outcome, RefusedError):
+            raise outcome
+        return isinstance(outcome, ProviderError)
+
+    if (stop := first_of(range(1, len(points) + 1), lambda stop: fails(0, stop))) is None:
+        return []
+    length = first_of(range(1, stop + 1), lambda size: fails(stop - size, stop), near_start=True)
+    return draft.part(points[stop - (length or stop) : stop]).nodes
+
+
+def cut_out(draft: Draft, nodes: Iterable[ir.Node], sample: Sample, original: Original) -> CutOut:
+    return CutOut.tried(draft, points_after(draft, nodes), sample, original)

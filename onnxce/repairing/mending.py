@@ -1,0 +1,123 @@
+"""Trying the rules on cut-out nodes, and applying a winner to their twins."""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import onnx_ir as ir
+
+from onnxce.diagnosis.subgraph import FailingSubgraph
+from onnxce.errors import OnnxceError, RefusedError
+from onnxce.repairing.draft import Draft
+from onnxce.repairing.faults import CutOut
+from onnxce.repairing.proof import Original
+from onnxce.repairing.structure import kind, region, twins
+from onnxce.rewrites.layout import ExpandOperand, FewerAxes, FoldConstant, PlainGather
+from onnxce.rewrites.lowered import Lowering
+from onnxce.rewrites.operators import ApproximateErf, WriteOut
+from onnxce.rewrites.ranges import Rescale, SmallerMask
+from onnxce.rewrites.remedy import Remedy
+from onnxce.rewrites.types import BooleansAsIntegers, IntegersAsFloats, NarrowType
+
+# In the order in which they are tried: the least intrusive first.
+FOR_REFUSED: list[type[Remedy]] = [
+    *(FoldConstant, PlainGather, FewerAxes, BooleansAsIntegers, Lowering, WriteOut, ExpandOperand),
+    *(NarrowType, IntegersAsFloats, ApproximateErf),
+]
+FOR_WRONG: list[type[Remedy]] = [SmallerMask, Rescale, Lowering, ExpandOperand, WriteOut, PlainGather, FewerAxes]
+
+_MOST_STEPS, _MOST_ATTEMPTS = 3, 40
+_GAIN = 3  # By how much a rule must lower the error, so that chance does not.
+
+
+class Step(NamedTuple):
+    """A rule, for the nodes of some kinds."""
+
+    rule: type[Remedy]
+    kinds: Collection[Hashable]
+
+
+class Attempt(NamedTuple):
+    steps: Sequence[Step]
+    cut_out: CutOut
+
+
+class Mending:
+    """The search for a form of one fault's nodes that the device gets right. `tried` says what each attempt gave."""
+
+    def __init__(self, fault: CutOut, original: Original) -> None:
+        self.fault, self._original = fault, original
+        self.tried: list[str] = []
+
+    def run(self) -> Draft | None:
+        """Single rules first, and then one after another. Where nodes are refused, fewer of them is progress too."""
+        attempts = [Attempt([], self.fault)]
+        for _ in range(_MOST_STEPS):
+            earlier, attempts = attempts, []
+            for attempt in (later for each in earlier for later in self._after(each)):
+                attempts.append(attempt)
+                if self._is_right(attempt.cut_out) and (draft := self._everywhere(attempt)):
+                    return draft
+            for attempt in attempts:
+                if self._is_nearer(attempt.cut_out) and (draft := self._everywhere(attempt)):
+                    return draft
+        return None
+
+    def _after(self, earlier: Attempt) -> Iterator[Attempt]:
+        last = earlier.cut_out
+        for rule in FOR_WRONG if isinstance(last.outcome, FailingSubgraph) else FOR_REFUSED:
+            nodes = last.draft.matching(rule, last.nodes)
+            kinds = list(dict.fromkeys(map(kind, nodes)))
+            choices = [[each] for each in kinds] if len(kinds) > 1 and not rule.spans_nodes else []
+            for chosen in (*choices, kinds) if kinds else ():
+                if len(self.tried) < _MOST_ATTEMPTS and (attempt := self._attempt(earlier, Step(rule, chosen), nodes)):
+                    yield attempt
+
+    def _attempt(self, earlier: Attempt, step: Step, matching: Sequence[ir.Node]) -> Attempt | None:
+        base, steps = self.fault.draft, [*earlier.steps, step]
+        nodes = [node for node in matching if kind(node) in step.kinds]
+        operators = ", ".join(dict.fromkeys(node.op_type for node in nodes))
+        name = f"{' and then '.join(each.rule.name for each in steps)} on {operators}"
+        base.job.clock.begin(f"trying {name}")
+        try:
+            draft = earlier.cut_out.draft.changed(step.rule, {str(node.name) for node in nodes})
+        except OnnxceError as error:
+            self.tried.append(f"{name}: it does not apply: {error}")
+            return None
+        others = base.point_names - {value.name for value in self.fault.points}
+        points = [value for value in draft.points if value.name not in others]
+        cut_out = CutOut.tried(draft, points, self.fault.sample, self._original)
+        outcome = cut_out.outcome
+        gave = f"off by {outcome.error:.2%}" if isinstance(outcome, FailingSubgraph) else cut_out.describe()["cause"]
+        self.tried.append(f"{name}: {gave}")
+        return Attempt(steps, cut_out)
+
+    def _is_right(self, cut_out: CutOut) -> bool:
+        before, after = self.fault.outcome, cut_out.outcome
+        if not isinstance(after, FailingSubgraph) or after.is_wrong:
+            return False
+        return not isinstance(before, FailingSubgraph) or after.error <= min(before.error, 0.15) / _GAIN
+
+    def _is_nearer(self, cut_out: CutOut) -> bool:
+        before, after = self.fault.outcome, cut_out.outcome
+        if isinstance(after, FailingSubgraph):  # If it is wrong, that is a fault for a later round.
+            return not isinstance(before, FailingSubgraph) and after.is_wrong
+        are_refused = isinstance(before, RefusedError) and isinstance(after, RefusedError)
+        return are_refused and len(cut_out.nodes) < len(self.fault.nodes)
+
+    def _everywhere(self, attempt: Attempt) -> Draft | None:
+        """The same steps at the fault's twins too, unless the model then gives other results on the CPU."""
+        draft = base = self.fault.draft
+        own = self.fault.nodes
+        nodes = [*own, *(node for twin in twins(base, set(own)) for node in twin)]
+        if any(step.rule.spans_nodes for step in attempt.steps):
+            nodes = region(base, nodes)
+        names = {str(node.name) for node in nodes}
+        for rule, kinds in attempt.steps:
+            ours = (node for name, node in draft.nodes.items() if name in names or name not in base.nodes)
+            draft = draft.changed(rule, {str(each.name) for each in ours if rule.spans_nodes or kind(each) in kinds})
+        if (error := self._original.error_on_cpu(draft, [self.fault.sample])) > self._original.tolerance:
+            self.tried.append(f"{attempt.steps[-1].rule.name}: on the CPU it changes the outputs by {error:.2%}")
+            return None
+        for change in draft.changes[len(base.changes) :]:
+            change["cause"] = self.fault.describe()["cause"]
+        return draft

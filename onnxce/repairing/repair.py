@@ -1,0 +1,161 @@
+"""Make a model right on its device, and prove it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx_ir as ir
+
+from onnxce.data.labelled import LabelledData
+from onnxce.data.readers import files_of
+from onnxce.data.table import name_of
+from onnxce.diagnosis.subgraph import FailingSubgraph, check_reproducer, write_reproducer
+from onnxce.errors import InputError, positive_number
+from onnxce.evaluation.feeding import as_data, feeding, given_options
+from onnxce.files import PathLike, check_outputs, write_atomically
+from onnxce.findings import as_keys, collected, collecting, note, report, stop
+from onnxce.graph.builder import Builder, fed_inputs, opset_of
+from onnxce.graph.classical import ZIPPED
+from onnxce.graph.host import inline_functions_with
+from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model, remove_source_traces, write_model
+from onnxce.graph.precompiled import compiled_parts
+from onnxce.repairing.draft import Draft, Job
+from onnxce.repairing.examples import read_examples
+from onnxce.repairing.faults import CutOut
+from onnxce.repairing.proof import Original
+from onnxce.repairing.rounds import Rounds, UnrepairedError
+from onnxce.repairing.running import CPU, Clock, OutOfTimeError
+from onnxce.repairing.shapes import deploy
+from onnxce.repairing.side_files import side_files
+from onnxce.results import RepairResult, Result
+from onnxce.rewrites.remedy import sizes_of
+from onnxce.runtime.engine import versions
+from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
+
+_UNKNOWN_AS_YET = ("output", "kl_before", "kl", "error_before", "error", "cpu_error", "placement", "reproducer")
+
+
+@collecting()
+def repair(
+    model: ModelLike,
+    data: LabelledData,
+    output: PathLike,
+    provider: ProviderLike = "cpu",
+    *,
+    batch_size: int | None = None,
+    length: int | None = None,
+    time_limit: float | None = None,
+    reproducer: PathLike | None = None,
+    progress: Callable[[str], None] | None = None,
+    **options: Any,
+) -> Result:
+    """Write a model that gives on the device what this one gives on the CPU. The result is false if none was found.
+
+    Args:
+        model: An `onnx.ModelProto` or a path. It is not changed.
+        data: As for `evaluate` and `perplexity`. It needs no labels, and at least two batches.
+        output: Where to save the model. External weights are copied to `OUTPUT.data`.
+        provider: The device.
+        batch_size: The one that is deployed; by default as for `diff`.
+        length: The tokens in a row, as deployed; by default the data's longest, or a window's context.
+        time_limit: In seconds.
+        reproducer: A folder for nodes that cannot be mended; by default the output's name with `.reproducer`.
+        progress: Is called with a line of text at each step.
+        options: The keywords by which `evaluate` and `perplexity` read data.
+    """
+    clock = Clock(None if time_limit is None else positive_number("time_limit", time_limit), progress)
+    device, given, source = as_provider(provider), given_options(batch_size, length=length, **options), as_data(data)
+    if device.is_cpu:
+        stop("no_effect", "the CPU is what a model is repaired to match; name a device with --provider")
+    backend, opened = find_backend(device), _opened(model)
+    files, sources = files_of_model(model, opened), source if isinstance(source, list) else [source]
+    file, output = files[0] if files else None, Path(output)
+    read = [*files, *(Path(each) for path in sources if isinstance(path, Path) for each in files_of(path))]
+    check_outputs([output, output.with_name(f"{output.name}.data")], read)
+    folder = output.with_suffix(".reproducer") if reproducer is None else Path(reproducer)
+    check_reproducer(folder, read)
+    copies = side_files(file, output, given)
+
+    where = {"provider": backend.full_name, "device": backend.device}
+    result = RepairResult(passed=False, changes=[], remaining=[], held_out=0, shapes={}, folded=[])
+    result.update(dict.fromkeys(_UNKNOWN_AS_YET), **where, simulated=backend.simulated, model=file and str(file))
+    result.update(data=list(map(name_of, sources if isinstance(sources[0], Path) else [source])))
+    rounds = None
+    try:
+        clock.begin("reading the data")
+        with feeding([opened], file, source, given, is_static=True, windows_overlap=False) as fed:
+            examples = read_examples(fed, clock.check)
+        clock.begin("fixing the shapes")
+        original = Original(opened, examples.search[0])
+        original.expected(examples.search[0])  # So that bad data fails here, and not as the device's fault.
+        result["folded"] = deploy(opened, examples.search[0].inputs)
+        result["shapes"] = {value.name: sizes_of(value) for value in fed_inputs(opened.graph)}
+        rounds = Rounds(Draft(opened, Job(device, examples, clock)), original)
+        rounds.run()
+    except OutOfTimeError as error:
+        result.remaining.append(UnrepairedError("time", error).record)
+    except UnrepairedError as error:
+        result.remaining.append(error.record)
+    if rounds is not None:
+        _conclude(result, rounds)
+        if result.passed:
+            _write(rounds.draft.model, output, read, copies)
+            result["output"] = str(output)
+        elif rounds.unmended and (subgraph := _to_reproduce(rounds.unmended[0].fault, original)):
+            write_reproducer(
+                folder, subgraph, device, where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
+            )
+            result["reproducer"] = str(folder)
+    result.update(as_keys(collected()), seconds=clock.seconds, versions=versions([device.name]))
+    return result
+
+
+def _opened(source: ModelLike) -> ir.Model:
+    """With its functions spelt out, and a name of its own for each node."""
+    model = read_model(source)
+    if compiled_parts(model):
+        raise InputError("the model is precompiled, so its nodes cannot be changed; repair its original")
+    for name in model.graph.meta.get(ZIPPED, ()):
+        raise InputError(f"no device gives a ZipMap's dictionaries, as in {name!r}; export with zipmap turned off")
+    model.ir_version = max(model.ir_version, 4)  # Before that, every constant had to be an input too.
+    for value in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(value)  # A runtime does not take it for a constant otherwise.
+    inline_functions_with(model, {node.op_type for node in all_nodes(model)})
+    names, taken = Builder(model.graph, opset_of(model)), {None, ""}
+    for node in model.graph:
+        if node.name in taken:
+            node.name = names.unique(f"{node.op_type}_{node.outputs[0].name}")
+        taken.add(node.name)
+    return model
+
+
+def _conclude(result: Result, rounds: Rounds) -> None:
+    result.remaining[:0] = [each.fault.describe() | {"tried": each.tried} for each in rounds.unmended]
+    result.update(passed=not result.remaining, changes=list(rounds.draft.changes), cpu_error=rounds.cpu_error)
+    result.update(kl_before=rounds.before.kl, error_before=rounds.before.error)
+    if result.passed:
+        held_out = rounds.draft.job.examples.held_out
+        result.update(kl=rounds.after.kl, error=rounds.after.error, held_out=rounds.draft.job.examples.unseen)
+        result["placement"] = rounds.proof.loaded.engine.placement
+        report(*max(map(rounds.proof.departure, held_out), key=lambda each: each.kl or 0).rounding_findings())
+
+
+def _write(model: ir.Model, output: Path, inputs: Sequence[Path], copies: Mapping[Path, Path]) -> None:
+    """The model comes last, so that it is never there without its files."""
+    for copy, source in copies.items():
+        write_atomically(copy, source.read_bytes())
+    if copies:
+        note("copied", f"these files are copied beside the output: {', '.join(copy.name for copy in copies)}")
+    model = model.clone()
+    remove_source_traces(model)
+    write_model(model, output, inputs)
+
+
+def _to_reproduce(fault: CutOut, original: Original) -> FailingSubgraph | None:
+    """Nodes that the device does not run have the CPU's outputs alone."""
+    if isinstance(fault.outcome, FailingSubgraph):
+        return fault.outcome
+    fault.draft.job.clock.lift_limit()
+    on_cpu = CutOut.tried(fault.draft, fault.points, fault.sample, original, CPU).outcome
+    return replace(on_cpu, got={}) if isinstance(on_cpu, FailingSubgraph) else None

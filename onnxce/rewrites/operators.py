@@ -1,0 +1,187 @@
+"""The rules that write an operator out in simpler ones."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from onnxce.errors import UnsupportedError
+from onnxce.exporters.ops import Ops
+from onnxce.exporters.softmax.sigmoid import Sigmoid
+from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of
+from onnxce.graph.host import is_used
+from onnxce.rewrites import Match, Replacement
+from onnxce.rewrites.remedy import Remedy, is_static, sizes_of
+from onnxce.targets import Target
+
+# erf x is the tanh of this odd polynomial to 4e-5, up to where both are 1.
+_ERF_TERMS, _ERF_REACH = (1.12812, 0.104136, -0.0018139), 4.0
+_CUBE_REACH = 10.0
+
+
+def _optional(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+def _plus(op: Ops, values: ir.Value, bias: ir.Value | None) -> ir.Value:
+    return values if bias is None else op.Add(values, bias)
+
+
+def _normalised(op: Ops, node: ir.Node, values: ir.Value, scale: int, bias: ir.Value | None) -> ir.Value:
+    """ONNX's own function subtracts the mean's square from the mean square, which float16 cannot bear."""
+    rank = len(sizes_of(values))
+    axes = list(range(node.attributes.get_int("axis", -1) % rank, rank))
+    if node.op_type in ("LayerNormalization", "SkipLayerNormalization"):
+        values = op.Sub(values, op.ReduceMean(values, axes=axes), name="centred")
+    epsilon = node.attributes.get_float("epsilon", 1e-12 if node.op_type.startswith("Skip") else 1e-5)
+    variance = op.Add(op.ReduceMean(op.Mul(values, values, name="squares"), axes=axes), epsilon, name="variance")
+    gain = operand(node, scale)
+    return _plus(op, op.Mul(op.cast(op.Div(values, op.Sqrt(variance)), dtype_of(gain)), gain), bias)
+
+
+def _norm(op: Ops, node: ir.Node) -> list[ir.Value]:
+    return [_normalised(op, node, operand(node), 1, _optional(node, 2))]
+
+
+def _skip_norm(op: Ops, node: ir.Node) -> list[ir.Value | None]:
+    """Its fourth output is the sum."""
+    is_centred = node.op_type == "SkipLayerNormalization"
+    total = _plus(op, op.Add(operand(node), operand(node, 1)), _optional(node, 4 if is_centred else 3))
+    return [_normalised(op, node, total, 2, _optional(node, 3) if is_centred else None), None, None, total]
+
+
+def _gelu(op: Ops, node: ir.Node) -> list[ir.Value]:
+    x = _plus(op, operand(node), _optional(node, 1))
+    if node.op_type == "FastGelu" or node.attributes.get_string("approximate") == "tanh":
+        near = op.Clip(x, min=-_CUBE_REACH, max=_CUBE_REACH)  # Beyond it the tanh is 1, and the cube overflows.
+        step = op.Tanh(op.Mul(op.Mul(near, math.sqrt(2 / math.pi)), op.Add(op.Mul(op.Mul(near, near), 0.044715), 1.0)))
+    else:
+        step = op.Erf(op.Div(x, math.sqrt(2)))
+    return [op.Mul(op.Mul(x, op.Add(step, 1.0)), 0.5)]
+
+
+def _rotary(op: Ops, node: ir.Node) -> list[ir.Value]:
+    x, positions, cosines, sines = (operand(node, place) for place in range(4))
+    shape, half = sizes_of(x), sizes_of(cosines)[-1]
+    if node.attributes.get_int("interleaved") or node.attributes.get_int("is_packed_batching"):
+        raise UnsupportedError("it is interleaved or packed")
+    if len(shape) == 3:
+        heads = node.attributes.get_int("num_heads") or shape[2] // (2 * half)
+        x = op.Reshape(x, [*shape[:2], heads, shape[2] // heads])
+    if len(sizes_of(positions)) < 2:  # Where the positions start.
+        positions = op.Add(positions, op.constant([np.arange(shape[-2])], "int64", "steps"))
+    head_axis = 2 if len(shape) == 3 else 1
+    cos, sin = (op.Unsqueeze(op.Gather(table, positions), axes=[head_axis]) for table in (cosines, sines))
+    first, second = (op.Slice(x, [start], [start + half], [3]) for start in (0, half))
+    parts = [op.Sub(op.Mul(first, cos), op.Mul(second, sin)), op.Add(op.Mul(second, cos), op.Mul(first, sin))]
+    if 2 * half < (width := sizes_of(x)[3]):
+        parts.append(op.Slice(x, [2 * half], [width], [3]))
+    return [op.Reshape(op.Concat(*parts, axis=3), shape)]
+
+
+def _mean(op: Ops, node: ir.Node) -> list[ir.Value]:
+    """It divides as it adds, so that the sum stays in range."""
+    values, shape = operand(node), sizes_of(operand(node))
+    axes = node.attributes.get_ints("axes") or range(2 if node.op_type == "GlobalAveragePool" else 0, len(shape))
+    if (given := _optional(node, 1)) is not None:
+        if (tensor := ir.convenience.get_const_tensor(given)) is None or not tensor.size:
+            raise UnsupportedError("its axes are not a constant")
+        axes = tensor.numpy().ravel().tolist()
+    axes = sorted(axis % len(shape) for axis in axes)
+    order, count = [axis for axis in range(len(shape)) if axis not in axes] + axes, math.prod(shape[i] for i in axes)
+    rows = op.Reshape(values if order == sorted(order) else op.Transpose(values, perm=order), [-1, count])
+    return [op.Reshape(op.sum(rows, 1, 1 / count), op.constant(sizes_of(node.outputs[0]), "int64", "shape"))]
+
+
+def _triangle(op: Ops, node: ir.Node) -> list[ir.Value]:
+    ones = op.constant(np.ones(sizes_of(operand(node))[-2:]), "bool", "ones")
+    kept = op.Trilu(ones, *node.inputs[1:], **node.attributes)
+    return [op.And(kept, operand(node)) if dtype_of(operand(node)) == "bool" else op.Where(kept, operand(node), 0)]
+
+
+def _quick_gelu(op: Ops, node: ir.Node) -> list[ir.Value]:
+    return [op.Mul(operand(node), op.Sigmoid(op.Mul(operand(node), node.attributes.get_float("alpha", 1.702))))]
+
+
+_Formula = Callable[[Ops, ir.Node], Sequence[ir.Value | None]]
+_NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+# For those that ONNX has no function for, or none that is right in float16.
+_FORMULAS: dict[str, _Formula] = {
+    **dict.fromkeys(_NORMS, _norm),
+    **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
+    **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu"), _gelu),
+    **dict.fromkeys(("ReduceMean", "GlobalAveragePool"), _mean),
+    "QuickGelu": _quick_gelu,
+    "Trilu": _triangle,
+    "IsNaN": lambda op, node: [op.Not(op.Equal(operand(node), operand(node)))],
+    "Softplus": lambda op, node: [Sigmoid(op, operand(node)).cost(False)],
+    "Sum": lambda op, node: [reduce(op.Add, filter(None, node.inputs))],
+}
+
+
+class WriteOut(Remedy):
+    name, does = "write_out", "an operator is written out in simpler ones"
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        if not is_static(*filter(None, node.inputs), *node.outputs[:1]):
+            return None
+        formula = _FORMULAS.get(node.op_type) if is_standard(node) or node.domain == "com.microsoft" else None
+        if (node.domain, node.op_type) == ("com.microsoft", "RotaryEmbedding"):
+            formula = _rotary
+        if formula is not None and not any(map(is_used, node.outputs[1:3])):  # They are a norm's statistics.
+            return Match([node], formula)
+        function = _function_of(node, opset_of(model))
+        return None if function is None else Match([node], lambda op, node: _inlined(op, node, function))
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        return Replacement(match.found(op, match.node))
+
+
+def _function_of(node: ir.Node, opset: int) -> ir.Function | None:
+    """ONNX's own definition of the operator, for the nearest opset."""
+    if not (is_standard(node) and onnx.defs.has(node.op_type, opset)):
+        return None
+    schema = onnx.defs.get_schema(node.op_type, opset)
+    plain, by_context = schema.function_opset_versions, schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
+    if not (plain or by_context):
+        return None
+    version = min([*plain, *by_context], key=lambda version: (version > opset, abs(version - opset)))
+    if version in plain:
+        body = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
+    else:
+        types = [ir.serde.serialize_value(each).type.SerializeToString() if each else b"" for each in node.inputs]
+        called = ir.serde.serialize_node(node).SerializeToString()
+        body = schema.get_context_dependent_function_with_opset_version(version, called, types)  # type: ignore[attr-defined]
+    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)) if body else None
+
+
+def _inlined(op: Ops, node: ir.Node, function: ir.Function) -> list[ir.Value | None]:
+    declared = onnx.defs.get_schema(node.op_type, op.opset).attributes
+    defaults = (each.default_value for each in declared.values() if each.default_value.name)
+    given = {each.name: ir.serde.deserialize_attribute(each) for each in defaults} | dict(node.attributes)
+    values = dict(zip(function.inputs, node.inputs, strict=False))
+    for inner in function:
+        found = {
+            name: given.get(str(each.ref_attr_name)) if each.is_ref() else each
+            for name, each in inner.attributes.items()
+        }
+        attributes = {name: ir.Attr(name, each.type, each.value) for name, each in found.items() if each is not None}
+        inputs = [values.get(each) if each else None for each in inner.inputs]
+        outputs = op.node(inner.op_type, inputs, [inner.op_type] * len(inner.outputs), **attributes)
+        values.update(zip(inner.outputs, outputs, strict=True))
+    return list(map(values.get, function.outputs))
+
+
+class ApproximateErf(Remedy):
+    name, does, exact = "approximate_erf", "Erf becomes the Tanh of a polynomial, which is within 4e-5 of it", False
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        return Match([node]) if is_standard(node, "Erf") else None
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        x = op.Clip(operand(match.node), min=-_ERF_REACH, max=_ERF_REACH)
+        square, (first, third, fifth) = op.Mul(x, x), _ERF_TERMS
+        return Replacement([op.Tanh(op.Mul(x, op.Add(op.Mul(square, op.Add(op.Mul(square, fifth), third)), first)))])

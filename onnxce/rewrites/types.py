@@ -1,0 +1,53 @@
+"""The rules that compute a node in a type that the device has, between Casts."""
+
+from typing import ClassVar
+
+import onnx
+import onnx_ir as ir
+
+from onnxce.exporters.ops import Ops
+from onnxce.graph.builder import dtype_of, is_standard, opset_of
+from onnxce.rewrites import Match, Replacement
+from onnxce.rewrites.remedy import Remedy
+from onnxce.targets import Target
+
+
+class _OtherType(Remedy):
+    """Indices, shapes and conditions keep their types."""
+
+    types: ClassVar[dict[str, str]]
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        if not (is_standard(node) and onnx.defs.has(node.op_type, opset_of(model))) or node.op_type == "Cast":
+            return None
+        formal = onnx.defs.get_schema(node.op_type, opset_of(model)).inputs
+        kinds = [formal[min(place, len(formal) - 1)].type_str for place in range(len(node.inputs))]
+        data = [place for place, kind in enumerate(kinds) if kind == kinds[node.op_type == "Where"]]
+        given = [value for place in data if (value := node.inputs[place]) is not None]
+        return Match([node], data) if given and given[0].dtype and dtype_of(given[0]) in self.types else None
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        node = match.node
+        inputs = [
+            op.cast(value, self.types[dtype_of(value)]) if place in match.found and value is not None else value
+            for place, value in enumerate(node.inputs)
+        ]
+        return Replacement(op.node(node.op_type, inputs, [node.op_type] * len(node.outputs), **node.attributes))
+
+
+class BooleansAsIntegers(_OtherType):
+    name, does = "booleans_as_integers", "a node on booleans computes in int32"
+    types: ClassVar = {"bool": "int32"}
+
+
+class NarrowType(_OtherType):
+    name, does, exact = "narrow_type", "a node computes in 32 bits in place of 64", False
+    types: ClassVar = {"int64": "int32", "float64": "float32"}
+
+
+class IntegersAsFloats(_OtherType):
+    name, does, exact = "integers_as_floats", "a node on integers or booleans computes in floats", False
+    types: ClassVar = dict.fromkeys(("bool", "int32", "int64"), "float32")
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        return None if node.op_type == "Div" else super().match(node, model, target)  # It would not round.
