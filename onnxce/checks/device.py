@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.data.batch import Batch
-from onnxce.diagnosis.outputs import NOTICEABLE, Departure, Expected
+from onnxce.diagnosis.outputs import Departure, DeviceRule, Expected
 from onnxce.diagnosis.search import Search
 from onnxce.diagnosis.slicer import GraphSlicer
 from onnxce.diagnosis.subgraph import FailingSubgraph
@@ -63,7 +63,7 @@ class DeviceCheck:
         self.model, self._has_original = model, has_original
         self.coverage, self.seconds = Coverage(), 0.0
         self._has_seen_fault = self._fails_on_cpu = False
-        self._put_down_to_rounding = 0.0
+        self._rule = DeviceRule()
 
     def __call__(self, scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
         if self._fails_on_cpu:
@@ -103,15 +103,9 @@ class DeviceCheck:
         yield model.finding(DEVICE, "wrong", f"{found}: in the batch from row {got.batch.rows[0]}, {why}; {remedy}")
 
     def _is_fault(self, departure: Departure, batch: Batch, scorer: Scorer) -> bool:
-        """By `diff`'s rule. Its search is slow, so what it has put down to rounding stands up to twice that size."""
-        if departure.severity <= NOTICEABLE or departure.is_too_much(is_rounding=True) or self.model.is_precompiled:
+        if self.model.is_precompiled:
             return departure.is_fault(None)
-        if departure.severity <= 2 * self._put_down_to_rounding:
-            return False
-        is_fault = departure.is_fault(_search(scorer, batch, departure.severity))
-        if not is_fault:
-            self._put_down_to_rounding = departure.severity
-        return is_fault
+        return self._rule.is_fault(departure, lambda: _search(scorer, batch, departure.severity))
 
 
 def _probabilities(logits: Array, loss: Loss) -> Array:

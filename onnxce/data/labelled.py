@@ -16,7 +16,7 @@ from onnxce.data.batch import Batch
 from onnxce.data.dataset import Dataset, Part, Shard, Source
 from onnxce.data.examples import Examples
 from onnxce.data.infer.tables import TableInference
-from onnxce.data.readers import files_of, sources_of
+from onnxce.data.readers import files_of, read_unlabelled, sources_of
 from onnxce.data.readers.frames import TableLike, as_frames
 from onnxce.data.readers.images import file_of, name_in, opened
 from onnxce.data.spec import DataSpec, TableSpec
@@ -42,7 +42,8 @@ def open_labelled(data: LabelledData, inference: TableInference, is_remote: bool
         raise InputError("nothing was scored: no data was given")
     items = chain([first], items)
     is_stream = not isinstance(data, Mapping) and not isinstance(first, str | os.PathLike)
-    with closing(OpenTables()) as tables:
+    unlabelled = partial(read_unlabelled, column=next(iter(inference.options.columns), None))
+    with closing(OpenTables() if inference.needs_labels else OpenTables(unlabelled)) as tables:
         with blaming("batch 0") if is_stream else nullcontext():
             places: list[Any]
             if isinstance(first, str | os.PathLike):

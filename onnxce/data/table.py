@@ -211,7 +211,8 @@ class Table:
 class OpenTables:
     """The files that one process has open, so that a table is built once, and a shard goes on in its stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, read: Reader = read_arrays) -> None:
+        self._read = read
         self._tables: dict[str, Table] = {}
 
     def open(self, source: Path | Table) -> Table:
@@ -221,7 +222,7 @@ class OpenTables:
         if key not in self._tables:
             if len(self._tables) == _MAX_OPEN:  # Files are read in turn, so the last is needed latest.
                 self._tables.popitem()[1].close()
-            self._tables[key] = Table(source)
+            self._tables[key] = Table(source, self._read)
         return self._tables[key]
 
     def close(self) -> None:

@@ -1,7 +1,7 @@
-"""Judging a model's outputs against those of its reference. `diff` and an evaluation's device check share this."""
+"""Judging a model's outputs against those of its reference. `diff`, `repair` and the device check share this."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -59,6 +59,22 @@ class Departure(NamedTuple):
         if (self.kl or 0) > SOUND_KL:
             message = f"no node is wrong, but rounding alone gives a kl of {self.kl:.3g}, so the figures will differ"
             yield Finding("rounding", "warning", message)
+
+
+class DeviceRule:
+    """Judges one model's batches. A search is slow, so what it puts down to rounding stands up to twice that size."""
+
+    def __init__(self) -> None:
+        self.allowance = NOTICEABLE
+
+    def is_fault(self, departure: Departure, search: Callable[[], FailingSubgraph | None]) -> bool:
+        if departure.severity <= NOTICEABLE or departure.is_too_much(is_rounding=True):
+            return departure.is_fault(None)
+        if departure.severity <= self.allowance:
+            return False
+        if not (is_fault := departure.is_fault(search())):
+            self.allowance = 2 * departure.severity
+        return is_fault
 
 
 class Expected:

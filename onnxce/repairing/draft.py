@@ -32,6 +32,7 @@ class Job:
     device: Provider
     examples: Examples
     clock: Clock
+    node_names: Collection[str]  # In the user's model.
 
 
 class Draft:
@@ -52,19 +53,20 @@ class Draft:
         varying = set(varying_nodes(model))
         self._computed = [value for node in model.graph if node in varying for value in node.outputs if value.name]
         self._varying = {*self._computed, *fed_inputs(model.graph)}
-        self.points = {value for value in self._computed if is_cut_point(value)}
+        self.points = dict.fromkeys(filter(is_cut_point, self._computed)).keys()  # A set, in the graph's order.
+        self.weights = [each.const_value for each in model.graph.initializers.values() if each.const_value is not None]
         self._ranges: dict[str, Range] = dict(ranges)
-        self._constants: Arrays = {}
+
+    def is_constant(self, value: ir.Value) -> bool:
+        own = self.values.get(str(value.name))
+        return own is not None and own not in self._varying
 
     def constant(self, value: ir.Value | None) -> Array | None:
-        own = self.values.get(str(value.name)) if value is not None and value.name else None
-        if own is None or own in self._varying:
+        if value is None or not value.name or not self.is_constant(value):
             return None
-        if (tensor := ir.convenience.get_const_tensor(own)) is not None:
+        if (tensor := ir.convenience.get_const_tensor(own := self.values[value.name])) is not None:
             return tensor.numpy()
-        if own not in self._constants:
-            self._constants |= computed(self.cutter, [own], {})
-        return self._constants[own]
+        return computed(self.cutter, [own], {})[own]
 
     def peak(self, value: ir.Value) -> float:
         return self.range(value).peak
@@ -90,7 +92,7 @@ class Draft:
 
     def part(self, points: Collection[ir.Value]) -> Part:
         """What computes these points from the others."""
-        return self.cutter.part(points, self.points.difference(points))
+        return self.cutter.part(points, self.points - set(points))
 
     def matching(self, rule: type[Remedy], nodes: Iterable[ir.Node]) -> list[ir.Node]:
         remedy, target = rule(self), self.job.device.target
@@ -100,17 +102,18 @@ class Draft:
         """With the rule applied at each of these nodes where it matches."""
         confined, target = _Confined(rule(self), at), self.job.device.target
         model, records = rewritten(self.model, [confined], target)
-        weights = (value.const_value for value in model.graph.initializers.values() if value.const_value is not None)
-        if sum(each.nbytes for each in weights if not isinstance(each, ir.ExternalTensor)) > MAX_MODEL_BYTES:
-            raise UnsupportedError("its new constants would not fit in the model's file")
         fold_shapes(model, self.job.examples.search[0].inputs)
         if issubclass(rule, Lowering):  # So that an evaluation still finds the logits.
             record = LoweringRecord.of(model.metadata_props) or LoweringRecord(target.name)
             record.replaced += records
             model.metadata_props.update(record.to_metadata())
-        nodes = [name for name in self.nodes if name in confined.taken]
+        origins = (origin(name, self.job.node_names) for name in self.nodes if name in confined.taken)
+        nodes = list(dict.fromkeys(filter(None, origins)))
         change = {"rule": rule.name, "nodes": nodes, "exact": rule.exact, "does": rule.does}
-        return Draft(model, self.job, [*self.changes, change], self._ranges if rule.exact else ())
+        draft = Draft(model, self.job, [*self.changes, change], self._ranges if rule.exact else ())
+        if sum(each.nbytes for each in draft.weights if not isinstance(each, ir.ExternalTensor)) > MAX_MODEL_BYTES:
+            raise UnsupportedError("its new constants would not fit in the model's file")
+        return draft
 
     def slicer(self, sample: Sample) -> GraphSlicer:
         return _Slicer(self, sample, self._ranges)
@@ -118,6 +121,11 @@ class Draft:
     @cached_property
     def point_names(self) -> set[str]:
         return {str(value.name) for value in self.points}
+
+
+def origin(name: str, earlier: Collection[str]) -> str | None:
+    """A node that a rule makes is named after the one that it replaces, and ONNX Runtime's are too."""
+    return next((name[:end] for end in range(len(name), 0, -1) if name[:end] in earlier), None)
 
 
 def _holds_floats(value: ir.Value) -> bool:

@@ -46,10 +46,12 @@ class Examples:
 
 
 def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
-    """Up to a quarter of the batches are held out, from all over the data."""
+    """A quarter of the batches are held out, from all over the data. With two, one is left if the other fails."""
     size, length = source.batch_size, source.dataset.length
     if not source.required and length is not None:
-        size = max(min(size, length // 2), 1)
+        size = max(min(size, length // 4), 1)
+    if not source.required:
+        note("batch_size", f"the model is repaired for batches of {size:,}; give --batch-size if you deploy another")
     samples, findings = list[Sample](), Findings()
     for start, batch in _batches(source, size):
         on_batch()
@@ -63,7 +65,7 @@ def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
                 found = f"{name!r} has shape {first} in the first batch, and {array.shape} from example {start:,} on"
                 raise InputError(f"{found}; a model is repaired for one shape, so see --length")
     report(*findings)
-    count = min(len(samples) // 4 or len(samples) // 2, _MOST_HELD_OUT)
+    count = min(max(len(samples) // 4, 2), len(samples) - 1, _MOST_HELD_OUT)
     held_out = [samples[(2 * place + 1) * len(samples) // (2 * count)] for place in range(count)]
     examples = Examples([sample for sample in samples if sample not in held_out], held_out)
     if not examples.unseen:

@@ -12,7 +12,7 @@ from onnxce.diagnosis.subgraph import FailingSubgraph
 from onnxce.diagnosis.tensors import describe_nodes
 from onnxce.dtypes import largest
 from onnxce.errors import ProviderError, RefusedError
-from onnxce.repairing.draft import Draft
+from onnxce.repairing.draft import Draft, origin
 from onnxce.repairing.examples import Sample
 from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
@@ -67,12 +67,7 @@ class CutOut:
 
 
 def refused_nodes(draft: Draft, error: RefusedError) -> list[ir.Node]:
-    """ONNX Runtime names a node that it has rewritten after the old one."""
-
-    def origin(name: str) -> str | None:
-        return name if name in draft.nodes else max(filter(name.startswith, draft.nodes), key=len, default=None)
-
-    names = set(map(origin, error.nodes))
+    names = {origin(name, draft.nodes) for name in error.nodes}
     return [node for name, node in draft.nodes.items() if name in names]
 
 
@@ -88,7 +83,7 @@ def refusals(draft: Draft, error: RefusedError) -> Iterator[list[ir.Node]]:
 
 def beyond_float16(draft: Draft) -> Iterator[tuple[list[ir.Node], Sample]]:
     """Each region with a value that float16 cannot hold, and the batch that goes furthest there."""
-    ranges = {value: draft.range(value) for value in draft.values.values() if draft.constant(value) is None}
+    ranges = {value: draft.range(value) for value in draft.values.values() if not draft.is_constant(value)}
     done: set[ir.Node] = set()
     for value, (peak, masked, sample) in sorted(ranges.items(), key=lambda pair: -pair[1].peak):
         is_beyond = masked or peak > largest("float16") or 0 < peak < _SMALLEST_NORMAL
@@ -99,7 +94,7 @@ def beyond_float16(draft: Draft) -> Iterator[tuple[list[ir.Node], Sample]]:
 
 def failing_nodes(draft: Draft, sample: Sample, original: Original) -> list[ir.Node]:
     """Of a draft that the device takes, and then fails to compile or to run: the shortest run that does so too."""
-    points = [value for node in draft.model.graph for value in node.outputs if value in draft.points]
+    points = list(draft.points)
 
     def fails(start: int, stop: int) -> bool:
         outcome = CutOut.tried(draft, points[start:stop], sample, original).outcome

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
-from onnxce.diagnosis.outputs import NOTICEABLE, Departure, Expected
+from onnxce.diagnosis.outputs import NOTICEABLE, Departure, DeviceRule, Expected
 from onnxce.diagnosis.search import Search
 from onnxce.diagnosis.slicer import GraphSlicer
 from onnxce.diagnosis.subgraph import FailingSubgraph
@@ -86,7 +86,7 @@ class Original:
         for sample in samples:
             draft.job.clock.check()
             departure = self.departure(sample, run(sample.inputs))
-            error = max(error, departure.error)
+            error = max(error, departure.error, departure.flips)
         return error
 
 
@@ -95,46 +95,42 @@ def _is_arithmetic(value: ir.Value) -> bool:
 
 
 class Proof:
-    """A draft, whole on the device. It is compiled once, and nothing is run or searched twice."""
+    """A draft, whole on the device. It is compiled once, and no batch is run or searched twice."""
 
     def __init__(self, draft: Draft, original: Original) -> None:
-        self.draft, self._original = draft, original
-        self.departure, self.search = lru_cache(None)(self._departure), lru_cache(None)(self._search)
-        self._put_down_to_rounding = 0.0
+        self.draft, self._original, self._job = draft, original, draft.job
+        self._departures: dict[Sample, Departure] = {}
+        self._found: dict[Sample, FailingSubgraph | None] = {}
+        self._rule = DeviceRule()
 
     @cached_property
     def loaded(self) -> Loaded:
-        self.draft.job.clock.begin("compiling the whole model for the device")
-        return self._original.loaded(self.draft, self.draft.job.device)
+        self._job.clock.begin("loading the whole model on the device")
+        return self._original.loaded(self.draft, self._job.device)
 
-    def _departure(self, sample: Sample) -> Departure:
-        run = self.loaded
-        self.draft.job.clock.check()
-        return self._original.departure(sample, run(sample.inputs))
+    def departure(self, sample: Sample) -> Departure:
+        if sample not in self._departures:
+            run = self.loaded
+            self._job.clock.check()
+            self._departures[sample] = self._original.departure(sample, run(sample.inputs))
+        return self._departures[sample]
 
-    def _search(self, sample: Sample) -> FailingSubgraph | None:
-        departure, slicer = self.departure(sample), self.draft.slicer(sample)
-        self.draft.job.clock.begin(f"searching for the cause of an error of {departure.error:.1%}")
-        search = Search(slicer, self._original.expected(sample, slicer), self.draft.job.device, CPU)
-        return search.run(departure.severity)
+    def search(self, sample: Sample) -> FailingSubgraph | None:
+        if sample not in self._found:
+            departure, slicer = self.departure(sample), self.draft.slicer(sample)
+            self._job.clock.begin(f"searching for the cause of an error of {departure.error:.1%}")
+            search = Search(slicer, self._original.expected(sample, slicer), self._job.device, CPU)
+            self._found[sample] = search.run(departure.severity)
+        return self._found[sample]
 
     def is_wrong(self, sample: Sample) -> bool:
-        """By the device check's rule. What a search has put down to rounding stands up to twice that size."""
-        departure = self.departure(sample)
-        if departure.severity <= NOTICEABLE or departure.is_too_much(is_rounding=True):
-            return departure.is_fault(None)
-        if departure.severity <= 2 * self._put_down_to_rounding:
-            return False
-        if not (is_fault := departure.is_fault(self.search(sample))):
-            self._put_down_to_rounding = departure.severity
-        return is_fault
+        return self._rule.is_fault(self.departure(sample), lambda: self.search(sample))
 
     def is_wrong_as_written(self, samples: Iterable[Sample]) -> bool:
         """A further output may change what a compiler fuses. So if there was one, the model runs without it too."""
-        job, model = self.draft.job, self.draft.model
+        model = self.draft.model
         if {value.name for value in model.graph.outputs}.issuperset(self._original.names):
             return False
-        job.clock.begin("compiling the model with just its own outputs")
-        run = Loaded(model.clone(), job.device)
-        departures = (self._original.departure(sample, run(sample.inputs)) for sample in samples)
-        return any(each.severity > max(NOTICEABLE, 2 * self._put_down_to_rounding) for each in departures)
+        self._job.clock.begin("loading the model with just its own outputs")
+        run = Loaded(model.clone(), self._job.device)
+        return any(self._original.departure(each, run(each.inputs)).severity > self._rule.allowance for each in samples)

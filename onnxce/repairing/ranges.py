@@ -66,5 +66,5 @@ def _widened(model: ir.Model) -> ir.Model:
             for user, place in list(value.uses()):
                 user.replace_input_with(place, op.before(user).cast(value, "float32"))
             continue
-        value.dtype = _SINGLE
+        value.type = ir.TensorType(_SINGLE)  # A clone shares the old type.
     return model

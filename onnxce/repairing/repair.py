@@ -13,7 +13,7 @@ from onnxce.data.table import name_of
 from onnxce.diagnosis.subgraph import FailingSubgraph, check_reproducer, write_reproducer
 from onnxce.errors import InputError, positive_number
 from onnxce.evaluation.feeding import as_data, feeding, given_options
-from onnxce.files import PathLike, check_outputs, write_atomically
+from onnxce.files import PathLike, Snapshot, check_outputs, write_atomically
 from onnxce.findings import as_keys, collected, collecting, note, report, stop
 from onnxce.graph.builder import Builder, fed_inputs, opset_of
 from onnxce.graph.classical import ZIPPED
@@ -75,7 +75,7 @@ def repair(
     check_outputs([output, output.with_name(f"{output.name}.data")], read)
     folder = output.with_suffix(".reproducer") if reproducer is None else Path(reproducer)
     check_reproducer(folder, read)
-    copies = side_files(file, output, given)
+    copies, snapshot = side_files(file, output, given), Snapshot(files)
 
     where = {"provider": backend.full_name, "device": backend.device}
     result = RepairResult(passed=False, changes=[], remaining=[], held_out=0, shapes={}, folded=[])
@@ -91,7 +91,9 @@ def repair(
         original.expected(examples.search[0])  # So that bad data fails here, and not as the device's fault.
         result["folded"] = deploy(opened, examples.search[0].inputs)
         result["shapes"] = {value.name: sizes_of(value) for value in fed_inputs(opened.graph)}
-        rounds = Rounds(Draft(opened, Job(device, examples, clock)), original)
+        rounds = Rounds(
+            Draft(opened, Job(device, examples, clock, {str(node.name) for node in opened.graph})), original
+        )
         rounds.run()
     except OutOfTimeError as error:
         result.remaining.append(UnrepairedError("time", error).record)
@@ -99,15 +101,20 @@ def repair(
         result.remaining.append(error.record)
     if rounds is not None:
         _conclude(result, rounds)
-        if result.passed:
+    try:
+        if rounds is not None and result.passed:
+            snapshot.require_unchanged()
             _write(rounds.draft.model, output, read, copies)
             result["output"] = str(output)
-        elif rounds.unmended and (subgraph := _to_reproduce(rounds.unmended[0].fault, original)):
-            write_reproducer(
-                folder, subgraph, device, where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
-            )
+        elif rounds is not None and rounds.unmended and (subgraph := _to_reproduce(rounds.unmended[0].fault, original)):
+            facts = where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
+            write_reproducer(folder, subgraph, device, facts)
             result["reproducer"] = str(folder)
-    result.update(as_keys(collected()), seconds=clock.seconds, versions=versions([device.name]))
+    except InputError as error:
+        error.result = None if result.passed else result
+        raise
+    finally:
+        result.update(as_keys(collected()), seconds=clock.seconds, versions=versions([device.name]))
     return result
 
 

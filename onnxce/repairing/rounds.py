@@ -1,5 +1,6 @@
 """The course of a repair: run the whole model, mend what is wrong, and go round again until it is confirmed."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ from onnxce.repairing.proof import Figures, Original, Proof
 from onnxce.repairing.structure import region
 
 _MOST_ROUNDS = 32
+_PEAK_BATCHES, _PEAK_BATCHES_IF_SMALL, _SMALL_BYTES = 2, 32, 2**22
 
 
 class UnrepairedError(Exception):
@@ -59,47 +61,47 @@ class Rounds:
             self.proof.departure(first)
         except RefusedError as error:
             faults = self._cut_out((nodes, first) for nodes in refusals(draft, error))
-            yield from self._at_least_one((each for each in faults if isinstance(each.outcome, ProviderError)), error)
+            refused = (each for each in faults if isinstance(each.outcome, ProviderError))
+            yield from _at_least_one(refused, str(error).partition("; --allow-fallback")[0])
         except ProviderError as error:
             self._job.clock.begin("searching for the nodes that the device fails on")
-            yield from self._at_least_one(self._cut_out([(failing_nodes(draft, first, self._original), first)]), error)
+            yield from _at_least_one(self._cut_out([(failing_nodes(draft, first, self._original), first)]), str(error))
         else:
             yield from self._wrong_values()
 
     def _wrong_values(self) -> Iterator[CutOut]:
-        proof, examples = self.proof, self._job.examples
+        proof, draft = self.proof, self.draft
         if self.before.error is None:
-            self.before = Figures.of(list(map(proof.departure, examples.held_out)))
-        regions = list(beyond_float16(proof.draft))
-        # A node may overflow inside, so the batch with the largest values runs in any case.
-        highest = max(map(proof.draft.range, proof.draft.points), key=lambda each: each.peak, default=None)
-        extremes = [*(sample for _, sample in regions), highest and highest.sample]
-        samples = list(dict.fromkeys([examples.search[0], *self._failed, *filter(None, extremes)]))
+            self.before = Figures.of(list(map(proof.departure, self._job.examples.held_out)))
+        regions = list(beyond_float16(draft))
+        samples = self._hardest(sample for _, sample in regions)
         if all(proof.departure(sample).severity <= NOTICEABLE for sample in samples):
             return
         if regions:  # The CPU's ranges point at these, which spares a search.
-            self._job.clock.begin(f"trying the {len(regions):,} places where values are beyond float16")
+            self._job.clock.begin("trying the nodes whose values are beyond float16")
             yield from (each for each in self._cut_out(regions) if each.is_harmful(self._original))
-        if self.draft is not proof.draft or (sample := next(filter(proof.is_wrong, samples), None)) is None:
-            self.unmended = [] if self.draft is proof.draft else self.unmended
+        if self.draft is not draft:
+            return
+        if (sample := next(filter(proof.is_wrong, samples), None)) is None:
+            self.unmended.clear()
         elif not self.unmended:
-            if (subgraph := proof.search(sample)) is None:
-                cause = f"the outputs are off by {proof.departure(sample).error:.1%}, but no cut-out nodes show why"
-                raise UnrepairedError("unlocated", cause)
-            nodes = [node for value in subgraph.points if (node := proof.draft.values[str(value.name)].producer())]
-            yield from self._cut_out([(region(proof.draft, nodes), sample)])
+            points = found.points if (found := proof.search(sample)) else []
+            nodes = [node for value in points if (node := draft.values[str(value.name)].producer())]
+            cause = f"the outputs are off by {proof.departure(sample).error:.1%}, but no cut-out nodes show why"
+            yield from _at_least_one(self._cut_out([(region(draft, nodes), sample)]), cause)
+
+    def _hardest(self, overflowing: Iterable[Sample]) -> list[Sample]:
+        """The search's batches that run on the device. A node may fail inside on large values, so those count too."""
+        peaks = Counter(self.draft.range(value).sample for value in self.draft.points)
+        is_small = sum(each.nbytes for each in self.draft.weights) < _SMALL_BYTES
+        largest = (sample for sample, _ in peaks.most_common(_PEAK_BATCHES_IF_SMALL if is_small else _PEAK_BATCHES))
+        return list(dict.fromkeys([self._job.examples.search[0], *self._failed, *overflowing, *filter(None, largest)]))
 
     def _cut_out(self, places: Iterable[tuple[list[ir.Node], Sample]]) -> Iterator[CutOut]:
         """Those that have not been mended meanwhile, as another's twins."""
         for nodes, sample in places:
             if nodes and all(node.name in self.draft.nodes for node in nodes):
                 yield cut_out(self.draft, [self.draft.nodes[str(node.name)] for node in nodes], sample, self._original)
-
-    def _at_least_one(self, faults: Iterator[CutOut], error: ProviderError) -> Iterator[CutOut]:
-        if (first := next(faults, None)) is None:
-            raise UnrepairedError("unlocated", str(error).partition("; --allow-fallback")[0])
-        yield first
-        yield from faults
 
     def _is_confirmed(self) -> bool:
         """A batch that fails joins the search, and counts as held out no more."""
@@ -116,10 +118,16 @@ class Rounds:
         if proof.is_wrong_as_written(examples.held_out):
             raise UnrepairedError("unlocated", "the outputs are only right while the logits are an output too")
         clock.begin("checking on the CPU that the model still is the original")
-        # Changes alone cannot depend on the data; so without any, the held-out batches suffice.
         checked = [*(examples.search if self.draft.changes else ()), *examples.held_out]
         self.cpu_error = self._original.error_on_cpu(self.draft, checked)
         if self.cpu_error > self._original.tolerance:
             raise UnrepairedError("changed", f"on the CPU, the outputs have changed by {self.cpu_error:.2%}")
         self.after = Figures.of(list(map(proof.departure, examples.held_out)))
         return True
+
+
+def _at_least_one(faults: Iterator[CutOut], cause: str) -> Iterator[CutOut]:
+    if (first := next(faults, None)) is None:
+        raise UnrepairedError("unlocated", cause)
+    yield first
+    yield from faults

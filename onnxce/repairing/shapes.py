@@ -36,8 +36,12 @@ def deploy(model: ir.Model, inputs: Mapping[str, Array]) -> list[str]:
         if value.is_initializer():  # It stays an input, which nothing reads.
             name, value.name = value.name, f"{value.name}/empty"
             graph.inputs.insert(place, ir.Value(name=name, type=value.type, shape=value.shape))
+    output_shapes = [value.shape for value in graph.outputs]
     forget_shapes(model)
-    return fold_shapes(model, inputs)
+    folded = fold_shapes(model, inputs)
+    for value, shape in zip(graph.outputs, output_shapes, strict=True):
+        value.shape = shape if value.shape is None else value.shape
+    return folded
 
 
 def fold_shapes(model: ir.Model, inputs: Mapping[str, Array]) -> list[str]:

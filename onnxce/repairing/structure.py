@@ -15,7 +15,7 @@ def joined(draft: Draft, nodes: Iterable[ir.Node], by: Callable[[ir.Value], bool
     seen = set(found)
     for node in found:
         for value in filter(by, (*operands(node), *(each for each in node.outputs if each.name))):
-            maker = value.producer() if draft.constant(value) is None else None
+            maker = None if draft.is_constant(value) else value.producer()
             further = [each for each in (maker, *draft.users[value]) if each is not None and each not in seen]
             found += further
             seen.update(further)
@@ -35,7 +35,7 @@ def points_after(draft: Draft, nodes: Iterable[ir.Node]) -> set[ir.Value]:
         further = {each for user in draft.users[value] for each in user.outputs if each.name} - seen
         values += further
         seen |= further
-    return seen & draft.points
+    return draft.points & seen
 
 
 def kind(node: ir.Node) -> Hashable:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from onnxce.dtypes import working_type
 from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.softmax.sigmoid import Sigmoid
@@ -26,13 +27,18 @@ def _optional(node: ir.Node, position: int) -> ir.Value | None:
     return node.inputs[position] if position < len(node.inputs) else None
 
 
+def _wide(op: Ops, values: ir.Value) -> ir.Value:
+    """In float32, which helps on a device that has it."""
+    return op.cast(values, working_type(dtype_of(values)))
+
+
 def _plus(op: Ops, values: ir.Value, bias: ir.Value | None) -> ir.Value:
     return values if bias is None else op.Add(values, bias)
 
 
 def _normalised(op: Ops, node: ir.Node, values: ir.Value, scale: int, bias: ir.Value | None) -> ir.Value:
     """ONNX's own function subtracts the mean's square from the mean square, which float16 cannot bear."""
-    rank = len(sizes_of(values))
+    rank, values = len(sizes_of(values)), _wide(op, values)
     axes = list(range(node.attributes.get_int("axis", -1) % rank, rank))
     if node.op_type in ("LayerNormalization", "SkipLayerNormalization"):
         values = op.Sub(values, op.ReduceMean(values, axes=axes), name="centred")
@@ -82,15 +88,29 @@ def _rotary(op: Ops, node: ir.Node) -> list[ir.Value]:
     return [op.Reshape(op.Concat(*parts, axis=3), shape)]
 
 
-def _mean(op: Ops, node: ir.Node) -> list[ir.Value]:
-    """It divides as it adds, so that the sum stays in range."""
-    values, shape = operand(node), sizes_of(operand(node))
-    axes = node.attributes.get_ints("axes") or range(2 if node.op_type == "GlobalAveragePool" else 0, len(shape))
+def _axes(node: ir.Node) -> list[int]:
+    """That a reduction works along."""
+    rank = len(sizes_of(operand(node)))
+    axes = node.attributes.get_ints("axes", ())
     if (given := _optional(node, 1)) is not None:
-        if (tensor := ir.convenience.get_const_tensor(given)) is None or not tensor.size:
+        if (tensor := ir.convenience.get_const_tensor(given)) is None:
             raise UnsupportedError("its axes are not a constant")
         axes = tensor.numpy().ravel().tolist()
-    axes = sorted(axis % len(shape) for axis in axes)
+    if not axes and node.attributes.get_int("noop_with_empty_axes"):
+        raise UnsupportedError("it has no axes")
+    return sorted(axis % rank for axis in axes or range(2 if node.op_type == "GlobalAveragePool" else 0, rank))
+
+
+def _size(op: Ops, node: ir.Node) -> list[ir.Value]:
+    x = _wide(op, operand(node))
+    terms = op.Abs(x) if node.op_type == "ReduceL1" else op.Mul(x, x, name="squares")
+    total = op.ReduceSum(terms, axes=_axes(node), keepdims=node.attributes.get_int("keepdims", 1))
+    return [op.Sqrt(total) if node.op_type == "ReduceL2" else total]
+
+
+def _mean(op: Ops, node: ir.Node) -> list[ir.Value]:
+    """It divides as it adds, so that the sum stays in range."""
+    values, shape, axes = _wide(op, operand(node)), sizes_of(operand(node)), _axes(node)
     order, count = [axis for axis in range(len(shape)) if axis not in axes] + axes, math.prod(shape[i] for i in axes)
     rows = op.Reshape(values if order == sorted(order) else op.Transpose(values, perm=order), [-1, count])
     return [op.Reshape(op.sum(rows, 1, 1 / count), op.constant(sizes_of(node.outputs[0]), "int64", "shape"))]
@@ -114,10 +134,11 @@ _FORMULAS: dict[str, _Formula] = {
     **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
     **dict.fromkeys(("Gelu", "FastGelu", "BiasGelu"), _gelu),
     **dict.fromkeys(("ReduceMean", "GlobalAveragePool"), _mean),
+    **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), _size),
     "QuickGelu": _quick_gelu,
     "Trilu": _triangle,
     "IsNaN": lambda op, node: [op.Not(op.Equal(operand(node), operand(node)))],
-    "Softplus": lambda op, node: [Sigmoid(op, operand(node)).cost(False)],
+    "Softplus": lambda op, node: [Sigmoid(op, _wide(op, operand(node))).cost(False)],
     "Sum": lambda op, node: [reduce(op.Add, filter(None, node.inputs))],
 }
 
@@ -164,10 +185,8 @@ def _inlined(op: Ops, node: ir.Node, function: ir.Function) -> list[ir.Value | N
     given = {each.name: ir.serde.deserialize_attribute(each) for each in defaults} | dict(node.attributes)
     values = dict(zip(function.inputs, node.inputs, strict=False))
     for inner in function:
-        found = {
-            name: given.get(str(each.ref_attr_name)) if each.is_ref() else each
-            for name, each in inner.attributes.items()
-        }
+        own = inner.attributes.items()
+        found = {name: given.get(each.ref_attr_name) if each.ref_attr_name else each for name, each in own}
         attributes = {name: ir.Attr(name, each.type, each.value) for name, each in found.items() if each is not None}
         inputs = [values.get(each) if each else None for each in inner.inputs]
         outputs = op.node(inner.op_type, inputs, [inner.op_type] * len(inner.outputs), **attributes)

@@ -41,7 +41,7 @@ def lacks_room(measured: Measurements, value: ir.Value | None) -> bool:
     if value is None or not (peak := measured.peak(value)) > 0 or _BOTTOM <= peak <= TOP:
         return False
     is_factor = all(node.op_type in _POWERS and place < 2 for node, place in value.uses())
-    return peak > TOP or is_factor or measured.constant(value) is None
+    return peak > TOP or is_factor or not measured.is_constant(value)
 
 
 class SmallerMask(Remedy):
@@ -132,7 +132,7 @@ class Rescale(Remedy):
     def _is_scaled(self, value: ir.Value) -> bool:
         """Whether the nodes that compute it are."""
         node = value.producer()
-        is_computed = node is not None and lacks_room(self.measured, value) and self.measured.constant(value) is None
+        is_computed = node is not None and lacks_room(self.measured, value) and not self.measured.is_constant(value)
         return is_computed and node is not None and self._is_homogeneous(node)
 
     def _is_homogeneous(self, node: ir.Node) -> bool:
@@ -186,7 +186,7 @@ class Rescale(Remedy):
         return max(min(exponent, most), _least_exponent(peak))
 
     def _own(self, op: Ops, value: ir.Value) -> _Scaled:
-        if self.measured.constant(value) is not None and lacks_room(self.measured, value):
+        if self.measured.is_constant(value) and lacks_room(self.measured, value):
             exponent = self._fitting(value, 0)
             return _Scaled(self._at(op, value, exponent), exponent)
         return self._scaled.get(value, _Scaled(value, 0))

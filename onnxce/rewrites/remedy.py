@@ -16,6 +16,8 @@ from onnxce.targets import Target
 class Measurements(Protocol):
     """What the CPU says of a model's tensors, over all the search data."""
 
+    def is_constant(self, value: ir.Value) -> bool: ...
+
     def constant(self, value: ir.Value | None) -> Array | None:
         """Its values, unless they depend on the model's inputs."""
 

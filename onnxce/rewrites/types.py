@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxce.exporters.ops import Ops
-from onnxce.graph.builder import dtype_of, is_standard, opset_of
+from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of
 from onnxce.rewrites import Match, Replacement
 from onnxce.rewrites.remedy import Remedy
 from onnxce.targets import Target
@@ -43,6 +43,16 @@ class BooleansAsIntegers(_OtherType):
 class NarrowType(_OtherType):
     name, does, exact = "narrow_type", "a node computes in 32 bits in place of 64", False
     types: ClassVar = {"int64": "int32", "float64": "float32"}
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        if is_standard(node, "Cast") and is_standard(widening := operand(node).producer(), "Cast"):
+            return Match([widening, node]) if dtype_of(operand(node)) in self.types else None
+        return super().match(node, model, target)
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        if match.node.op_type == "Cast":
+            return Replacement([op.cast(operand(match.nodes[0]), self.types[dtype_of(operand(match.node))])])
+        return super().replace(match, model, op)
 
 
 class IntegersAsFloats(_OtherType):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from onnxce.data.readers.delimited import DELIMITED_SUFFIXES, read_delimited
+from onnxce.data.readers.delimited import DELIMITED_SUFFIXES, lone_column, read_delimited, read_prose
 from onnxce.data.readers.images import Listing, is_visible, list_images, read_images
 from onnxce.data.readers.parquet import PARQUET_SUFFIXES, read_parquet, require_one_split, shards_in
 from onnxce.data.readers.rows import JSON_LINES_SUFFIXES, read_json_lines, suffix_of
@@ -90,6 +90,11 @@ def read_arrays(path: Path, resources: ExitStack) -> Openers:
     with reading(path, "a data file"):
         folders = "a folder with one .npy for each array, Parquet shards or images"
         raise InputError(f"{path}: data must be {', '.join(READERS)}, or {folders}")
+
+
+def read_unlabelled(path: Path, resources: ExitStack, column: str | None) -> Openers:
+    lone = lone_column(path, column) if is_table(path) and suffix_of(path) in DELIMITED_SUFFIXES else None
+    return read_arrays(path, resources) if lone is None else read_prose(path, resources, lone)
 
 
 def is_table(path: Path) -> bool:

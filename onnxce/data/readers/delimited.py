@@ -55,6 +55,16 @@ def read_prose(path: Path, resources: ExitStack, column: str) -> Openers:
     return file.openers()
 
 
+def lone_column(path: Path, named: str | None) -> str | None:
+    """The header of a file that has one column, as data without labels may."""
+    dialects = dialects_of(path)
+    if named is None:
+        rows = dialects[0].sample() if all(each.regularity() == 0 for each in dialects) else []
+        return rows[0][1][0] if rows else None
+    headers = [replace(each, named=named.strip().casefold()).named_header() for each in dialects]
+    return named if {len(trimmed(found[1])) for found in headers if found} == {1} else None
+
+
 def _read(dialect: Dialect, resources: ExitStack) -> "DelimitedFile":
     dialect = replace(dialect, trims=dialect.is_spaced())
     # Many TSV files have no quoting. Quotes in their text would be an error, or join the rows between two of them.
