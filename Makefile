@@ -47,7 +47,7 @@ test-providers: test-qnn test-webgpu test-openvino test-gpu-build
 
 # A provider named in ONNXCE_TEST_PROVIDERS fails its tests, rather than skipping them, if it does not load.
 on_provider = ONNXCE_TEST_PROVIDERS=$(1) $(2)/bin/python -m pytest -q $(call marked,providers) -k $(1) \
-	tests/runtime tests/pytorch tests/diagnosis tests/probing
+	tests/runtime tests/pytorch tests/diagnosis tests/probing tests/repairing
 LAVAPIPE = VK_ICD_FILENAMES=$$(echo $(CURDIR)/.vulkan/share/vulkan/icd.d/lvp_icd.*.json) LD_LIBRARY_PATH=$(CURDIR)/.vulkan/loader
 
 # Intel's plugin offers no device on another maker's CPU, so QEMU then emulates one of Intel's.

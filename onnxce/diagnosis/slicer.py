@@ -1,5 +1,6 @@
 """A model with one batch of inputs, of which any part can be run on any provider."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,6 +26,26 @@ from onnxce.runtime.providers import Provider
 Arrays = dict[ir.Value, Array]
 
 _BYTES_AT_ONCE, _POINTS_AT_ONCE = 2**26, 64
+_KEPT_BYTES, _SESSION_BYTES = 2**28, 2**23
+
+
+class CompiledParts:
+    """The latest parts that a device has compiled, as far as memory allows, since a search comes back to them."""
+
+    def __init__(self) -> None:
+        self._engines: dict[tuple[Provider, bytes], tuple[Engine, int]] = {}
+
+    def engine(self, model: ir.Model, provider: Provider) -> Engine:
+        weights = (value.const_value for value in model.graph.initializers.values())
+        size = _SESSION_BYTES + sum(each.nbytes for each in weights if each is not None)
+        serialized, folder = serialize_in_place(model)
+        if provider.is_cpu or size > _KEPT_BYTES:
+            return Engine(serialized, provider, folder, runs_once=True)
+        if (key := (provider, hashlib.sha256(serialized).digest())) not in self._engines:
+            self._engines[key] = Engine(serialized, provider, folder, runs_once=True), size
+        while sum(size for _, size in self._engines.values()) > _KEPT_BYTES:
+            del self._engines[next(iter(self._engines))]
+        return self._engines[key][0]
 
 
 class GraphSlicer:
@@ -33,7 +54,8 @@ class GraphSlicer:
     Until `survey` has run, the outputs are its only `points`.
     """
 
-    def __init__(self, model: ir.Model, inputs: Mapping[str, Array]) -> None:
+    def __init__(self, model: ir.Model, inputs: Mapping[str, Array], compiled: CompiledParts | None = None) -> None:
+        self._compiled = compiled or CompiledParts()
         inline_functions_with(model, {node.op_type for node in all_nodes(model)})
         self.model, graph = model, model.graph
         self.scores, self.inner_logits = _scores_of(model)
@@ -58,12 +80,12 @@ class GraphSlicer:
         copy, named = self.model.clone(), {str(value.name): array for value, array in self.inputs.items()}
         if provider.target.static_shapes:
             fix_shapes(copy, input_specs(copy.graph), named)
-        engine = _engine(copy, provider)
+        engine = CompiledParts().engine(copy, provider)
         results = engine.run([str(value.name) for value in self.outputs], named)
         return {value: results[str(value.name)] for value in self.outputs}, engine.placement
 
     def load(self, part: Part, provider: Provider) -> Callable[[Arrays], Arrays]:
-        engine = _engine(self.cutter.model_of(part), provider)
+        engine = self._compiled.engine(self.cutter.model_of(part), provider)
 
         def run(held: Arrays) -> Arrays:
             inputs = {str(value.name): held[value] if value in held else self.inputs[value] for value in part.inputs}
@@ -129,11 +151,6 @@ def in_groups(points: Sequence[ir.Value]) -> Iterator[list[ir.Value]]:
         group.append(value)
         total += size
     yield group
-
-
-def _engine(model: ir.Model, provider: Provider) -> Engine:
-    serialized, folder = serialize_in_place(model)
-    return Engine(serialized, provider, folder, runs_once=True)
 
 
 def _is_numeric(value: ir.Value) -> bool:

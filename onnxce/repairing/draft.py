@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from onnxce.diagnosis.slicer import Arrays, GraphSlicer
+from onnxce.diagnosis.slicer import Arrays, CompiledParts, GraphSlicer
 from onnxce.diagnosis.tensors import is_cut_point
 from onnxce.dtypes import Array
 from onnxce.errors import UnsupportedError
@@ -33,6 +33,7 @@ class Job:
     examples: Examples
     clock: Clock
     node_names: Collection[str]  # In the user's model.
+    compiled: CompiledParts = field(default_factory=CompiledParts)
 
 
 class Draft:
@@ -152,7 +153,7 @@ class _Slicer(GraphSlicer):
     """It needs no survey, and minds the time."""
 
     def __init__(self, draft: Draft, sample: Sample, ranges: dict[str, Range]) -> None:
-        super().__init__(draft.model.clone(), sample.inputs)
+        super().__init__(draft.model.clone(), sample.inputs, draft.job.compiled)
         values = [value for node in self.model.graph for value in node.outputs]
         self.points = [value for value in values if value.name in draft.point_names or value in self.outputs]
         self.peaks |= {value: ranges[value.name].peak for value in values if value.name in ranges}

@@ -1,6 +1,6 @@
 """Trying the rules on cut-out nodes, and applying a winner to their twins."""
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -19,13 +19,13 @@ from onnxce.rewrites.remedy import Remedy
 from onnxce.rewrites.types import BooleansAsIntegers, IntegersAsFloats, NarrowType
 
 # In the order in which they are tried: the least intrusive first.
-FOR_REFUSED: list[type[Remedy]] = [
-    *(FoldConstant, PlainGather, FewerAxes, BooleansAsIntegers, Lowering, WriteOut, ExpandOperand),
+FOR_RANGES: list[type[Remedy]] = [SmallerMask, Rescale]
+RULES: list[type[Remedy]] = [
+    *(FoldConstant, PlainGather, FewerAxes, Lowering, ExpandOperand, BooleansAsIntegers, WriteOut),
     *(NarrowType, IntegersAsFloats, ApproximateErf),
 ]
-FOR_WRONG: list[type[Remedy]] = [SmallerMask, Rescale, Lowering, ExpandOperand, WriteOut, PlainGather, FewerAxes]
 
-_MOST_STEPS, _MOST_ATTEMPTS = 3, 40
+_MOST_STEPS, _MOST_ATTEMPTS = 3, 64
 _GAIN = 3  # By how much a rule must lower the error, so that chance does not.
 
 
@@ -33,7 +33,7 @@ class Step(NamedTuple):
     """A rule, for the nodes of some kinds."""
 
     rule: type[Remedy]
-    kinds: Collection[Hashable]
+    kinds: frozenset[Hashable]
 
 
 class Attempt(NamedTuple):
@@ -47,6 +47,7 @@ class Mending:
     def __init__(self, fault: CutOut, original: Original) -> None:
         self.fault, self._original = fault, original
         self.tried: list[str] = []
+        self._seen: set[frozenset[Step]] = set()  # The order of steps on different nodes does not matter.
 
     def run(self) -> Draft | None:
         """Single rules first, and then one after another. Where nodes are refused, fewer of them is progress too."""
@@ -64,13 +65,15 @@ class Mending:
 
     def _after(self, earlier: Attempt) -> Iterator[Attempt]:
         last = earlier.cut_out
-        for rule in FOR_WRONG if isinstance(last.outcome, FailingSubgraph) else FOR_REFUSED:
+        for rule in [*FOR_RANGES, *RULES] if isinstance(last.outcome, FailingSubgraph) else RULES:
             nodes = last.draft.matching(rule, last.nodes)
             kinds = list(dict.fromkeys(map(kind, nodes)))
             choices = [[each] for each in kinds] if len(kinds) > 1 and not rule.spans_nodes else []
             for chosen in (*choices, kinds) if kinds else ():
-                if len(self.tried) < _MOST_ATTEMPTS and (attempt := self._attempt(earlier, Step(rule, chosen), nodes)):
-                    yield attempt
+                steps = frozenset([*earlier.steps, step := Step(rule, frozenset(chosen))])
+                if steps not in self._seen and len(self._seen) < _MOST_ATTEMPTS:
+                    self._seen.add(steps)
+                    yield from filter(None, [self._attempt(earlier, step, nodes)])
 
     def _attempt(self, earlier: Attempt, step: Step, matching: Sequence[ir.Node]) -> Attempt | None:
         base, steps = self.fault.draft, [*earlier.steps, step]

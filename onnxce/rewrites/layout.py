@@ -6,11 +6,12 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.exporters.ops import Ops
-from onnxce.graph.builder import dtype_of, is_standard, operand
+from onnxce.graph.builder import is_standard, operand
 from onnxce.rewrites import Match, Replacement
 from onnxce.rewrites.remedy import Remedy, is_static, repeated, sizes_of
 from onnxce.targets import Target
 
+_BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Or", "Sub", "Where")
 _SURE_RANK = 4
 _MOST_FOLDED_BYTES = 2**28
 
@@ -30,21 +31,26 @@ class FoldConstant(Remedy):
 class PlainGather(Remedy):
     """transformers reads its attention mask with a GatherND that is only a Reshape."""
 
-    name, does = "plain_gather", "a GatherND with constant indices becomes a Reshape, or a Gather"
+    name, does = "plain_gather", "a gather with constant indices becomes a Reshape, or a Gather along one axis"
 
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
-        if not is_standard(node, "GatherND") or node.attributes.get_int("batch_dims") or not is_static(node.inputs[0]):
+        is_along_first = not (node.attributes.get_int("batch_dims") or node.attributes.get_int("axis"))
+        if not (is_standard(node, "Gather", "GatherND") and is_along_first and is_static(node.inputs[0])):
             return None
-        indices = self.measured.constant(node.inputs[1])
-        return None if indices is None else Match([node], indices)
+        if (indices := self.measured.constant(node.inputs[1])) is None:
+            return None
+        indices = indices if node.op_type == "GatherND" else indices[..., None]
+        outer = sizes_of(operand(node))[: indices.shape[-1]]
+        rows = np.ravel_multi_index(tuple(np.moveaxis(indices, -1, 0)), outer, mode="wrap")
+        keeps_order = np.array_equal(np.ravel(rows), np.arange(math.prod(outer)))
+        return Match([node], (len(outer), rows, keeps_order)) if keeps_order or node.op_type == "GatherND" else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
-        data, depth = operand(match.node), match.found.shape[-1]
-        outer, inner = sizes_of(data)[:depth], sizes_of(data)[depth:]
-        rows = np.ravel_multi_index(tuple(np.moveaxis(match.found, -1, 0)), outer, mode="wrap")
-        if not np.array_equal(rows.ravel(), np.arange(math.prod(outer))):
-            data = op.Gather(op.Reshape(data, [-1, *inner]), op.constant(rows.ravel(), "int64", "rows"))
-        return Replacement([op.Reshape(data, [*rows.shape, *inner])])
+        data, (depth, rows, keeps_order) = operand(match.node), match.found
+        inner = sizes_of(data)[depth:]
+        if not keeps_order:
+            data = op.Gather(op.Reshape(data, [-1, *inner]), op.constant(np.ravel(rows), "int64", "rows"))
+        return Replacement([op.Reshape(data, op.constant([*np.shape(rows), *inner], "int64", "shape"))])
 
 
 class FewerAxes(Remedy):
@@ -75,16 +81,16 @@ class FewerAxes(Remedy):
 
 
 class ExpandOperand(Remedy):
-    """QNN gets a broadcast Add wrong if a LayerNormalization follows."""
+    """QNN gets some broadcasts wrong, such as that of an Add before a LayerNormalization."""
 
     name, does = "expand_operand", "a broadcast operand is expanded to the full shape"
 
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
-        if not (is_standard(node, "Add", "Sub", "Mul", "Div", "Where") and is_static(*node.inputs, *node.outputs)):
+        if not (is_standard(node, *_BROADCASTING) and is_static(*node.inputs, *node.outputs)):
             return None
         whole = math.prod(sizes_of(node.outputs[0]))
         narrow = [value for value in node.inputs if value is not None and 1 < math.prod(sizes_of(value)) < whole]
-        return Match([node], narrow) if narrow and dtype_of(node.outputs[0]) != "bool" else None
+        return Match([node], narrow) if narrow else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
         node, shape = match.node, sizes_of(match.node.outputs[0])

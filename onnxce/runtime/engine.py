@@ -29,7 +29,7 @@ from onnxce.runtime.providers import CPU, KNOWN, Backend, ExactCpu, Provider, fi
 
 _FATAL_ONLY = 4  # Failures reach the caller as exceptions, so the log would only repeat them.
 _BFLOAT16 = "tensor(bfloat16)"
-_LARGE_MODEL_BYTES = 2**23
+_LARGE_MODEL_BYTES, _SLOW_TO_COMPILE_BYTES = 2**23, 2**16
 
 NodeName = tuple[str, str]  # Its operator and its name.
 
@@ -63,7 +63,7 @@ class Engine:
             self._trace = TemporaryDirectory(ignore_cleanup_errors=True)
             options.enable_profiling, options.profile_file_prefix = True, f"{self._trace.name}/trace"
         with _as_file_if_large(model) if weights_folder is None else nullcontext(model) as source:
-            is_large = weights_folder is not None or len(model) >= _LARGE_MODEL_BYTES
+            is_large = weights_folder is not None or len(model) >= _SLOW_TO_COMPILE_BYTES
             if is_large and not provider.allow_fallback and (refusal := self._early_refusal(model, source)):
                 raise refusal
             try:

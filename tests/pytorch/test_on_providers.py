@@ -7,6 +7,7 @@ from torch.nn import functional
 
 import onnxce
 from tests.pytorch.modules import CRITERIA, Calling, classifier, gpt2, halved, run
+from tests.repairing.faulty import on_device
 from tests.support import assert_close, require
 
 pytestmark = pytest.mark.providers
@@ -76,3 +77,59 @@ def test_a_squeezed_sigmoid_and_a_heavy_pos_weight(provider, way, tmp_path):
         assert_close(
             run(onnxce.lower(tmp_path / "model.onnx", target=provider), inputs, provider)[0], want[0], "float16"
         )
+
+
+def _tiny(family):
+    """With weights large enough for a fault to show."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "initializer_range": 0.3}
+    text = sizes | {"vocab_size": 100, "intermediate_size": 64, "max_position_embeddings": 16, "use_cache": False}
+    if family == "swin":
+        config = transformers.SwinConfig(
+            image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4
+        )
+        config._attn_implementation = "eager"
+        return transformers.SwinForImageClassification(config), {"pixel_values": torch.randn(16, 3, 16, 16)}
+    if family == "t5":
+        config = transformers.T5Config(vocab_size=100, d_model=32, d_kv=16, d_ff=64, num_layers=2, num_heads=2)
+        config._attn_implementation = "eager"
+        model = transformers.T5EncoderModel(config)
+        for block in model.encoder.block:
+            block.layer[1].DenseReluDense.wo.weight.data *= 5e4
+    else:
+        kind = (
+            transformers.AutoModelForSequenceClassification if family == "bert" else transformers.AutoModelForCausalLM
+        )
+        model = kind.from_config(transformers.AutoConfig.for_model(family, **text, num_labels=5))
+    mask = torch.arange(16) < torch.randint(4, 17, (16, 1))
+    return model, {"input_ids": torch.randint(100, (16, 16)), "attention_mask": mask.long()}
+
+
+class _FirstOutput(torch.nn.Module):
+    def __init__(self, model, names):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
+
+
+@pytest.mark.parametrize("exporter", ["dynamo", "torchscript"])
+@pytest.mark.parametrize("family", ["bert", "gpt2", "t5", "llama", "swin"])
+@pytest.mark.in_ci("bert-dynamo", "t5-torchscript")
+def test_transformers_are_repaired_for_qnn(qnn, family, exporter, tmp_path):
+    torch.manual_seed(0)
+    model, inputs = _tiny(family)
+    module, example = _FirstOutput(model, list(inputs)).eval(), tuple(each[:4] for each in inputs.values())
+    free = (
+        {"dynamic_axes": {name: {0: "batch"} for name in inputs}, "dynamo": False} if exporter == "torchscript" else {}
+    )
+    torch.onnx.export(module, example, tmp_path / "model.onnx", input_names=list(inputs), verbose=False, **free)
+    result = onnxce.repair(tmp_path / "model.onnx", inputs, tmp_path / "out.onnx", "qnn", batch_size=4)
+    assert result, result.remaining
+    assert {"bert": "expand_operand", "t5": "rescale"}.get(family) in (None, *(each["rule"] for each in result.changes))
+    (got,) = on_device(tmp_path / "out.onnx", "qnn").run(
+        None, dict(zip(inputs, map(torch.Tensor.numpy, example), strict=True))
+    )
+    want = module(*example).detach()
+    kept = example[-1].bool() if want.ndim == 3 else ...
+    assert torch.dist(torch.tensor(got)[kept], want[kept]) < 0.02 * want[kept].norm()
