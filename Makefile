@@ -17,7 +17,7 @@ AND_extended = $() and extended
 PARALLEL = -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow lint test-all test-extended test-providers test-qnn test-webgpu test-openvino test-gpu-build \
-	test-models test-system test-lowest bench soak
+	test-models test-system test-lowest bench bench-repair soak
 
 demo: .venv-demo/ready
 	.venv-demo/bin/onnxce compare $(addprefix models/digits/,model.onnx int8.onnx int4.onnx) --data models/digits/test.npz \
@@ -85,6 +85,11 @@ test-lowest: .venv-lowest/ready
 # make bench ARGS="--provider cuda"
 bench: models/generated/ready
 	.venv/bin/python -m benchmarks $(ARGS)
+
+# make bench-repair ARGS="sst2-16 dinov2"
+bench-repair: models/generated/ready
+	TQDM_DISABLE=1 .venv/bin/python models/make_encoders.py
+	.venv/bin/python -m benchmarks.repair $(ARGS)
 
 # make soak ARGS="--provider qnn --minutes 30". WebGPU runs on lavapipe with ON_LAVAPIPE=1.
 soak: .venv/ready $(if $(ON_LAVAPIPE),.vulkan/ready)

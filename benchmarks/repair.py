@@ -1,0 +1,128 @@
+"""Repair real models for QNN, and check each result with another command on other data."""
+
+import csv
+import itertools
+import os
+import random
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnxruntime as ort
+
+import onnxce
+from benchmarks.language_model import FOLDER, TEXT
+from benchmarks.measure import Run, describe_machine, run_process, show_table
+from onnxce.evaluation.diff import read_batch
+from onnxce.graph.model_files import read_model
+from onnxce.runtime.native_output import silenced
+from onnxce.runtime.providers import find_backend
+
+# Written and labelled by a model.
+_SUBJECTS = ("The film", "The plot", "Her performance", "The dialogue", "The ending", "The score", "The cast", "It")
+_VERDICTS = {
+    0: ("is dull", "wastes two long hours", "makes no sense at all", "is not what it could have been"),
+    1: ("is wonderful", "is a delight from start to finish", "moved me to tears", "is better than it sounds"),
+}
+_ENDINGS = (".", ", I think.", ", although the rest is hard to judge, and my friends, who saw it twice, disagree.")
+_PARTS = ("search", "other")
+
+
+def make_data(folder: Path) -> None:
+    """Of each kind, one file for the repair and one for the check."""
+    from matplotlib import cbook
+    from PIL import Image
+
+    chance, photo = random.Random(0), Image.open(cbook.get_sample_data("grace_hopper.jpg"))
+    rows = [
+        (f"{subject} {verdict}{chance.choice(_ENDINGS)}", label)
+        for subject, (label, verdicts) in itertools.product(_SUBJECTS, _VERDICTS.items())
+        for verdict in verdicts
+    ]
+    chance.shuffle(rows)
+    for place, part in enumerate(_PARTS):
+        with open(folder / f"{part}.csv", "w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("sentence", "label"), *rows[place::2]])
+        (folder / f"{part}.txt").write_text(TEXT.read_text()[place * 5000 :][:5000], encoding="utf-8")
+        (folder / part / "0").mkdir(parents=True)
+        for number in range(4):
+            left, top = chance.randrange(200), chance.randrange(300)
+            photo.crop((left, top, left + 300, top + 300)).save(folder / part / "0" / f"{number}.png")
+
+
+def command(*arguments: object) -> Run:
+    return run_process("-m", "onnxce", *arguments, "--json")
+
+
+def perplexity(model: Path, repaired: Path, data: Path, _: dict, __: Run) -> str:
+    want = command("perplexity", model, data, "--context", 64, "--stride", 64).result["perplexity"]
+    got = command("perplexity", repaired, data, "--provider", "qnn", "--stride", 64).result["perplexity"]
+    require(abs(got / want - 1) < 0.005, f"the perplexity is {got}, and {want} on the CPU")
+    return f"perplexity {got:.2f} for {want:.2f}"
+
+
+def evaluation(model: Path, repaired: Path, data: Path, shape: dict, repair: Run) -> str:
+    want = command("eval", model, data, "--length", shape["length"]).result
+    got, seconds = (run := command("eval", repaired, data, "--provider", "qnn")).result, run.seconds
+    require(got["correct"] == want["correct"] and abs(got["loss"] / want["loss"] - 1) < 0.02, f"{got} is not {want}")
+    ratio = f"{repair.seconds / seconds:.1f}x this `eval`'s {seconds:.0f} s"
+    return f"loss {got['loss']:.4f} for {want['loss']:.4f}; the repair took {ratio}"
+
+
+def outputs(model: Path, repaired: Path, data: Path, shape: dict, _: Run) -> str:
+    """In plain ONNX Runtime, without fallback."""
+    (inputs,), _, mask = read_batch([read_model(repaired)], repaired, data, {}, is_static=True)
+    backend, options = find_backend(onnxce.Provider("qnn")), ort.SessionOptions()
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+    options.add_provider_for_devices([backend.plugin_device], backend.options)
+    with silenced():
+        got = ort.InferenceSession(repaired, options).run(None, inputs)[0]
+    want, kept = ort.InferenceSession(model).run(None, inputs)[0], ... if mask is None else mask
+    error = np.linalg.norm(got[kept] - want[kept]) / np.linalg.norm(want[kept])
+    require(error < 0.02, f"the outputs are off by {error:.1%}")
+    return f"error {error:.2%}"
+
+
+def require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise SystemExit(otherwise)
+
+
+# Each has its model, the suffix of its data, its shape, and its check.
+JOBS = {
+    "distilgpt2": ("distilgpt2", ".txt", {"batch-size": 2, "length": 64}, perplexity),
+    "sst2-16": ("sst2/onnx", ".csv", {"batch-size": 4, "length": 16}, evaluation),
+    "sst2-64": ("sst2/onnx", ".csv", {"batch-size": 4, "length": 64}, evaluation),
+    "resnet-50": ("resnet/onnx", "", {"batch-size": 1}, outputs),
+    "flan-t5-encoder": ("flan-t5-encoder", ".csv", {"batch-size": 2, "length": 32}, outputs),
+    "dinov2": ("dinov2", "", {"batch-size": 2}, outputs),
+}
+
+
+def rows(names: list[str], folder: Path) -> Iterator[tuple[object, ...]]:
+    for name in names:
+        place, suffix, shape, check = JOBS[name]
+        model, repaired = FOLDER.parent / place / "model.onnx", folder / name / "model.onnx"
+        repaired.parent.mkdir()
+        flags = [each for key, size in shape.items() for each in (f"--{key}", size)]
+        run = command("repair", model, folder / f"search{suffix}", "--provider", "qnn", *flags, "-o", repaired)
+        result = run.result
+        require(result["passed"], f"{name} is not repaired: {result['remaining']}")
+        require(name != "resnet-50" or not result["changes"], f"{name} is sound, but got {result['changes']}")
+        changes = ", ".join(f"`{each['rule']}` ({len(each['nodes'])})" for each in result["changes"]) or "none"
+        errors = f"{result['error_before']:.2%}, {result['error']:.2%}"
+        checked = check(model, repaired, folder / f"other{suffix}", shape, run)
+        yield name, " x ".join(map(str, shape.values())), changes, errors, f"{run.seconds:.0f} s", checked
+
+
+if __name__ == "__main__":
+    require(set(sys.argv[1:]) <= JOBS.keys(), f"choose from {', '.join(JOBS)}")
+    print(describe_machine())
+    with TemporaryDirectory() as scratch:
+        make_data(Path(scratch))
+        headings = ("Model", "Shape", "Changes (nodes)", "Error before, after", "Time", "On other data")
+        show_table("Repairs for QNN", headings, rows(sys.argv[1:] or list(JOBS), Path(scratch)))
