@@ -44,7 +44,10 @@ def example_files(cli, tmp_path):
     header, *rows = classifiers.csv_lines()
     classifiers.write_lines("iris.csv", [header.replace("label", "species"), *rows])
     classifiers.save_word_tokenizer(classifiers.encoder("sst2/model.onnx").parent)
-    classifiers.write_lines("reviews.csv", ["sentence,label", "very good film,1", "dull,0"])
+    classifiers.write_lines(
+        "reviews.csv",
+        ["sentence,label", *(f"{'very ' * n}{end}" for n in range(6) for end in ("good film,1", "dull,0"))],
+    )
     if find_spec("transformers"):
         save_photos(tmp_path)
 
@@ -128,7 +131,8 @@ def test_every_option_is_in_the_reference_and_in_a_section_of_the_help(cli):
         assert flags and flags <= words and command in words, command
         assert all(len(re.findall("^  -", section, re.M)) <= 12 for section in shown.split("\n\n")), command
     functions = [
-        getattr(onnxce, name) for name in ("evaluate", "perplexity", "compare", "diff", "attach", "verify", "probe")
+        getattr(onnxce, name)
+        for name in ("evaluate", "perplexity", "compare", "diff", "repair", "attach", "verify", "probe")
     ]
     keywords = {name for each in (*functions, Options, onnxce.Provider) for name in inspect.signature(each).parameters}
     assert {name for name in keywords if words.isdisjoint([name, f"--{name.replace('_', '-')}"])} == set()

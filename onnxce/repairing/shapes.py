@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
+from onnxce.findings import note
 from onnxce.graph.builder import declare, fed_inputs, is_standard, operand, opset_of
 from onnxce.graph.cutting import Cutter, depending_on
 from onnxce.graph.host import drop_unused, fix_shapes, fold_empty_inputs, forget_shapes, is_used, take_branch
@@ -34,6 +35,7 @@ def deploy(model: ir.Model, inputs: Mapping[str, Array]) -> list[str]:
     fold_empty_inputs(model)
     for place, value in enumerate(declared):
         if value.is_initializer():  # It stays an input, which nothing reads.
+            note("empty_cache", "the output takes an empty cache only, so it reads a prompt and cannot go on from it")
             name, value.name = value.name, f"{value.name}/empty"
             graph.inputs.insert(place, ir.Value(name=name, type=value.type, shape=value.shape))
     output_shapes = [value.shape for value in graph.outputs]
