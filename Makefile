@@ -88,7 +88,7 @@ bench: models/generated/ready
 
 # make bench-repair ARGS="sst2-16 dinov2"
 bench-repair: models/generated/ready
-	TQDM_DISABLE=1 .venv/bin/python models/make_encoders.py
+	TQDM_DISABLE=1 .venv/bin/python models/make_for_repair.py
 	.venv/bin/python -m benchmarks.repair $(ARGS)
 
 # make soak ARGS="--provider qnn --minutes 30". WebGPU runs on lavapipe with ON_LAVAPIPE=1.

@@ -58,9 +58,10 @@ def command(*arguments: object) -> Run:
     return run_process("-m", "onnxce", *arguments, "--json")
 
 
-def perplexity(model: Path, repaired: Path, data: Path, _: dict, __: Run) -> str:
-    want = command("perplexity", model, data, "--context", 64, "--stride", 64).result["perplexity"]
-    got = command("perplexity", repaired, data, "--provider", "qnn", "--stride", 64).result["perplexity"]
+def perplexity(model: Path, repaired: Path, data: Path, shape: dict, _: Run) -> str:
+    windows = "--context", shape["length"], "--stride", shape["length"]
+    want = command("perplexity", model, data, *windows).result["perplexity"]
+    got = command("perplexity", repaired, data, "--provider", "qnn", *windows).result["perplexity"]
     require(abs(got / want - 1) < 0.005, f"the perplexity is {got}, and {want} on the CPU")
     return f"perplexity {got:.2f} for {want:.2f}"
 
@@ -73,9 +74,9 @@ def evaluation(model: Path, repaired: Path, data: Path, shape: dict, repair: Run
     return f"loss {got['loss']:.4f} for {want['loss']:.4f}; the repair took {ratio}"
 
 
-def outputs(model: Path, repaired: Path, data: Path, shape: dict, _: Run) -> str:
-    """In plain ONNX Runtime, without fallback."""
-    (inputs,), _, mask = read_batch([read_model(repaired)], repaired, data, {}, is_static=True)
+def outputs(model: Path, repaired: Path, data: Path, _: dict, repair: Run) -> str:
+    """In plain ONNX Runtime, without fallback. The limit is the device check's: 2%, or twice what was rounding."""
+    (inputs,), _examples, mask = read_batch([read_model(repaired)], repaired, data, {}, is_static=True)
     backend, options = find_backend(onnxce.Provider("qnn")), ort.SessionOptions()
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     options.add_provider_for_devices([backend.plugin_device], backend.options)
@@ -83,7 +84,8 @@ def outputs(model: Path, repaired: Path, data: Path, shape: dict, _: Run) -> str
         got = ort.InferenceSession(repaired, options).run(None, inputs)[0]
     want, kept = ort.InferenceSession(model).run(None, inputs)[0], ... if mask is None else mask
     error = np.linalg.norm(got[kept] - want[kept]) / np.linalg.norm(want[kept])
-    require(error < 0.02, f"the outputs are off by {error:.1%}")
+    rounding = repair.result["error"] if repair.result["error"] > 0.02 else 0
+    require(error < max(0.02, 2 * rounding), f"the outputs are off by {error:.1%}")
     return f"error {error:.2%}"
 
 
@@ -99,6 +101,7 @@ JOBS = {
     "sst2-64": ("sst2/onnx", ".csv", {"batch-size": 4, "length": 64}, evaluation),
     "resnet-50": ("resnet/onnx", "", {"batch-size": 1}, outputs),
     "flan-t5-encoder": ("flan-t5-encoder", ".csv", {"batch-size": 2, "length": 32}, outputs),
+    "smollm2": ("smollm2", ".txt", {"batch-size": 2, "length": 32}, perplexity),
     "dinov2": ("dinov2", "", {"batch-size": 2}, outputs),
 }
 

@@ -16,8 +16,8 @@ from onnxce.repairing.draft import Draft, origin
 from onnxce.repairing.examples import Sample
 from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
-from onnxce.repairing.structure import joined, points_after, region
-from onnxce.runtime.providers import Provider
+from onnxce.repairing.structure import joined, points_after, region, with_followers
+from onnxce.runtime.providers import Provider, find_backend
 
 _SMALLEST_NORMAL = 2.0**-14
 
@@ -40,6 +40,8 @@ class CutOut:
         try:
             return cls(draft, points, sample, search.examine([each for each in slicer.points if each.name in names]))
         except ProviderError as error:
+            if str(error).startswith(find_backend(CPU).full_name):  # That is no fault of the device's.
+                raise
             return cls(draft, points, sample, error)
 
     @property
@@ -89,16 +91,16 @@ def beyond_float16(draft: Draft) -> Iterator[tuple[list[ir.Node], Sample]]:
         is_beyond = masked or peak > largest("float16") or 0 < peak < _SMALLEST_NORMAL
         if is_beyond and sample is not None and (node := value.producer()) is not None and node not in done:
             done.update(nodes := region(draft, [node]))
-            yield nodes, sample
+            yield with_followers(draft, nodes), sample
 
 
-def failing_nodes(draft: Draft, sample: Sample, original: Original) -> list[ir.Node]:
-    """Of a draft that the device takes, and then fails to compile or to run: the shortest run that does so too."""
+def failing_nodes(draft: Draft, sample: Sample, original: Original, failure: type[ProviderError]) -> list[ir.Node]:
+    """The shortest run of nodes that the device fails on, as it does on the whole draft."""
     points = list(draft.points)
 
     def fails(start: int, stop: int) -> bool:
         outcome = CutOut.tried(draft, points[start:stop], sample, original).outcome
-        if isinstance(outcome, RefusedError):
+        if isinstance(outcome, ProviderError) and type(outcome) is not failure:
             raise outcome
         return isinstance(outcome, ProviderError)
 

@@ -81,14 +81,14 @@ class Mending:
         operators = ", ".join(dict.fromkeys(node.op_type for node in nodes))
         name = f"{' and then '.join(each.rule.name for each in steps)} on {operators}"
         base.job.clock.begin(f"trying {name}")
+        others = base.point_names - {value.name for value in self.fault.points}
         try:
             draft = earlier.cut_out.draft.changed(step.rule, {str(node.name) for node in nodes})
+            points = [value for value in draft.points if value.name not in others]
+            cut_out = CutOut.tried(draft, points, self.fault.sample, self._original)
         except OnnxceError as error:
             self.tried.append(f"{name}: it does not apply: {error}")
             return None
-        others = base.point_names - {value.name for value in self.fault.points}
-        points = [value for value in draft.points if value.name not in others]
-        cut_out = CutOut.tried(draft, points, self.fault.sample, self._original)
         outcome = cut_out.outcome
         gave = f"off by {outcome.error:.2%}" if isinstance(outcome, FailingSubgraph) else cut_out.describe()["cause"]
         self.tried.append(f"{name}: {gave}")
@@ -104,14 +104,15 @@ class Mending:
         before, after = self.fault.outcome, cut_out.outcome
         if isinstance(after, FailingSubgraph):  # If it is wrong, that is a fault for a later round.
             return not isinstance(before, FailingSubgraph) and after.is_wrong
-        are_refused = isinstance(before, RefusedError) and isinstance(after, RefusedError)
-        return are_refused and len(cut_out.nodes) < len(self.fault.nodes)
+        if isinstance(before, RefusedError) and isinstance(after, RefusedError):
+            return 0 < len(after.nodes) < len(before.nodes)
+        return False
 
     def _everywhere(self, attempt: Attempt) -> Draft | None:
         """The same steps at the fault's twins too, unless the model then gives other results on the CPU."""
         draft = base = self.fault.draft
         own = self.fault.nodes
-        nodes = [*own, *(node for twin in twins(base, set(own)) for node in twin)]
+        nodes = [*own, *(node for twin in twins(base, own) for node in twin)]
         if any(step.rule.spans_nodes for step in attempt.steps):
             nodes = region(base, nodes)
         names = {str(node.name) for node in nodes}

@@ -10,6 +10,7 @@ import onnx_ir as ir
 from onnxce.data.labelled import LabelledData
 from onnxce.data.readers import files_of
 from onnxce.data.table import name_of
+from onnxce.diagnosis.outputs import NOTICEABLE
 from onnxce.diagnosis.subgraph import FailingSubgraph, check_reproducer, write_reproducer
 from onnxce.errors import InputError, positive_number
 from onnxce.evaluation.feeding import as_data, feeding, given_options
@@ -145,6 +146,8 @@ def _conclude(result: Result, rounds: Rounds) -> None:
         held_out = rounds.draft.job.examples.held_out
         result.update(kl=rounds.after.kl, error=rounds.after.error, held_out=rounds.draft.job.examples.unseen)
         result["placement"] = rounds.proof.loaded.engine.placement
+        if result.error > NOTICEABLE:
+            note("rounding_error", f"the outputs are still off by {result.error:.1%}, by rounding: no node is wrong")
         report(*max(map(rounds.proof.departure, held_out), key=lambda each: each.kl or 0).rounding_findings())
 
 

@@ -59,15 +59,18 @@ class Rounds:
         draft, first = self.proof.draft, self._job.examples.search[0]
         try:
             self.proof.departure(first)
-        except RefusedError as error:
-            faults = self._cut_out((nodes, first) for nodes in refusals(draft, error))
-            refused = (each for each in faults if isinstance(each.outcome, ProviderError))
-            yield from _at_least_one(refused, str(error).partition("; --allow-fallback")[0])
         except ProviderError as error:
-            self._job.clock.begin("searching for the nodes that the device fails on")
-            yield from _at_least_one(self._cut_out([(failing_nodes(draft, first, self._original), first)]), str(error))
+            yield from _at_least_one(self._not_run(draft, error, first), str(error).partition("; --allow-fallback")[0])
         else:
             yield from self._wrong_values()
+
+    def _not_run(self, draft: Draft, error: ProviderError, sample: Sample) -> Iterator[CutOut]:
+        groups = list(refusals(draft, error)) if isinstance(error, RefusedError) else []
+        if not groups:  # A compiler names no node, and neither does ONNX Runtime one that it has expanded.
+            self._job.clock.begin("searching for the nodes that the device fails on")
+            groups = [failing_nodes(draft, sample, self._original, type(error))]
+        faults = self._cut_out((nodes, sample) for nodes in groups)
+        return (each for each in faults if isinstance(each.outcome, ProviderError))
 
     def _wrong_values(self) -> Iterator[CutOut]:
         proof, draft = self.proof, self.draft

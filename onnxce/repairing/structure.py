@@ -8,6 +8,8 @@ from onnxce.graph.cutting import operands
 from onnxce.repairing.draft import Draft
 from onnxce.rewrites.ranges import lacks_room
 
+_FOLLOWERS, _HEAVY = 3, ("Conv", "Gemm", "MatMul")
+
 
 def joined(draft: Draft, nodes: Iterable[ir.Node], by: Callable[[ir.Value], bool]) -> list[ir.Node]:
     """These, and all that they reach through the tensors for which `by` holds."""
@@ -25,6 +27,15 @@ def joined(draft: Draft, nodes: Iterable[ir.Node], by: Callable[[ir.Value], bool
 def region(draft: Draft, nodes: Iterable[ir.Node]) -> list[ir.Node]:
     """With the nodes up to where values fit float16 again."""
     return joined(draft, nodes, lambda value: lacks_room(draft, value) or draft.has_mask(value))
+
+
+def with_followers(draft: Draft, nodes: Iterable[ir.Node]) -> list[ir.Node]:
+    """With the next few, which a compiler may fuse with them. A norm that it fuses does not overflow."""
+    found = dict.fromkeys(nodes)
+    for _ in range(_FOLLOWERS):
+        users = [user for node in found for value in node.outputs for user in draft.users.get(value, ())]
+        found |= dict.fromkeys(user for user in users if user.op_type not in _HEAVY)
+    return list(found)
 
 
 def points_after(draft: Draft, nodes: Iterable[ir.Node]) -> set[ir.Value]:
@@ -47,6 +58,7 @@ def kind(node: ir.Node) -> Hashable:
 
 def twins(draft: Draft, nodes: Collection[ir.Node]) -> Iterator[list[ir.Node]]:
     """Each set of nodes of the same kinds, connected in the same way. These themselves are among them."""
+    nodes = {node for node in nodes if not draft.is_constant(node.outputs[0])} or set(nodes)
     kinds = {node: kind(node) for node in draft.model.graph}
     last = next(node for node in reversed(draft.model.graph) if node in nodes)
     for start in (node for node, its in kinds.items() if its == kinds[last]):

@@ -161,7 +161,7 @@ class WriteOut(Remedy):
         return Replacement(match.found(op, match.node))
 
 
-def _function_of(node: ir.Node, opset: int) -> ir.Function | None:
+def _function_of(node: ir.Node, opset: int) -> onnx.FunctionProto | None:
     """ONNX's own definition of the operator, for the nearest opset."""
     if not (is_standard(node) and onnx.defs.has(node.op_type, opset)):
         return None
@@ -176,22 +176,20 @@ def _function_of(node: ir.Node, opset: int) -> ir.Function | None:
         types = [ir.serde.serialize_value(each).type.SerializeToString() if each else b"" for each in node.inputs]
         called = ir.serde.serialize_node(node).SerializeToString()
         body = schema.get_context_dependent_function_with_opset_version(version, called, types)  # type: ignore[attr-defined]
-    return ir.serde.deserialize_function(onnx.FunctionProto.FromString(body)) if body else None
+    return onnx.FunctionProto.FromString(body) if body else None
 
 
-def _inlined(op: Ops, node: ir.Node, function: ir.Function) -> list[ir.Value | None]:
-    declared = onnx.defs.get_schema(node.op_type, op.opset).attributes
-    defaults = (each.default_value for each in declared.values() if each.default_value.name)
-    given = {each.name: ir.serde.deserialize_attribute(each) for each in defaults} | dict(node.attributes)
-    values = dict(zip(function.inputs, node.inputs, strict=False))
-    for inner in function:
-        own = inner.attributes.items()
-        found = {name: given.get(each.ref_attr_name) if each.ref_attr_name else each for name, each in own}
-        attributes = {name: ir.Attr(name, each.type, each.value) for name, each in found.items() if each is not None}
-        inputs = [values.get(each) if each else None for each in inner.inputs]
-        outputs = op.node(inner.op_type, inputs, [inner.op_type] * len(inner.outputs), **attributes)
-        values.update(zip(inner.outputs, outputs, strict=True))
-    return list(map(values.get, function.outputs))
+def _inlined(op: Ops, node: ir.Node, function: onnx.FunctionProto) -> list[ir.Value | None]:
+    declared = onnx.defs.get_schema(node.op_type, op.opset).attributes.values()
+    given = {each.name: each.default_value for each in declared if each.default_value.name}
+    given |= {each.name: each for each in ir.serde.serialize_node(node).attribute}
+    values = dict(zip(function.input, node.inputs, strict=False))
+    for inner in function.node:
+        found = {each.name: given.get(each.ref_attr_name) if each.ref_attr_name else each for each in inner.attribute}
+        attributes = {name: ir.serde.deserialize_attribute(each).value for name, each in found.items() if each}
+        inputs = list(map(values.get, inner.input))
+        values.update(zip(inner.output, op.node(inner.op_type, inputs, list(inner.output), **attributes), strict=True))
+    return list(map(values.get, function.output))
 
 
 class ApproximateErf(Remedy):

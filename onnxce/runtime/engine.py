@@ -52,6 +52,8 @@ class Engine:
         """`without` names rewrites that ONNX Runtime is not to make."""
         ort.set_default_logger_severity(_FATAL_ONLY)
         self.backend = backend = find_backend(provider)
+        if isinstance(provider, ExactCpu):  # It runs cut-out graphs, which this rewrite breaks if an input divides 1.
+            without = [*without, "DivMulFusion"]
         self._provider, self._folder, self._without = provider, weights_folder, without
         options = self._options(provider.allow_fallback)
         options.enable_cpu_mem_arena = not runs_once  # An output would keep all of the arena alive.

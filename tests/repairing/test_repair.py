@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx.external_data_helper import set_external_data
 
 import onnxce
 from onnxce.repairing import examples, mending, running
@@ -18,7 +19,7 @@ from tests import classifiers, decoders
 from tests.repairing import faulty
 from tests.repairing.faulty import BATCH, ROWS, X, normal
 from tests.support import codes
-from tests.tiny_models import convolutional, images, node, save
+from tests.tiny_models import convolutional, images, node, save, tensor
 
 pytestmark = [pytest.mark.usefixtures("qnn", "cli"), pytest.mark.filterwarnings("ignore::onnxce.OnnxceNote")]
 
@@ -299,3 +300,25 @@ def test_copies_of_the_search_data_confirm_nothing():
 def test_a_model_that_gives_nan_on_the_cpu_is_refused():
     with pytest.raises(onnxce.InputError, match="has NaN"):
         repaired(*faulty.one("Sqrt"))
+
+
+@pytest.mark.system
+@pytest.mark.extended
+def test_a_model_over_two_gigabytes():
+    rows, (model, _) = 2**23 + 2**20, faulty.squares()
+    model.graph.node.insert(0, node("Gather", "table ids", "x"))
+    model.graph.input[0].CopyFrom(tensor("ids", "i8", ["batch", 8]))
+    table = onnx.TensorProto(name="table", data_type=onnx.TensorProto.FLOAT, dims=[2 * rows, 32], raw_data=b"")
+    set_external_data(table, "table.bin", 0, rows * 256)
+    table.ClearField("raw_data")
+    model.graph.initializer.append(table)
+    Path("model.onnx").write_bytes(model.SerializeToString())
+    with open("table.bin", "wb") as file:
+        file.seek(rows * 256 - 8 * 128)
+        file.write(normal(8, 32, scale=1000).tobytes())
+    data = {"ids": 2 * rows - 1 - faulty.IDS}
+    result = onnxce.repair("model.onnx", data, "out.onnx", "qnn", batch_size=BATCH)
+    assert [change["rule"] for change in result.changes] == ["rescale"] and result, result.remaining
+    first = {"ids": data["ids"][:BATCH]}
+    np.testing.assert_allclose(faulty.on_cpu("out.onnx", first), faulty.on_cpu("model.onnx", first), rtol=1e-5)
+    Path("out.onnx.data").unlink()

@@ -1,6 +1,6 @@
-"""Make the encoders that `make bench-repair` uses, in models/generated/.
+"""Make the further models that `make bench-repair` uses, in models/generated/.
 
-Needs torch, transformers and onnxscript, and downloads two models from huggingface.co.
+Needs torch, transformers and onnxscript, and downloads three models from huggingface.co.
 """
 
 import shutil
@@ -17,6 +17,7 @@ def export(name: str, kind: str, side_files: list[str], folder: Path) -> None:
     source = download(name, *side_files)
     # PyTorch's exporter fails on T5's fused attention.
     model = getattr(transformers, kind).from_pretrained(source, attn_implementation="eager").eval()
+    model.config.use_cache = False
     if model.main_input_name == "pixel_values":
         example, axes = {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}
     else:
@@ -33,6 +34,7 @@ if __name__ == "__main__":
     make_missing(
         {
             "flan-t5-encoder": partial(export, "google/flan-t5-small", "T5EncoderModel", tokenizer),
+            "smollm2": partial(export, "HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM", tokenizer),
             "dinov2": partial(export, "facebook/dinov2-small", "AutoModel", ["preprocessor_config.json"]),
         }
     )
