@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import onnx_ir as ir
@@ -22,7 +22,7 @@ from onnxce.repairing.running import Clock, computed
 from onnxce.repairing.shapes import fold_shapes, varying_nodes
 from onnxce.rewrites import Match, Replacement, rewritten
 from onnxce.rewrites.lowered import Lowering
-from onnxce.rewrites.remedy import Remedy
+from onnxce.rewrites.remedy import Remedy, holds_floats
 from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
 
@@ -77,14 +77,14 @@ class Draft:
 
     def range(self, value: ir.Value) -> Range:
         name, search = str(value.name), self.job.examples.search
-        if name not in self._ranges and name in self.values and _holds_floats(own := self.values[name]):
+        if name not in self._ranges and name in self.values and _holds_numbers(own := self.values[name]):
             if (array := self.constant(own)) is not None:
                 self._ranges[name] = Range.of(array)
             elif own.producer() is None:
-                self._ranges[name] = max((Range.of(each.inputs[name], each) for each in search), key=lambda r: r[:2])
+                self._ranges[name] = reduce(Range.joined, (Range.of(each.inputs[name], each) for each in search))
             else:
-                self.job.clock.begin(f"measuring ranges on the CPU, over {len(search):,} batches")
-                missing = {str(each.name) for each in self._computed if _holds_floats(each)} - self._ranges.keys()
+                self.job.clock.begin("measuring ranges on the CPU")
+                missing = {str(each.name) for each in self._computed if _holds_numbers(each)} - self._ranges.keys()
                 self._ranges |= measure(self.model, missing, search, self.job.clock)
         return self._ranges.get(name, Range())
 
@@ -129,8 +129,8 @@ def origin(name: str, earlier: Collection[str]) -> str | None:
     return next((name[:end] for end in range(len(name), 0, -1) if name[:end] in earlier), None)
 
 
-def _holds_floats(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
+def _holds_numbers(value: ir.Value) -> bool:
+    return holds_floats(value) or value.dtype in (ir.DataType.INT32, ir.DataType.INT64)
 
 
 @dataclass
@@ -156,7 +156,9 @@ class _Slicer(GraphSlicer):
         super().__init__(draft.model.clone(), sample.inputs, draft.job.compiled)
         values = [value for node in self.model.graph for value in node.outputs]
         self.points = [value for value in values if value.name in draft.point_names or value in self.outputs]
-        self.peaks |= {value: ranges[value.name].peak for value in values if value.name in ranges}
+        self.peaks |= {
+            value: ranges[value.name].peak for value in values if value.name in ranges and holds_floats(value)
+        }
         self._clock = draft.job.clock
 
     def load(self, part: Part, provider: Provider) -> Callable[[Arrays], Arrays]:

@@ -17,6 +17,7 @@ from onnxce.repairing.examples import Sample
 from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
 from onnxce.repairing.structure import joined, points_after, region, with_followers
+from onnxce.rewrites.remedy import holds_floats
 from onnxce.runtime.providers import Provider, find_backend
 
 _SMALLEST_NORMAL = 2.0**-14
@@ -85,9 +86,13 @@ def refusals(draft: Draft, error: RefusedError) -> Iterator[list[ir.Node]]:
 
 def beyond_float16(draft: Draft) -> Iterator[tuple[list[ir.Node], Sample]]:
     """Each region with a value that float16 cannot hold, and the batch that goes furthest there."""
-    ranges = {value: draft.range(value) for value in draft.values.values() if not draft.is_constant(value)}
+    ranges = {
+        value: draft.range(value)
+        for value in draft.values.values()
+        if holds_floats(value) and not draft.is_constant(value)
+    }
     done: set[ir.Node] = set()
-    for value, (peak, masked, sample) in sorted(ranges.items(), key=lambda pair: -pair[1].peak):
+    for value, (peak, masked, sample, *_) in sorted(ranges.items(), key=lambda pair: -pair[1].peak):
         is_beyond = masked or peak > largest("float16") or 0 < peak < _SMALLEST_NORMAL
         if is_beyond and sample is not None and (node := value.producer()) is not None and node not in done:
             done.update(nodes := region(draft, [node]))

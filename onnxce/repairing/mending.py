@@ -1,6 +1,6 @@
 """Trying the rules on cut-out nodes, and applying a winner to their twins."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import onnx_ir as ir
@@ -9,20 +9,21 @@ from onnxce.diagnosis.subgraph import FailingSubgraph
 from onnxce.errors import OnnxceError, RefusedError
 from onnxce.repairing.draft import Draft
 from onnxce.repairing.faults import CutOut
-from onnxce.repairing.proof import Original
+from onnxce.repairing.proof import Original, as_share
 from onnxce.repairing.structure import kind, region, twins
-from onnxce.rewrites.layout import ExpandOperand, FewerAxes, FoldConstant, PlainGather
+from onnxce.rewrites.layout import ExpandOperand, FewerAxes, FoldConstant, PlainGather, PositiveIndices
 from onnxce.rewrites.lowered import Lowering
 from onnxce.rewrites.operators import ApproximateErf, WriteOut
 from onnxce.rewrites.ranges import Rescale, SmallerMask
 from onnxce.rewrites.remedy import Remedy
+from onnxce.rewrites.stable import NormByLargest, StableExp
 from onnxce.rewrites.types import BooleansAsIntegers, IntegersAsFloats, NarrowType
 
 # In the order in which they are tried: the least intrusive first.
-FOR_RANGES: list[type[Remedy]] = [SmallerMask, Rescale]
+FOR_RANGES: list[type[Remedy]] = [SmallerMask, Rescale, NormByLargest, StableExp]
 RULES: list[type[Remedy]] = [
-    *(FoldConstant, PlainGather, FewerAxes, Lowering, ExpandOperand, BooleansAsIntegers, WriteOut),
-    *(NarrowType, IntegersAsFloats, ApproximateErf),
+    *(FoldConstant, PlainGather, FewerAxes, Lowering, ExpandOperand, PositiveIndices, BooleansAsIntegers),
+    *(WriteOut, NarrowType, IntegersAsFloats, ApproximateErf),
 ]
 
 _MOST_STEPS, _MOST_ATTEMPTS = 3, 64
@@ -47,7 +48,7 @@ class Mending:
     def __init__(self, fault: CutOut, original: Original) -> None:
         self.fault, self._original = fault, original
         self.tried: list[str] = []
-        self._seen: set[frozenset[Step]] = set()  # The order of steps on different nodes does not matter.
+        self._seen: set[Collection[Step]] = set()
 
     def run(self) -> Draft | None:
         """Single rules first, and then one after another. Where nodes are refused, fewer of them is progress too."""
@@ -70,7 +71,9 @@ class Mending:
             kinds = list(dict.fromkeys(map(kind, nodes)))
             choices = [[each] for each in kinds] if len(kinds) > 1 and not rule.spans_nodes else []
             for chosen in (*choices, kinds) if kinds else ():
-                steps = frozenset([*earlier.steps, step := Step(rule, frozenset(chosen))])
+                ordered = (*earlier.steps, step := Step(rule, frozenset(chosen)))
+                # The order of steps on single nodes does not matter.
+                steps = ordered if any(each.rule.spans_nodes for each in ordered) else frozenset(ordered)
                 if steps not in self._seen and len(self._seen) < _MOST_ATTEMPTS:
                     self._seen.add(steps)
                     yield from filter(None, [self._attempt(earlier, step, nodes)])
@@ -79,7 +82,7 @@ class Mending:
         base, steps = self.fault.draft, [*earlier.steps, step]
         nodes = [node for node in matching if kind(node) in step.kinds]
         operators = ", ".join(dict.fromkeys(node.op_type for node in nodes))
-        name = f"{' and then '.join(each.rule.name for each in steps)} on {operators}"
+        name = f"{_name_of(steps)} on {operators}"
         base.job.clock.begin(f"trying {name}")
         others = base.point_names - {value.name for value in self.fault.points}
         try:
@@ -90,7 +93,9 @@ class Mending:
             self.tried.append(f"{name}: it does not apply: {error}")
             return None
         outcome = cut_out.outcome
-        gave = f"off by {outcome.error:.2%}" if isinstance(outcome, FailingSubgraph) else cut_out.describe()["cause"]
+        gave = (
+            f"off by {as_share(outcome.error)}" if isinstance(outcome, FailingSubgraph) else cut_out.describe()["cause"]
+        )
         self.tried.append(f"{name}: {gave}")
         return Attempt(steps, cut_out)
 
@@ -120,8 +125,12 @@ class Mending:
             ours = (node for name, node in draft.nodes.items() if name in names or name not in base.nodes)
             draft = draft.changed(rule, {str(each.name) for each in ours if rule.spans_nodes or kind(each) in kinds})
         if (error := self._original.error_on_cpu(draft, [self.fault.sample])) > self._original.tolerance:
-            self.tried.append(f"{attempt.steps[-1].rule.name}: on the CPU it changes the outputs by {error:.2%}")
+            self.tried.append(f"{_name_of(attempt.steps)}: on the CPU it changes the outputs by {as_share(error)}")
             return None
         for change in draft.changes[len(base.changes) :]:
             change["cause"] = self.fault.describe()["cause"]
         return draft
+
+
+def _name_of(steps: Sequence[Step]) -> str:
+    return " and then ".join(step.rule.name for step in steps)

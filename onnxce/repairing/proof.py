@@ -25,6 +25,10 @@ from onnxce.runtime.providers import Provider
 _SAME, _SAME_IF_COARSE = 1e-3, NOTICEABLE
 
 
+def as_share(error: float) -> str:
+    return f"{error:.2%}" if error < 10 else "more than 1,000%"
+
+
 class Figures(NamedTuple):
     """Of some batches: the mean KL, and the worst error."""
 
@@ -49,6 +53,7 @@ class Original:
         forget_shapes(copy)
         self._run = Loaded(copy)
         self._outputs = lru_cache(maxsize=1)(self._checked_outputs)
+        self._outputs(first)  # So that bad data fails here, and not as the device's fault.
 
     def _checked_outputs(self, sample: Sample) -> dict[str, Array]:
         outputs = self._run(sample.inputs)
@@ -102,11 +107,19 @@ class Proof:
         self._departures: dict[Sample, Departure] = {}
         self._found: dict[Sample, FailingSubgraph | None] = {}
         self._rule = DeviceRule()
+        self.seconds_to_load = 0.0
 
     @cached_property
     def loaded(self) -> Loaded:
         self._job.clock.begin("loading the whole model on the device")
-        return self._original.loaded(self.draft, self._job.device)
+        started = self._job.clock.seconds
+        loaded = self._original.loaded(self.draft, self._job.device)
+        self.seconds_to_load = self._job.clock.seconds - started
+        return loaded
+
+    @property
+    def batches_run(self) -> int:
+        return len(self._departures)
 
     def departure(self, sample: Sample) -> Departure:
         if sample not in self._departures:
@@ -118,7 +131,7 @@ class Proof:
     def search(self, sample: Sample) -> FailingSubgraph | None:
         if sample not in self._found:
             departure, slicer = self.departure(sample), self.draft.slicer(sample)
-            self._job.clock.begin(f"searching for the cause of an error of {departure.error:.1%}")
+            self._job.clock.begin(f"searching for the cause of an error of {as_share(departure.error)}")
             search = Search(slicer, self._original.expected(sample, slicer), self._job.device, CPU)
             self._found[sample] = search.run(departure.severity)
         return self._found[sample]

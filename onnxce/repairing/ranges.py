@@ -1,5 +1,6 @@
 """How large each tensor of a model gets on the CPU."""
 
+import math
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -18,20 +19,32 @@ _HALF, _SINGLE = ir.DataType.FLOAT16, ir.DataType.FLOAT
 
 
 class Range(NamedTuple):
-    """`peak` leaves the `masked` values out. `sample` has the most of those, or else the peak."""
+    """`peak` leaves the `masked` values out. `sample` has the most of those, or else the peak.
+
+    The `faintest` batch has the `least` peak, or the lowest integer.
+    """
 
     peak: float = 0.0
     masked: int = 0
     sample: Sample | None = None
+    least: float = math.inf
+    faintest: Sample | None = None
 
     @classmethod
     def of(cls, array: Array, sample: Sample | None = None) -> "Range":
-        has_mask = array.dtype.kind == "f" and array.size and float(array.min()) <= MASK
-        return cls(peak_of(array), int(np.count_nonzero(array.astype("f4") <= MASK)) if has_mask else 0, sample)
+        if array.dtype.kind == "i":
+            low = float(array.min(initial=0))
+            return cls(max(-low, float(array.max(initial=0))), 0, sample, low, sample)
+        has_mask = array.size and float(array.min()) <= MASK
+        masked = int(np.count_nonzero(array.astype(np.float32) <= MASK)) if has_mask else 0
+        return cls(peak := peak_of(array), masked, sample, peak, sample)
 
     def joined(self, other: "Range") -> "Range":
-        worst = max(other, self, key=lambda each: (each.masked, each.peak))
-        return Range(max(self.peak, other.peak), worst.masked, worst.sample)
+        worst, faintest = (
+            max(other, self, key=lambda each: (each.masked, each.peak)),
+            min(self, other, key=lambda each: each.least),
+        )
+        return Range(max(self.peak, other.peak), worst.masked, worst.sample, faintest.least, faintest.faintest)
 
 
 def measure(model: ir.Model, names: Collection[str], samples: Sequence[Sample], clock: Clock) -> dict[str, Range]:

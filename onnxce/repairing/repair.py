@@ -1,40 +1,47 @@
 """Make a model right on its device, and prove it."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxce.data.labelled import LabelledData
-from onnxce.data.readers import files_of
 from onnxce.data.table import name_of
 from onnxce.diagnosis.outputs import NOTICEABLE
-from onnxce.diagnosis.subgraph import FailingSubgraph, check_reproducer, write_reproducer
-from onnxce.errors import InputError, positive_number
+from onnxce.errors import InputError, OnnxceError, positive_number
 from onnxce.evaluation.feeding import as_data, feeding, given_options
-from onnxce.files import PathLike, Snapshot, check_outputs, write_atomically
-from onnxce.findings import as_keys, collected, collecting, note, report, stop
+from onnxce.files import PathLike
+from onnxce.findings import as_keys, collected, collecting, note, report, stop, warn
 from onnxce.graph.builder import Builder, fed_inputs, opset_of
 from onnxce.graph.classical import ZIPPED
 from onnxce.graph.host import inline_functions_with
-from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model, remove_source_traces, write_model
+from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.repairing.draft import Draft, Job
 from onnxce.repairing.examples import read_examples
-from onnxce.repairing.faults import CutOut
+from onnxce.repairing.outputs import Outputs
 from onnxce.repairing.proof import Original
-from onnxce.repairing.rounds import Rounds, UnrepairedError
-from onnxce.repairing.running import CPU, Clock, OutOfTimeError
+from onnxce.repairing.rounds import Rounds
+from onnxce.repairing.running import Clock, UnrepairedError
 from onnxce.repairing.shapes import deploy
-from onnxce.repairing.side_files import side_files
 from onnxce.results import RepairResult, Result
 from onnxce.rewrites.remedy import sizes_of
 from onnxce.runtime.engine import versions
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 
-_UNKNOWN_AS_YET = ("output", "kl_before", "kl", "error_before", "error", "cpu_error", "placement", "reproducer")
+_UNKNOWN_AS_YET = (
+    "output",
+    "kl_before",
+    "kl",
+    "error_before",
+    "error",
+    "cpu_error",
+    "placement",
+    "reproducer",
+    "batches",
+    "checked_batches",
+)
 
 
 @collecting()
@@ -71,17 +78,13 @@ def repair(
         stop("no_effect", "the CPU is what a model is repaired to match; name a device with --provider")
     backend, opened = find_backend(device), _opened(model)
     files, sources = files_of_model(model, opened), source if isinstance(source, list) else [source]
-    file, output = files[0] if files else None, Path(output)
-    read = [*files, *(Path(each) for path in sources if isinstance(path, Path) for each in files_of(path))]
-    check_outputs([output, output.with_name(f"{output.name}.data")], read)
-    folder = output.with_suffix(".reproducer") if reproducer is None else Path(reproducer)
-    check_reproducer(folder, read)
-    copies, snapshot = side_files(file, output, given), Snapshot(files)
+    file, paths = files[0] if files else None, [each for each in sources if isinstance(each, Path)]
+    outputs = Outputs(output, reproducer, files, paths, given)
 
     where = {"provider": backend.full_name, "device": backend.device}
     result = RepairResult(passed=False, changes=[], remaining=[], held_out=0, shapes={}, folded=[])
     result.update(dict.fromkeys(_UNKNOWN_AS_YET), **where, simulated=backend.simulated, model=file and str(file))
-    result.update(data=list(map(name_of, sources if isinstance(sources[0], Path) else [source])))
+    result.update(data=list(map(name_of, paths or [source])), versions=versions([device.name]))
     rounds = None
     try:
         clock.begin("reading the data")
@@ -89,33 +92,28 @@ def repair(
             examples = read_examples(fed, clock.check)
         clock.begin("fixing the shapes")
         original = Original(opened, examples.search[0])
-        original.expected(examples.search[0])  # So that bad data fails here, and not as the device's fault.
         result["folded"] = deploy(opened, examples.search[0].inputs)
         result["shapes"] = {value.name: sizes_of(value) for value in fed_inputs(opened.graph)}
-        rounds = Rounds(
-            Draft(opened, Job(device, examples, clock, {str(node.name) for node in opened.graph})), original
-        )
+        job = Job(device, examples, clock, {str(node.name) for node in opened.graph})
+        rounds = Rounds(Draft(opened, job), original)
         rounds.run()
-    except OutOfTimeError as error:
-        result.remaining.append(UnrepairedError("time", error).record)
     except UnrepairedError as error:
         result.remaining.append(error.record)
     if rounds is not None:
         _conclude(result, rounds)
-    try:
-        if rounds is not None and result.passed:
-            snapshot.require_unchanged()
-            _write(rounds.draft.model, output, read, copies)
-            result["output"] = str(output)
-        elif rounds is not None and rounds.unmended and (subgraph := _to_reproduce(rounds.unmended[0].fault, original)):
-            facts = where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
-            write_reproducer(folder, subgraph, device, facts)
-            result["reproducer"] = str(folder)
-    except InputError as error:
-        error.result = None if result.passed else result
-        raise
-    finally:
-        result.update(as_keys(collected()), seconds=clock.seconds, versions=versions([device.name]))
+    if rounds is not None and result.passed:
+        outputs.write_model(rounds.draft.model)
+        result["output"] = str(output)
+    elif outputs.model.exists():
+        warn("earlier_output", f"{output} is from before this run, and is left as it is")
+    if rounds is not None and rounds.unmended:
+        facts = where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
+        try:
+            outputs.write_reproducer(rounds.unmended[0].fault, original, facts)
+            result["reproducer"] = str(outputs.reproducer)
+        except OnnxceError as error:  # What remains is still worth knowing.
+            warn("no_reproducer", f"no reproducer is written: {error}")
+    result.update(as_keys(collected()), seconds=clock.seconds)
     return result
 
 
@@ -145,27 +143,8 @@ def _conclude(result: Result, rounds: Rounds) -> None:
     if result.passed:
         held_out = rounds.draft.job.examples.held_out
         result.update(kl=rounds.after.kl, error=rounds.after.error, held_out=rounds.draft.job.examples.unseen)
-        result["placement"] = rounds.proof.loaded.engine.placement
+        result.update(placement=rounds.proof.loaded.engine.placement, checked_batches=rounds.proof.batches_run)
+        result["batches"] = len(held_out) + len(rounds.draft.job.examples.search)
         if result.error > NOTICEABLE:
             note("rounding_error", f"the outputs are still off by {result.error:.1%}, by rounding: no node is wrong")
         report(*max(map(rounds.proof.departure, held_out), key=lambda each: each.kl or 0).rounding_findings())
-
-
-def _write(model: ir.Model, output: Path, inputs: Sequence[Path], copies: Mapping[Path, Path]) -> None:
-    """The model comes last, so that it is never there without its files."""
-    for copy, source in copies.items():
-        write_atomically(copy, source.read_bytes())
-    if copies:
-        note("copied", f"these files are copied beside the output: {', '.join(copy.name for copy in copies)}")
-    model = model.clone()
-    remove_source_traces(model)
-    write_model(model, output, inputs)
-
-
-def _to_reproduce(fault: CutOut, original: Original) -> FailingSubgraph | None:
-    """Nodes that the device does not run have the CPU's outputs alone."""
-    if isinstance(fault.outcome, FailingSubgraph):
-        return fault.outcome
-    fault.draft.job.clock.lift_limit()
-    on_cpu = CutOut.tried(fault.draft, fault.points, fault.sample, original, CPU).outcome
-    return replace(on_cpu, got={}) if isinstance(on_cpu, FailingSubgraph) else None

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from itertools import takewhile
 
 import onnx_ir as ir
 
@@ -12,18 +12,12 @@ from onnxce.repairing.draft import Draft
 from onnxce.repairing.examples import Sample
 from onnxce.repairing.faults import CutOut, beyond_float16, cut_out, failing_nodes, refusals
 from onnxce.repairing.mending import Mending
-from onnxce.repairing.proof import Figures, Original, Proof
-from onnxce.repairing.structure import region
+from onnxce.repairing.proof import Figures, Original, Proof, as_share
+from onnxce.repairing.running import UnrepairedError
+from onnxce.repairing.structure import region, with_followers
 
 _MOST_ROUNDS = 32
-_PEAK_BATCHES, _PEAK_BATCHES_IF_SMALL, _SMALL_BYTES = 2, 32, 2**22
-
-
-class UnrepairedError(Exception):
-    """What is wrong has no nodes to try a rule on."""
-
-    def __init__(self, kind: str, cause: object) -> None:
-        self.record: dict[str, Any] = {"kind": kind, "cause": str(cause), "nodes": [], "tried": []}
+_LEAST_SECONDS = 10
 
 
 class Rounds:
@@ -76,29 +70,45 @@ class Rounds:
         proof, draft = self.proof, self.draft
         if self.before.error is None:
             self.before = Figures.of(list(map(proof.departure, self._job.examples.held_out)))
-        regions = list(beyond_float16(draft))
-        samples = self._hardest(sample for _, sample in regions)
-        if all(proof.departure(sample).severity <= NOTICEABLE for sample in samples):
-            return
-        if regions:  # The CPU's ranges point at these, which spares a search.
-            self._job.clock.begin("trying the nodes whose values are beyond float16")
-            yield from (each for each in self._cut_out(regions) if each.is_harmful(self._original))
-        if self.draft is not draft:
-            return
-        if (sample := next(filter(proof.is_wrong, samples), None)) is None:
-            self.unmended.clear()
-        elif not self.unmended:
-            points = found.points if (found := proof.search(sample)) else []
-            nodes = [node for value in points if (node := draft.values[str(value.name)].producer())]
-            cause = f"the outputs are off by {proof.departure(sample).error:.1%}, but no cut-out nodes show why"
-            yield from _at_least_one(self._cut_out([(region(draft, nodes), sample)]), cause)
+        regions, has_tried_regions = list(beyond_float16(draft)), False
+        for sample in self._hardest_first(sample for _, sample in regions):
+            if proof.departure(sample).severity > NOTICEABLE and regions and not has_tried_regions:
+                has_tried_regions = True  # The CPU's ranges point at them, which spares a search.
+                self._job.clock.begin("trying the nodes whose values are beyond float16")
+                yield from (each for each in self._cut_out(regions) if each.is_harmful(self._original))
+                if self.draft is not draft:
+                    return
+            if proof.is_wrong(sample):
+                yield from () if self.unmended else self._searched(sample)
+                return
+        self.unmended.clear()
 
-    def _hardest(self, overflowing: Iterable[Sample]) -> list[Sample]:
-        """The search's batches that run on the device. A node may fail inside on large values, so those count too."""
-        peaks = Counter(self.draft.range(value).sample for value in self.draft.points)
-        is_small = sum(each.nbytes for each in self.draft.weights) < _SMALL_BYTES
-        largest = (sample for sample, _ in peaks.most_common(_PEAK_BATCHES_IF_SMALL if is_small else _PEAK_BATCHES))
-        return list(dict.fromkeys([self._job.examples.search[0], *self._failed, *overflowing, *filter(None, largest)]))
+    def _searched(self, sample: Sample) -> Iterator[CutOut]:
+        draft, found = self.draft, self.proof.search(sample)
+        points = (draft.values[str(value.name)] for value in (found.points if found else ()))
+        nodes = region(draft, filter(None, map(ir.Value.producer, points)))
+        # A rule may match at a later node, as at the Log that cannot bear a Softmax's rounding.
+        wider = with_followers(draft, nodes)
+        error = as_share(self.proof.departure(sample).error)
+        cause = f"the outputs are off by {error}, but no cut-out nodes show why"
+        yield from _at_least_one(self._cut_out([(nodes if found and found.is_wrong else wider, sample)]), cause)
+        if self.unmended and found and found.is_wrong and len(wider) > len(nodes):
+            yield from self._cut_out([(wider, sample)])
+            self.unmended = self.unmended[:1] if self.draft is draft else []  # The fewest nodes stand for the fault.
+
+    def _hardest_first(self, overflowing: Iterable[Sample]) -> Iterator[Sample]:
+        """The search's batches. Those with extreme values always run, and the rest for as long as loading took."""
+        search, clock = self._job.examples.search, self._job.clock
+        ranges = [self.draft.range(value) for value in self.draft.values.values() if not self.draft.is_constant(value)]
+        largest, faintest = (
+            Counter(filter(None, each)) for each in zip(*((r.sample, r.faintest) for r in ranges), strict=True)
+        )
+        extreme = (sample for counts in (largest, faintest) for sample, _ in counts.most_common(1))
+        yield from dict.fromkeys([*self._failed, *overflowing, *extreme])
+        end = clock.seconds + max(self.proof.seconds_to_load, _LEAST_SECONDS)
+        yield from takewhile(
+            lambda _: clock.seconds < end, sorted(search, key=lambda each: -(largest[each] + faintest[each]))
+        )
 
     def _cut_out(self, places: Iterable[tuple[list[ir.Node], Sample]]) -> Iterator[CutOut]:
         """Those that have not been mended meanwhile, as another's twins."""
@@ -109,7 +119,7 @@ class Rounds:
     def _is_confirmed(self) -> bool:
         """A batch that fails joins the search, and counts as held out no more."""
         proof, examples, clock = self.proof, self._job.examples, self._job.clock
-        clock.begin(f"confirming on {examples.unseen:,} examples that the search never saw")
+        clock.begin("confirming on examples that the search never saw")
         if (sample := next(filter(proof.is_wrong, examples.held_out), None)) is not None:
             examples.give_to_search(sample)
             self._failed.append(sample)
@@ -124,7 +134,7 @@ class Rounds:
         checked = [*(examples.search if self.draft.changes else ()), *examples.held_out]
         self.cpu_error = self._original.error_on_cpu(self.draft, checked)
         if self.cpu_error > self._original.tolerance:
-            raise UnrepairedError("changed", f"on the CPU, the outputs have changed by {self.cpu_error:.2%}")
+            raise UnrepairedError("changed", f"on the CPU, the outputs have changed by {as_share(self.cpu_error)}")
         self.after = Figures.of(list(map(proof.departure, examples.held_out)))
         return True
 

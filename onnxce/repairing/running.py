@@ -16,8 +16,11 @@ from onnxce.runtime.providers import ExactCpu, Provider
 CPU = ExactCpu(spin=False)  # Many sessions take turns.
 
 
-class OutOfTimeError(Exception):
-    """It is no `OnnxceError`, so that nothing takes it for a failed attempt."""
+class UnrepairedError(Exception):
+    """Ends a repair, with a `record` of what remains. Unlike an `OnnxceError`, it never passes for a failed attempt."""
+
+    def __init__(self, kind: str, cause: str) -> None:
+        self.record = {"kind": kind, "cause": cause, "nodes": [], "tried": []}
 
 
 class Clock:
@@ -33,7 +36,7 @@ class Clock:
 
     def check(self) -> None:
         if self.seconds > self._limit:
-            raise OutOfTimeError(f"the time limit of {self._limit:g} s ran out while {self.step}")
+            raise UnrepairedError("time", f"the time limit of {self._limit:g} s ran out while {self.step}")
 
     def lift_limit(self) -> None:
         self._limit = math.inf

@@ -41,5 +41,7 @@ def summary(result: Figures) -> list[Row]:
     if not result["passed"]:
         return [*rows, ("verdict", "FAIL: the model is not repaired, and none is written")]
     rows.append(("nodes", describe_placement(result["placement"], result["simulated"])))
-    agrees = f"agrees with the CPU on {result['held_out']:,} examples that the search never saw"
+    rows.append(("ran there", f"{result['checked_batches']:,} of the data's {result['batches']:,} batches"))
+    unseen = f"{result['held_out']:,} example{'s' * (result['held_out'] > 1)}"
+    agrees = f"agrees with the CPU on {unseen} that the search never saw"
     return [*rows, ("verdict", f"PASS: {result['output']} {agrees}")]

@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from onnxce.errors import blaming
 from onnxce.exporters.ops import Ops
-from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of, shape_of
+from onnxce.graph.builder import dtype_of, operand, opset_of, shape_of
 from onnxce.graph.host import drop_unused, is_used
 from onnxce.loss import Shape
 from onnxce.targets import Target
@@ -55,7 +55,7 @@ def rewritten(model: ir.Model, rules: Sequence[Rewrite], target: Target) -> tupl
     op = Ops(model.graph, opset_of(model), target.at_any_opset())
     for node in reversed(list(model.graph.all_nodes())):
         name = node.name or str(node.outputs[0].name)
-        with blaming(f"the {node.op_type if is_standard(node) else 'loss'} node {name!r}"):
+        with blaming(f"the {'loss' if node.domain.startswith('onnxce') else node.op_type} node {name!r}"):
             for rule in rules:
                 if any(map(is_used, node.outputs)) and (match := rule.match(node, model, op.target)) is not None:
                     here = op.before(node, f"{name}/")

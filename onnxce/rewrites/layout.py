@@ -1,6 +1,7 @@
 """The rules that move values about by other operators: simpler gathers, fewer axes, and no broadcasting."""
 
 import math
+from itertools import groupby
 
 import numpy as np
 import onnx_ir as ir
@@ -8,10 +9,13 @@ import onnx_ir as ir
 from onnxce.exporters.ops import Ops
 from onnxce.graph.builder import is_standard, operand
 from onnxce.rewrites import Match, Replacement
+from onnxce.rewrites.operators import reduced_axes
 from onnxce.rewrites.remedy import Remedy, is_static, repeated, sizes_of
 from onnxce.targets import Target
 
 _BROADCASTING = ("Add", "And", "Div", "Equal", "Greater", "Less", "Max", "Min", "Mul", "Or", "Sub", "Where")
+_REDUCING = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
+_ELEMENTWISE = ("Abs", "Exp", "Neg", "Relu", "Sigmoid", "Sqrt", "Tanh")
 _SURE_RANK = 4
 _MOST_FOLDED_BYTES = 2**28
 
@@ -53,31 +57,65 @@ class PlainGather(Remedy):
         return Replacement([op.Reshape(data, op.constant([*np.shape(rows), *inner], "int64", "shape"))])
 
 
-class FewerAxes(Remedy):
-    """As where an image is cut into windows or patches."""
-
-    name, does = "fewer_axes", "a Transpose of many axes between two Reshapes becomes Transposes of four"
+class PositiveIndices(Remedy):
+    name, does = "positive_indices", "a gather's negative indices are counted from the start"
 
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
-        if not (is_standard(node, "Reshape") and is_standard(transpose := operand(node).producer(), "Transpose")):
+        if not (is_standard(node, "Gather", "GatherElements") and is_static(node.inputs[0])):
             return None
-        split = operand(transpose)
-        if not (is_standard(first := split.producer(), "Reshape") and is_static(split, node.outputs[0])):
-            return None
-        return Match([first, transpose, node]) if len(sizes_of(split)) > _SURE_RANK else None
+        indices = self.measured.constant(node.inputs[1])
+        return Match([node]) if indices is None or (indices < 0).any() else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
-        first, transpose, last = match.nodes
-        values, sizes = operand(first), sizes_of(operand(transpose))
-        order = list(range(len(sizes)))
-        for place, axis in enumerate(transpose.attributes.get_ints("perm", order[::-1])):
-            now = order.index(axis)
-            groups = order[:place], order[place:now], [axis], order[now + 1 :]
-            shape = [math.prod(sizes[each] for each in group) for group in groups]
-            if shape[1] > 1 and shape[2] > 1:
-                values = op.Transpose(op.Reshape(values, shape), perm=[0, 2, 1, 3])
-            order.insert(place, order.pop(now))
-        return Replacement([op.Reshape(values, sizes_of(last.outputs[0]))])
+        node, indices = match.node, op.cast(operand(match.node, 1), "int32")
+        length = sizes_of(operand(node))[node.attributes.get_int("axis", 0)]
+        positive = op.Where(op.Less(indices, 0), op.Add(indices, length), indices)
+        return Replacement([repeated(op, node, [operand(node), positive])])
+
+
+class FewerAxes(Remedy):
+    """As where an image is cut into windows. ONNX Runtime merges the Reshapes that meet, so the many axes are gone."""
+
+    name, does = "fewer_axes", "a node on many axes works on fewer, between Reshapes"
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        is_known = is_standard(node, "Transpose", *_BROADCASTING, *_REDUCING, *_ELEMENTWISE)
+        if not (is_known and is_static(*node.inputs, *node.outputs)):
+            return None
+        rank = max(len(sizes_of(value)) for value in (operand(node), *node.outputs))
+        return Match([node], rank) if rank > _SURE_RANK else None
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        node = match.node
+        result = _transposed(op, node) if node.op_type == "Transpose" else _on_merged_axes(op, node, match.found)
+        return Replacement([op.Reshape(result, op.constant(sizes_of(node.outputs[0]), "int64", "shape"))])
+
+
+def _transposed(op: Ops, node: ir.Node) -> ir.Value:
+    """One axis at a time."""
+    values, sizes = operand(node), sizes_of(operand(node))
+    order = list(range(len(sizes)))
+    for place, axis in enumerate(node.attributes.get_ints("perm", order[::-1])):
+        now = order.index(axis)
+        groups = order[:place], order[place:now], [axis], order[now + 1 :]
+        shape = [math.prod(sizes[each] for each in group) for group in groups]
+        if shape[1] > 1 and shape[2] > 1:
+            values = op.Transpose(op.Reshape(values, shape), perm=[0, 2, 1, 3])
+        order.insert(place, order.pop(now))
+    return values
+
+
+def _on_merged_axes(op: Ops, node: ir.Node, rank: int) -> ir.Value:
+    """Neighbouring axes become one where the same operands are broadcast, or all are reduced."""
+    reduced = reduced_axes(node) if node.op_type in _REDUCING else []
+    data = list(filter(None, node.inputs[: 1 if reduced else None]))
+    shapes = [[1] * (rank - len(sizes_of(value))) + sizes_of(value) for value in data]
+    roles = {axis: (axis in reduced, *(shape[axis] > 1 for shape in shapes)) for axis in range(rank)}
+    groups = [list(axes) for _, axes in groupby((axis for axis in roles if any(roles[axis])), roles.get)] or [[]]
+    merged = [[math.prod(shape[axis] for axis in group) for group in groups] for shape in shapes]
+    inputs = [op.Reshape(value, shape) for value, shape in zip(data, merged, strict=True)]
+    axes = {"axes": [place for place, group in enumerate(groups) if group[0] in reduced]} if reduced else {}
+    return op.node(node.op_type, inputs, [node.op_type], **axes)[0]
 
 
 class ExpandOperand(Remedy):

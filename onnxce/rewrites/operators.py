@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import accumulate, pairwise
 
 import numpy as np
 import onnx
@@ -88,7 +89,7 @@ def _rotary(op: Ops, node: ir.Node) -> list[ir.Value]:
     return [op.Reshape(op.Concat(*parts, axis=3), shape)]
 
 
-def _axes(node: ir.Node) -> list[int]:
+def reduced_axes(node: ir.Node) -> list[int]:
     """That a reduction works along."""
     rank = len(sizes_of(operand(node)))
     axes = node.attributes.get_ints("axes", ())
@@ -103,14 +104,15 @@ def _axes(node: ir.Node) -> list[int]:
 
 def _size(op: Ops, node: ir.Node) -> list[ir.Value]:
     x = _wide(op, operand(node))
-    terms = op.Abs(x) if node.op_type == "ReduceL1" else op.Mul(x, x, name="squares")
-    total = op.ReduceSum(terms, axes=_axes(node), keepdims=node.attributes.get_int("keepdims", 1))
+    if node.op_type != "ReduceLogSum":
+        x = op.Abs(x) if node.op_type == "ReduceL1" else op.Mul(x, x, name="squares")
+    total = op.ReduceSum(x, axes=reduced_axes(node), keepdims=node.attributes.get_int("keepdims", 1))
     return [op.Sqrt(total) if node.op_type == "ReduceL2" else total]
 
 
 def _mean(op: Ops, node: ir.Node) -> list[ir.Value]:
     """It divides as it adds, so that the sum stays in range."""
-    values, shape, axes = _wide(op, operand(node)), sizes_of(operand(node)), _axes(node)
+    values, shape, axes = _wide(op, operand(node)), sizes_of(operand(node)), reduced_axes(node)
     order, count = [axis for axis in range(len(shape)) if axis not in axes] + axes, math.prod(shape[i] for i in axes)
     rows = op.Reshape(values if order == sorted(order) else op.Transpose(values, perm=order), [-1, count])
     return [op.Reshape(op.sum(rows, 1, 1 / count), op.constant(sizes_of(node.outputs[0]), "int64", "shape"))]
@@ -120,6 +122,20 @@ def _triangle(op: Ops, node: ir.Node) -> list[ir.Value]:
     ones = op.constant(np.ones(sizes_of(operand(node))[-2:]), "bool", "ones")
     kept = op.Trilu(ones, *node.inputs[1:], **node.attributes)
     return [op.And(kept, operand(node)) if dtype_of(operand(node)) == "bool" else op.Where(kept, operand(node), 0)]
+
+
+def _split(op: Ops, node: ir.Node) -> list[ir.Value]:
+    axis = node.attributes.get_int("axis", 0)
+    bounds = accumulate((sizes_of(value)[axis] for value in node.outputs), initial=0)
+    return [op.Slice(operand(node), [start], [stop], [axis]) for start, stop in pairwise(bounds)]
+
+
+def _gemm(op: Ops, node: ir.Node) -> list[ir.Value]:
+    given, bias = node.attributes, _optional(node, 2)
+    sides = zip(node.inputs, ("transA", "transB"), strict=False)
+    product = op.MatMul(*(op.Transpose(value, perm=[1, 0]) if given.get_int(flag) else value for value, flag in sides))
+    bias = bias and op.times(bias, given.get_float("beta", 1.0))
+    return [_plus(op, op.times(product, given.get_float("alpha", 1.0)), bias)]
 
 
 def _quick_gelu(op: Ops, node: ir.Node) -> list[ir.Value]:
@@ -136,6 +152,9 @@ _FORMULAS: dict[str, _Formula] = {
     **dict.fromkeys(("ReduceMean", "GlobalAveragePool"), _mean),
     **dict.fromkeys(("ReduceL1", "ReduceL2", "ReduceSumSquare"), _size),
     "QuickGelu": _quick_gelu,
+    "Split": _split,
+    "Gemm": _gemm,
+    "ReduceLogSum": lambda op, node: [op.Log(*_size(op, node))],
     "Trilu": _triangle,
     "IsNaN": lambda op, node: [op.Not(op.Equal(operand(node), operand(node)))],
     "Softplus": lambda op, node: [Sigmoid(op, _wide(op, operand(node))).cost(False)],
@@ -152,7 +171,8 @@ class WriteOut(Remedy):
         formula = _FORMULAS.get(node.op_type) if is_standard(node) or node.domain == "com.microsoft" else None
         if (node.domain, node.op_type) == ("com.microsoft", "RotaryEmbedding"):
             formula = _rotary
-        if formula is not None and not any(map(is_used, node.outputs[1:3])):  # They are a norm's statistics.
+        gives_statistics = node.op_type.endswith("Normalization") and any(map(is_used, node.outputs[1:3]))
+        if formula is not None and not gives_statistics:
             return Match([node], formula)
         function = _function_of(node, opset_of(model))
         return None if function is None else Match([node], lambda op, node: _inlined(op, node, function))
@@ -188,6 +208,10 @@ def _inlined(op: Ops, node: ir.Node, function: onnx.FunctionProto) -> list[ir.Va
         found = {each.name: given.get(each.ref_attr_name) if each.ref_attr_name else each for each in inner.attribute}
         attributes = {name: ir.serde.deserialize_attribute(each).value for name, each in found.items() if each}
         inputs = list(map(values.get, inner.input))
+        if inner.op_type == "CastLike":  # Older opsets lack it.
+            source, like = filter(None, inputs)
+            values[inner.output[0]] = op.cast(source, dtype_of(like))
+            continue
         values.update(zip(inner.output, op.node(inner.op_type, inputs, list(inner.output), **attributes), strict=True))
     return list(map(values.get, function.output))
 

@@ -15,13 +15,14 @@ from onnxce.graph.activations import first_axis
 from onnxce.graph.builder import dtype_of, is_standard, operand
 from onnxce.graph.host import REARRANGING, is_used
 from onnxce.rewrites import Match, Replacement
-from onnxce.rewrites.remedy import Measurements, Remedy, repeated, sizes_of
+from onnxce.rewrites.remedy import Measurements, Remedy, holds_floats, repeated, sizes_of
 from onnxce.targets import Target
 
 # A tensor's peak is brought between these. The top is a quarter of float16's range, for data that was not measured.
 TOP, _BOTTOM = 2.0**14, 2.0**-10
 _LONGEST_STEP = 14  # So that float16 holds the factor itself.
 _MOST_COPIED_BYTES = 2**20
+_LARGEST_MASK = 2.0**26  # A larger one would count as no number, and not be rescaled.
 _SATURATED = 64.0  # Beyond it, Tanh and its like are flat, and a Softmax gives 0.
 
 # f(s·x) = s·f(x), in the first operand or in all of them.
@@ -30,7 +31,7 @@ _LINEAR_IN_FIRST = (
     *("LeakyRelu", "MaxPool", "Neg", "ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum", "Relu", "Tile", *REARRANGING),
 )
 _LINEAR_IN_ALL = ("Add", "Clip", "Concat", "Max", "Min", "Sub", "Sum", "Where")
-_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Mul")
+_PRODUCTS = ("Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul", "Mul")
 _POWERS: dict[str, Sequence[float]] = {"Div": [1, -1], "Reciprocal": [-1], "Sqrt": [0.5]}
 _POWERS |= dict.fromkeys(_PRODUCTS, (1, 1))
 _NORMS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
@@ -38,7 +39,7 @@ _NORMS = ("InstanceNormalization", "LayerNormalization", "RMSNormalization", "Si
 
 def lacks_room(measured: Measurements, value: ir.Value | None) -> bool:
     """Whether it is too near an end of float16's range. A tiny constant only matters as a factor."""
-    if value is None or not (peak := measured.peak(value)) > 0 or _BOTTOM <= peak <= TOP:
+    if value is None or not holds_floats(value) or not (peak := measured.peak(value)) > 0 or _BOTTOM <= peak <= TOP:
         return False
     is_factor = all(node.op_type in _POWERS and place < 2 for node, place in value.uses())
     return peak > TOP or is_factor or not measured.is_constant(value)
@@ -56,22 +57,24 @@ class SmallerMask(Remedy):
         return Match([node], masks) if masks else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
-        size = min(2.0 ** math.ceil(math.log2(8 * max(self._hidden_peaks(match.node), default=0) + _SATURATED)), TOP)
-        smaller = {
-            value: op.constant(np.where(_masked(array), -size, array), dtype_of(value), "mask")
-            for value, array in match.found.items()
-        }
+        size = 2.0 ** math.ceil(math.log2(8 * max(self._hidden_peaks(match), default=0) + _SATURATED))
+        smaller = {}
+        for value, array in match.found.items():  # One that is still too large is rescaled with its scores.
+            own = min(size, TOP) if array.dtype == np.float16 or size <= 4 * TOP else min(size, _LARGEST_MASK)
+            smaller[value] = op.constant(np.where(_masked(array), -own, array), dtype_of(value), "mask")
         return Replacement([repeated(op, match.node, [smaller.get(value, value) for value in match.node.inputs])])
 
-    def _hidden_peaks(self, first: ir.Node) -> Iterator[float]:
+    def _hidden_peaks(self, match: Match) -> Iterator[float]:
         """Of all that meets the mask. What becomes of an output is unknown, so it gets the largest mask."""
-        nodes = [first]
+        nodes, masked = [match.node], set(match.found)
         for node in nodes:
-            yield from (peak for value in node.inputs if value and (peak := self.measured.peak(value)) < TOP)
+            masked.update(node.outputs)
             for value in node.outputs:
                 if self.measured.has_mask(value) or self.measured.peak(value) > TOP:
-                    yield TOP * value.is_graph_output()
+                    yield TOP / 8 * value.is_graph_output()
                     nodes += [user for user in value.consumers() if user not in nodes]
+        met = (value for node in nodes for value in node.inputs if value and holds_floats(value))
+        yield from (self.measured.peak(value) for value in met if value not in masked)
 
 
 def _masked(array: Array) -> Array:
@@ -119,6 +122,8 @@ class Rescale(Remedy):
         attributes = {}
         if node.op_type in _NORMS:
             inputs[0], attributes["epsilon"] = first, node.attributes.get_float("epsilon", 1e-5) / 4.0**exponent
+        elif is_standard(node, "Log"):
+            return Replacement([op.Add(op.Log(first), exponent * math.log(2))])
         elif is_standard(node, "Softmax", "Tanh", "Sigmoid", "Erf") and exponent > 0:
             if node.op_type == "Softmax":
                 axis, rank = first_axis(node, op.opset) % len(sizes_of(first)), len(sizes_of(first))
@@ -137,12 +142,13 @@ class Rescale(Remedy):
 
     def _is_homogeneous(self, node: ir.Node) -> bool:
         result, is_linear = node.outputs[0], is_standard(node, *_LINEAR_IN_FIRST, *_LINEAR_IN_ALL)
-        gives_floats = result.dtype is not None and result.dtype.is_floating_point() and len(node.outputs) == 1
-        return gives_floats and bool(is_linear or self._powers(node))
+        return holds_floats(result) and len(node.outputs) == 1 and bool(is_linear or self._powers(node))
 
     def _powers(self, node: ir.Node) -> dict[ir.Value, float]:
         """The result is a product of its first operands to these powers. A further operand is added."""
         powers = _POWERS.get(node.op_type, ()) if is_standard(node) else ()
+        if node.op_type == "Einsum" and len(node.inputs) != 2:
+            return {}
         if is_standard(node, "Pow") and (power := self.measured.constant(node.inputs[1])) is not None:
             powers = [power.item()] if power.size == 1 and (2 * power.item()) % 1 == 0 else []
         summed: dict[ir.Value, float] = defaultdict(float)
@@ -163,12 +169,13 @@ class Rescale(Remedy):
             chosen = max(powers, key=lambda value: (powers[value] > 0, sizes[value] * change))
             step = change / powers[chosen]
             exponents[chosen] += int(math.copysign(math.ceil(abs(step)), step))
+            exponents[chosen] += powers[chosen] * exponents[chosen] % 1 > 0  # A root needs an even exponent.
             exponent = round(sum(powers[value] * exponents[value] for value in powers))
             scaled = [exponents[operand(node, place)] for place in range(len(_POWERS.get(node.op_type, [1])))]
             scaled += [exponent] if node.op_type in _PRODUCTS else []
         else:
             data = node.inputs[: None if node.op_type in _LINEAR_IN_ALL else 1]
-            floats = [each for each in data if each and each.dtype and each.dtype.is_floating_point()]
+            floats = [each for each in data if each and holds_floats(each)]
             exponent = self._fitting(result, max((self._own(op, each).exponent for each in floats), default=0))
             exponent = max([exponent, *(_least_exponent(self.measured.peak(each)) for each in floats)]) if floats else 0
             scaled = [exponent if each in floats else None for each in data]

@@ -22,7 +22,7 @@ class Measurements(Protocol):
         """Its values, unless they depend on the model's inputs."""
 
     def peak(self, value: ir.Value) -> float:
-        """The largest size among its values that mask nothing; 0 unless it holds floats."""
+        """The largest size among its values that mask nothing."""
 
     def has_mask(self, value: ir.Value) -> bool: ...
 
@@ -50,6 +50,10 @@ class Remedy(ABC):
 
 def is_static(*values: ir.Value | None) -> bool:
     return all(value is not None and value.shape is not None and value.shape.is_static() for value in values)
+
+
+def holds_floats(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.type.dtype.is_floating_point()
 
 
 def sizes_of(value: ir.Value) -> list[int]:

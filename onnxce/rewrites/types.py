@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import ml_dtypes
 import onnx
 import onnx_ir as ir
 
@@ -17,6 +18,9 @@ class _OtherType(Remedy):
 
     types: ClassVar[dict[str, str]]
 
+    def _largest_integer(self, target: Target) -> float:
+        return 2**31 - 1
+
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
         if not (is_standard(node) and onnx.defs.has(node.op_type, opset_of(model))) or node.op_type == "Cast":
             return None
@@ -24,7 +28,11 @@ class _OtherType(Remedy):
         kinds = [formal[min(place, len(formal) - 1)].type_str for place in range(len(node.inputs))]
         data = [place for place, kind in enumerate(kinds) if kind == kinds[node.op_type == "Where"]]
         given = [value for place in data if (value := node.inputs[place]) is not None]
-        return Match([node], data) if given and given[0].dtype and dtype_of(given[0]) in self.types else None
+        if not (given and given[0].dtype and dtype_of(given[0]) in self.types):
+            return None
+        integers = (value for value in (*given, *node.outputs) if value.dtype and value.dtype.is_integer())
+        fits = all(self.measured.peak(value) <= self._largest_integer(target) for value in integers)
+        return Match([node], data) if fits else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
         node = match.node
@@ -58,6 +66,9 @@ class NarrowType(_OtherType):
 class IntegersAsFloats(_OtherType):
     name, does, exact = "integers_as_floats", "a node on integers or booleans computes in floats", False
     types: ClassVar = dict.fromkeys(("bool", "int32", "int64"), "float32")
+
+    def _largest_integer(self, target: Target) -> float:
+        return 2.0 ** (ml_dtypes.finfo(target.precision).nmant + 1)
 
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
         return None if node.op_type == "Div" else super().match(node, model, target)  # It would not round.

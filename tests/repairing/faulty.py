@@ -171,3 +171,53 @@ def blocked_weights():
     weights = {"q": np.resize(np.arange(-9, 8, dtype="i1"), (32, 8)), "scale": abs(normal(2, 8))}
     nodes = [node("DequantizeLinear", "q scale", "w", axis=0, block_size=16), node("MatMul", "x w", "y")]
     return case(nodes, {"x": X}, weights, 21)
+
+
+def chain(*steps, x=X, opset=20, **weights):
+    """Each step is an operator and its further inputs, and takes the one before."""
+    names = ["x", *(f"step{place}" for place in range(1, len(steps))), "y"]
+    parts = [step.partition(" ") for step in steps]
+    nodes = [
+        node(op, f"{source} {rest}", name) for (op, _, rest), source, name in zip(parts, names, names[1:], strict=False)
+    ]
+    return case(
+        nodes,
+        {"x": x},
+        {name: np.float32(each) if np.isscalar(each) else each for name, each in weights.items()},
+        opset,
+    )
+
+
+def softmax_by_hand():
+    nodes = [node("Exp", "x", "raised"), node("ReduceSum", "raised last", "sum"), node("Div", "raised sum", "y")]
+    return case(nodes, {"x": X * 8}, {"last": [-1]})
+
+
+def one_faint_batch(scale=1.0):
+    """Among many, and not held out."""
+    x = normal(64, 8, 32, scale=scale)
+    x[20:24] = X[:4] * (1e-4 if scale == 1 else 1e-3)
+    return case(norm("x", "y"), {"x": x}, of_norm("f4") | {"epsilon": np.float32(1e-12)})
+
+
+def one_batch_of_negative_indices():
+    ids = np.random.default_rng(0).integers(0, 4, (64, 8, 1))
+    ids[20:24] -= 4
+    return case([node("GatherElements", "x ids", "y", axis=2)], {"x": normal(64, 8, 32), "ids": ids})
+
+
+def split_product():
+    nodes = [node("MatMul", "x w", "both"), node("Split", "both", "left right", axis=2, num_outputs=2)]
+    weights = of_norm("f4") | {"w": normal(32, 64, scale=300)}
+    return case([*nodes, node("Add", "left right", "sum"), *norm("sum", "y")], {"x": X * 100}, weights)
+
+
+def masked_attention():
+    """The mask meets the scores before they are divided."""
+    model, data = attention()
+    model.graph.node[3].input[0] = "masked"
+    for step in node("Add", "raw bias", "masked"), node("Mul", "hidden lowest", "bias"):
+        model.graph.node.insert(3, step)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.finfo("f4").min, "lowest"))
+    model.graph.input.append(tensor("hidden", "f4", ["batch", 1, 8]))
+    return Case(model, data | {"hidden": np.tile(np.arange(8) > 4, (ROWS, 1, 1)).astype("f4")})

@@ -5,7 +5,7 @@ import pytest
 
 import onnxce
 from tests.repairing import faulty
-from tests.repairing.faulty import BATCH, MICROSOFT, ROWS, X, normal, one, through_integers
+from tests.repairing.faulty import BATCH, MICROSOFT, ROWS, X, chain, normal, one, through_integers
 from tests.support import require
 from tests.tiny_models import node
 
@@ -56,6 +56,28 @@ CASES = {
     "qnn-product": ("rescale", faulty.product),
     "qnn-attention": ("rescale", faulty.attention),
     "qnn-masks": ("smaller_mask", lambda: faulty.two_masks("f4")),
+    "qnn-masked attention": ("smaller_mask rescale", faulty.masked_attention),
+    "qnn-split product": ("write_out rescale", faulty.split_product),
+    "qnn-odd power": ("rescale", lambda: chain("Abs", "Pow power", "Mul small", x=X * 3000, power=1.5, small=1e-3)),
+    "qnn-ReduceLogSum": ("write_out rescale", lambda: chain("Abs", "ReduceLogSum last", x=X * 9000, last=[2])),
+    "qnn-a faint batch": ("norm_by_largest", faulty.one_faint_batch),
+    "qnn-faint and large batches": ("rescale norm_by_largest", lambda: faulty.one_faint_batch(3000)),
+    "qnn-negative indices": ("positive_indices", faulty.one_batch_of_negative_indices),
+    "qnn-softmax by hand": ("stable_exp", faulty.softmax_by_hand),
+    "qnn-softplus by hand": ("stable_exp", lambda: chain("Exp", "Add one", "Log", x=X * 8, one=1)),
+    "qnn-log-sum-exp by hand": ("stable_exp", lambda: chain("Exp", "ReduceSum last", "Log", x=X * 8, last=[2])),
+    "qnn-Log of Softmax": ("lower", lambda: chain("Softmax", "Log", x=X * 8)),
+    "qnn-maximum of six axes": (
+        "fewer_axes",
+        lambda: chain(
+            "Reshape cut", "Relu", "ReduceMax at", "Reshape flat", cut=[-1, 2, 4, 2, 4, 4], at=[4, 5], flat=[-1, 16]
+        ),
+    ),
+    "qnn-Gemm": (
+        "write_out",
+        lambda: one("Gemm", "x w bias", BIAS | {"w": normal(32, 32)}, X[:, 0], alpha=2.0, beta=0.5, transB=1),
+    ),
+    "qnn-Softsign at opset 11": ("write_out", lambda: one("Softsign", opset=11)),
     "qnn-LogSoftmax": ("lower", lambda: one("LogSoftmax", x=X * 100)),
     "qnn-embedding": ("expand_operand", faulty.embedding),
     "webgpu-squares": ("rescale", lambda: faulty.squares("f2")),

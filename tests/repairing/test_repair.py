@@ -19,7 +19,7 @@ from tests import classifiers, decoders
 from tests.repairing import faulty
 from tests.repairing.faulty import BATCH, ROWS, X, normal
 from tests.support import codes
-from tests.tiny_models import convolutional, images, node, save, tensor
+from tests.tiny_models import build, convolutional, images, node, save, tensor
 
 pytestmark = [pytest.mark.usefixtures("qnn", "cli"), pytest.mark.filterwarnings("ignore::onnxce.OnnxceNote")]
 
@@ -180,6 +180,7 @@ def test_an_output_beyond_float16_is_refused(cli):
     Path("out.onnx").write_text("an earlier one")
     outcome = cli("repair", model, "data.npz", *ON_QNN, "-o", "out.onnx", "--reproducer", "fault")
     assert outcome.status == 1 and Path("out.onnx").read_text() == "an earlier one"
+    assert "out.onnx is from before this run" in outcome.err
     for words in ("an overflow of float16", "Mul 'make_square'", "rescale on Neg: off by", "FAIL"):
         assert words in outcome.out
     assert cli("diff", "fault/model.onnx", "fault/test_data_set_0", "--provider", "qnn").status == 1
@@ -279,6 +280,7 @@ def test_several_files_and_an_iterable_are_data(monkeypatch):
         ([*ON_QNN, "-o", "model.onnx"], "the same file as the input"),
         ([*ON_QNN, "-o", "weights.bin"], "the same file as the input"),
         ([*ON_QNN, "-o", "data.npz"], "the same file as the input"),
+        ([*ON_QNN, "-o", "out.onnx", "--reproducer", "out.onnx"], "both the model and the reproducer"),
         ([*ON_QNN, "-o", "no/out.onnx"], "there is no folder"),
         ([*ON_QNN, "-o", "out.onnx", "--time-limit", "0"], "time_limit must be positive"),
         ([*ON_QNN, "-o", "out.onnx", "--length", "8"], "the model takes no tokens"),
@@ -322,3 +324,32 @@ def test_a_model_over_two_gigabytes():
     first = {"ids": data["ids"][:BATCH]}
     np.testing.assert_allclose(faulty.on_cpu("out.onnx", first), faulty.on_cpu("model.onnx", first), rtol=1e-5)
     Path("out.onnx.data").unlink()
+
+
+def test_integers_that_float16_would_round_are_left_alone():
+    nodes = [node("Neg", "ids", "back"), node("Gather", "table back", "y")]
+    result = repaired(*faulty.case(nodes, {"ids": faulty.IDS + 3001}, {"table": normal(4000, 4)}))
+    assert not result and result.remaining[0]["kind"] == "refused"
+
+
+def test_a_loss_that_onnx_runtime_expands_is_found_and_still_evaluated():
+    nodes = [node("Mul", "x gain", "logits"), node("SoftmaxCrossEntropyLoss", "logits labels", "loss")]
+    inputs = [tensor("x", "f4", ["n", 32]), tensor("labels", "i8", ["n"])]
+    model = build(nodes, inputs, [tensor("loss", "f4", [])], {"gain": np.float32(100)})
+    data = {"x": X[:, 0], "labels": np.arange(ROWS)}
+    assert repaired(model, data)
+    want = onnxce.evaluate(model, data, check=False).loss
+    assert onnxce.evaluate("out.onnx", data, provider="qnn").loss == pytest.approx(want, rel=1e-3)
+
+
+def test_a_named_tokenizer_goes_with_the_output_and_is_never_replaced(cli):
+    model = classifiers.encoder("hub/model.onnx")
+    Path("mine").mkdir()
+    classifiers.save_word_tokenizer("mine")
+    job = "repair", model, classifiers.write_lines("texts.csv", ["text", *TEXTS]), *ON_QNN, "--tokenizer", "mine"
+    assert cli(*job, "-o", "mine/tokenizer.json").refused("the same file as the input")
+    assert cli(*job, "-o", "hub/config.json").refused("cannot be named config.json")
+    assert cli(*job, "-o", "hub/out.onnx").status == 0
+    assert Path("hub/tokenizer.json").read_bytes() == Path("mine/tokenizer.json").read_bytes()
+    Path("hub/tokenizer.json").write_text("{}")
+    assert cli(*job, "-o", "hub/out.onnx").refused("tokenizer.json is not this model's")
