@@ -109,9 +109,9 @@ def encoded(ids, types=0, pooled=True, first_position=0):
     return tokens.sum(0) if pooled else tokens + tokens.sum(0)
 
 
-def fed(model, data, **options):
+def fed(model, data, row=0, **options):
     """The inputs that the model gets for the data's first batch."""
-    return read_batch([read_model(model)], Path(model), data, options, is_static=False).inputs[0]
+    return read_batch([read_model(model)], Path(model), data, options, is_static=False, row=row).inputs[0]
 
 
 def save_word_tokenizer(folder):

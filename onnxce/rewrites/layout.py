@@ -74,21 +74,33 @@ class PositiveIndices(Remedy):
 
 
 class FewerAxes(Remedy):
-    """As where an image is cut into windows. ONNX Runtime merges the Reshapes that meet, so the many axes are gone."""
+    """As where an image is cut into windows. Between two such nodes, ONNX Runtime merges the Reshapes that meet."""
 
     name, does = "fewer_axes", "a node on many axes works on fewer, between Reshapes"
 
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
-        is_known = is_standard(node, "Transpose", *_BROADCASTING, *_REDUCING, *_ELEMENTWISE)
-        if not (is_known and is_static(*node.inputs, *node.outputs)):
+        inner = _before_reshapes(operand(node)).producer() if is_standard(node, "Reshape") else node
+        if not is_standard(inner, "Transpose", *_BROADCASTING, *_REDUCING, *_ELEMENTWISE):
             return None
-        rank = max(len(sizes_of(value)) for value in (operand(node), *node.outputs))
-        return Match([node], rank) if rank > _SURE_RANK else None
+        if not is_static(*inner.inputs, *inner.outputs, *node.outputs):
+            return None
+        rank = max(len(sizes_of(value)) for value in (operand(inner), *inner.outputs))
+        return Match(list(dict.fromkeys([inner, node])), rank) if rank > _SURE_RANK else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
-        node = match.node
-        result = _transposed(op, node) if node.op_type == "Transpose" else _on_merged_axes(op, node, match.found)
-        return Replacement([op.Reshape(result, op.constant(sizes_of(node.outputs[0]), "int64", "shape"))])
+        inner = match.nodes[0]
+        result = _transposed(op, inner) if inner.op_type == "Transpose" else _on_merged_axes(op, inner, match.found)
+        return Replacement([_reshaped(op, result, sizes_of(match.node.outputs[0]))])
+
+
+def _before_reshapes(value: ir.Value) -> ir.Value:
+    while is_standard(node := value.producer(), "Reshape"):
+        value = operand(node)
+    return value
+
+
+def _reshaped(op: Ops, value: ir.Value, shape: list[int]) -> ir.Value:
+    return op.Reshape(_before_reshapes(value), op.constant(shape, "int64", "shape"))
 
 
 def _transposed(op: Ops, node: ir.Node) -> ir.Value:
@@ -100,7 +112,7 @@ def _transposed(op: Ops, node: ir.Node) -> ir.Value:
         groups = order[:place], order[place:now], [axis], order[now + 1 :]
         shape = [math.prod(sizes[each] for each in group) for group in groups]
         if shape[1] > 1 and shape[2] > 1:
-            values = op.Transpose(op.Reshape(values, shape), perm=[0, 2, 1, 3])
+            values = op.Transpose(_reshaped(op, values, shape), perm=[0, 2, 1, 3])
         order.insert(place, order.pop(now))
     return values
 
@@ -113,7 +125,7 @@ def _on_merged_axes(op: Ops, node: ir.Node, rank: int) -> ir.Value:
     roles = {axis: (axis in reduced, *(shape[axis] > 1 for shape in shapes)) for axis in range(rank)}
     groups = [list(axes) for _, axes in groupby((axis for axis in roles if any(roles[axis])), roles.get)] or [[]]
     merged = [[math.prod(shape[axis] for axis in group) for group in groups] for shape in shapes]
-    inputs = [op.Reshape(value, shape) for value, shape in zip(data, merged, strict=True)]
+    inputs = [_reshaped(op, value, shape) for value, shape in zip(data, merged, strict=True)]
     axes = {"axes": [place for place, group in enumerate(groups) if group[0] in reduced]} if reduced else {}
     return op.node(node.op_type, inputs, [node.op_type], **axes)[0]
 

@@ -42,9 +42,9 @@ def chain(*operators):
 @pytest.fixture
 def spoil(monkeypatch):
     """On DEVICE, multiplies a tensor by `factor`; with `fused`, only where that other tensor stays inside."""
-    faults, sound = [], slicer._engine
+    faults, sound = [], slicer.CompiledParts.engine
 
-    def faulty(model, provider):
+    def faulty(parts, model, provider):
         values = ir.convenience.create_value_mapping(model.graph)
         for name, factor, fused in faults if provider == DEVICE else ():
             value, inner = values.get(name), values.get(fused)
@@ -59,9 +59,9 @@ def spoil(monkeypatch):
             product.replace_input_with(0, value)
             value.name, product.outputs[0].name = f"{name}_sound", name
             product.outputs[0].type, product.outputs[0].shape = value.type, value.shape
-        return sound(model, provider)
+        return sound(parts, model, provider)
 
-    monkeypatch.setattr(slicer, "_engine", faulty)
+    monkeypatch.setattr(slicer.CompiledParts, "engine", faulty)
     return lambda name, factor, fused=None: faults.append((name, factor, fused))
 
 

@@ -141,7 +141,7 @@ def test_the_builder_checks_each_node():
 def test_the_public_names():
     assert set(onnxce.__all__) == {
         *("Loss", "Provider", "Report", "Result", "Session", "Target", "functional", "lower", "diff", "probe"),
-        *("attach", "evaluate", "export", "load_target", "perplexity", "reference", "verify", "write_report"),
+        *("attach", "evaluate", "export", "load_target", "perplexity", "reference", "repair", "verify", "write_report"),
         *("compare", "DeviceError", "Finding"),
         *(
             "InputError",

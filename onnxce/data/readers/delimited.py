@@ -62,7 +62,8 @@ def lone_column(path: Path, named: str | None) -> str | None:
         rows = dialects[0].sample() if all(each.regularity() == 0 for each in dialects) else []
         return rows[0][1][0] if rows else None
     headers = [replace(each, named=named.strip().casefold()).named_header() for each in dialects]
-    return named if {len(trimmed(found[1])) for found in headers if found} == {1} else None
+    widths = {len(trimmed(found[1])) for found in headers if found}
+    return named if widths == {1} and "," not in named else None  # With commas, it names several.
 
 
 def _read(dialect: Dialect, resources: ExitStack) -> "DelimitedFile":
