@@ -69,9 +69,11 @@ def perplexity(model: Path, repaired: Path, data: Path, shape: dict, _: Run) -> 
 def evaluation(model: Path, repaired: Path, data: Path, shape: dict, repair: Run) -> str:
     want = command("eval", model, data, "--length", shape["length"]).result
     got, seconds = (run := command("eval", repaired, data, "--provider", "qnn")).result, run.seconds
-    require(got["correct"] == want["correct"] and abs(got["loss"] / want["loss"] - 1) < 0.02, f"{got} is not {want}")
+    found = f"loss {got['loss']:.4f} for {want['loss']:.4f}, {got['correct']} right for {want['correct']}"
+    # `eval` has compared the logits with the CPU's, and this is its limit for the loss.
+    require(got["correct"] == want["correct"] and abs(got["loss"] - want["loss"]) < 0.01 + 0.02 * want["loss"], found)
     ratio = f"{repair.seconds / seconds:.1f}x this `eval`'s {seconds:.0f} s"
-    return f"loss {got['loss']:.4f} for {want['loss']:.4f}; the repair took {ratio}"
+    return f"{found}; the repair took {ratio}"
 
 
 def outputs(model: Path, repaired: Path, data: Path, _: dict, repair: Run) -> str:

@@ -131,8 +131,7 @@ class Rounds:
         if proof.is_wrong_as_written(examples.held_out):
             raise UnrepairedError("unlocated", "the outputs are only right while the logits are an output too")
         clock.begin("checking on the CPU that the model still is the original")
-        checked = [*(examples.search if self.draft.changes else ()), *examples.held_out]
-        self.cpu_error = self._original.error_on_cpu(self.draft, checked)
+        self.cpu_error = self._original.error_on_cpu(self.draft, [*examples.search, *examples.held_out])
         if self.cpu_error > self._original.tolerance:
             raise UnrepairedError("changed", f"on the CPU, the outputs have changed by {as_share(self.cpu_error)}")
         self.after = Figures.of(list(map(proof.departure, examples.held_out)))
