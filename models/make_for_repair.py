@@ -16,7 +16,7 @@ def export(name: str, kind: str, side_files: list[str], folder: Path) -> None:
 
     source = download(name, *side_files)
     # PyTorch's exporter fails on T5's fused attention.
-    model = getattr(transformers, kind).from_pretrained(source, attn_implementation="eager").eval()
+    model = getattr(transformers, kind).from_pretrained(source, attn_implementation="eager", dtype=torch.float32).eval()
     model.config.use_cache = False
     if model.main_input_name == "pixel_values":
         example, axes = {"pixel_values": torch.zeros(2, 3, 224, 224)}, {0: "batch"}
@@ -24,7 +24,10 @@ def export(name: str, kind: str, side_files: list[str], folder: Path) -> None:
         example = {key: torch.ones(2, 16, dtype=torch.int64) for key in ("input_ids", "attention_mask")}
         axes = {0: "batch", 1: "sequence"}
     shapes = dict.fromkeys(example, axes)
-    torch.onnx.export(model, (), folder / "model.onnx", kwargs=example, dynamic_shapes=shapes, verbose=False)
+    names = ["logits" if kind.endswith("LM") else "last_hidden_state"]
+    torch.onnx.export(
+        model, (), folder / "model.onnx", kwargs=example, output_names=names, dynamic_shapes=shapes, verbose=False
+    )
     for file in ("config.json", *side_files):
         shutil.copy(source / file, folder)
 

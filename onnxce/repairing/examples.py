@@ -3,12 +3,13 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
 
 from onnxce.data.batch import Batch
+from onnxce.data.collate import mask_of
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.evaluation.feeding import Feeding
@@ -52,10 +53,13 @@ def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
         size = max(min(size, length // 4), 1)
     if not source.required:
         note("batch_size", f"the model is repaired for batches of {size:,}; give --batch-size if you deploy another")
-    samples, findings = list[Sample](), Findings()
+    samples, made, findings = list[Sample](), list[Sample](), Findings()
     for start, batch in _batches(source, size):
         on_batch()
         findings.merge(batch.findings)
+        if not samples and (cut := _padded(batch.filled(size))) is not None:
+            fed = source.fed(cut)
+            made.append(Sample(fed.inputs[0], size, fed.mask, start, frozenset()))
         fed = source.fed(batch.filled(size))
         rows = ([np.asarray(array[at]) for array in batch.inputs.values()] for at in range(len(batch)))
         digests = frozenset(hashlib.sha256(b"".join(map(np.ndarray.tobytes, row))).digest() for row in rows)
@@ -67,12 +71,22 @@ def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
     report(*findings)
     count = min(max(len(samples) // 4, 2), len(samples) - 1, _MOST_HELD_OUT)
     held_out = [samples[(2 * place + 1) * len(samples) // (2 * count)] for place in range(count)]
-    examples = Examples([sample for sample in samples if sample not in held_out], held_out)
+    examples = Examples([*made, *(sample for sample in samples if sample not in held_out)], held_out)
     if not examples.unseen:
         found = f"the data has {len({each for sample in samples for each in sample.digests})} different examples"
         needed = f"at a batch size of {size}, a repair needs at least {2 * size}"
         raise InputError(f"{found}; {needed}: a batch to search with, and one of others to confirm with")
     return examples
+
+
+def _padded(batch: Batch) -> Batch | None:
+    """With rows of different lengths, if it has none. Running text would leave a model's mask untried."""
+    name = batch.with_role("mask")
+    if name is None or batch.mask is None or not batch.mask.all() or not (batch.inputs[name] == 1).all():
+        return None
+    size, length = batch.mask.shape
+    mask = mask_of(np.maximum(length * np.arange(size, 0, -1) // (size + 1), 1), length)
+    return replace(batch, inputs={**batch.inputs, name: mask.astype(batch.inputs[name].dtype)}, mask=mask)
 
 
 def _batches(source: Feeding, size: int) -> Iterator[tuple[int, Batch]]:

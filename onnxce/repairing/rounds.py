@@ -104,7 +104,7 @@ class Rounds:
             Counter(filter(None, each)) for each in zip(*((r.sample, r.faintest) for r in ranges), strict=True)
         )
         extreme = (sample for counts in (largest, faintest) for sample, _ in counts.most_common(1))
-        yield from dict.fromkeys([*self._failed, *overflowing, *extreme])
+        yield from dict.fromkeys([*self._failed, *overflowing, *extreme, search[0]])
         end = clock.seconds + max(self.proof.seconds_to_load, _LEAST_SECONDS)
         yield from takewhile(
             lambda _: clock.seconds < end, sorted(search, key=lambda each: -(largest[each] + faintest[each]))
