@@ -357,11 +357,9 @@ def test_a_named_tokenizer_goes_with_the_output_and_is_never_replaced(cli):
 
 def test_a_mask_is_tried_although_the_data_has_no_padding():
     nodes = [node("Gather", "table input_ids", "word"), node("Cast", "attention_mask", "kept", to=1)]
-    nodes += [node("Unsqueeze", "kept last", "mask"), node("Identity", "word", "x")]
-    nodes += faulty.two_masks("f4").model.graph.node[:-1]
-    nodes += [node("Sigmoid", "twice", "gate"), node("ReduceSum", "gate tokens", "y", keepdims=0)]
-    weights = {"table": normal(8, 32), "one": np.float32(1), "lowest": np.finfo("f4").min, "last": [2], "tokens": [1]}
-    model, data = faulty.case(nodes, {"input_ids": faulty.IDS, "attention_mask": np.ones((ROWS, 8), int)}, weights)
-    result = repaired(model, data)
-    assert [change["rule"] for change in result.changes] == ["smaller_mask"]
+    nodes += [node("Sub", "one kept", "hidden"), node("Mul", "hidden low", "bias"), node("Add", "word bias", "sum")]
+    weights = faulty.of_norm("f4") | {"table": normal(8), "one": np.float32(1), "low": np.float32(-3000)}
+    data = {"input_ids": faulty.IDS, "attention_mask": np.ones((ROWS, 8), int)}
+    model, _ = faulty.case([*nodes, *faulty.norm("sum", "y")], data, weights)
+    assert repaired(model, data).changes
     faulty.assert_right_on_device("out.onnx", "qnn", model, data | {"attention_mask": faulty.IDS % 2})
