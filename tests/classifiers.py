@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 from onnx import helper
 
-from onnxce.evaluation.diff import read_batch
-from onnxce.graph.model_files import read_model
 from tests.support import assert_close, log_softmax
 from tests.tiny_models import build, node, save, tensor
 
@@ -111,6 +109,10 @@ def encoded(ids, types=0, pooled=True, first_position=0):
 
 def fed(model, data, row=0, **options):
     """The inputs that the model gets for the data's first batch."""
+    # tools/replay.py imports this module at commits that lack these.
+    from onnxce.evaluation.diff import read_batch
+    from onnxce.graph.model_files import read_model
+
     return read_batch([read_model(model)], Path(model), data, options, is_static=False, row=row).inputs[0]
 
 
