@@ -88,7 +88,7 @@ def _difference(result: Result) -> None:
 
 
 def _repair(result: Result) -> None:
-    for headings, rows in repairs.tables(result).values():
+    for headings, rows in repairs.tables(result, most_tensors=3).values():
         if rows:
             show_table(headings, rows)
             say()

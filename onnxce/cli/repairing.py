@@ -1,4 +1,4 @@
-"""The command that makes a model right on its device."""
+"""The command that makes a model right on its device, or near its float original."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from onnxce.cli.options import (
     Json,
     LabelledFlags,
     Length,
+    Logits,
     Model,
     Output,
     ProviderFlags,
@@ -32,12 +33,25 @@ class ShapeFlags(Flags):
     length: Length = None
 
 
+@dataclass
+class BaselineFlags(Flags):
+    title = "A quantised model"
+    baseline: Annotated[Path | None, text("Its float original. Tensors are raised until it is near that.", "MODEL")] = (
+        None
+    )
+    max_kl: Annotated[float | None, text("The most that the mean KL may be, in nats (default 0.01).", "X")] = None
+    logits: Logits = None
+    axis: Annotated[int | None, text("The axis of the scores that has the classes (default -1).", "N")] = None
+    binary: Annotated[bool | None, text("Every score is a yes or no of its own, as before a sigmoid.")] = None
+
+
 def repair(
     *,
     model: Model,
     data: Annotated[list[Path], Argument(help="Data as for eval, or text as for perplexity. It needs no labels.")],
     output: Output,
     where: ProviderFlags,
+    quantised: BaselineFlags,
     shape: ShapeFlags,
     reading: ReadingFlags,
     labelled: LabelledFlags,
@@ -47,13 +61,13 @@ def repair(
     report: ReportFile = None,
     json: Json = False,
 ) -> bool:
-    """Rewrite a model until it gives on a device what it gives on the CPU, and confirm that on unseen data."""
+    """Make a model right on a device, or a quantised one near its baseline, and confirm that on unseen data."""
     if report is not None:
         from onnxce.files import check_outputs
         from onnxce.reports.pages import check_report
 
-        check_report(report, [model, *data])
+        check_report(report, [model, quantised.baseline, *data])
         check_outputs([report, output], [])
     job = partial(onnxce.repair, model, data, output, where.choose(), time_limit=time_limit, reproducer=reproducer)
     job = partial(job, progress=complain, **shape.given(), **reading.given(), **labelled.given(), **windows.keywords())
-    return deliver(job, json, report)
+    return deliver(partial(job, **quantised.given()), json, report)

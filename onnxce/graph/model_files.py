@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from onnxce.errors import InputError, brief
 from onnxce.files import PathLike, check_output, reading, refuse_lfs_pointer, replacing, write_atomically
+from onnxce.graph.builder import all_values
 from onnxce.graph.classical import ZIPPED, unzip
 from onnxce.graph.precompiled import BINARY, binaries, binary_files, place_binaries
 from onnxce.targets.target import FIRST_OPSET
@@ -82,6 +83,11 @@ def external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
         for attribute in node.attributes.values():
             if isinstance(attribute.value, ir.ExternalTensor):
                 yield attribute.value
+
+
+def weights_of(model: ir.Model) -> list[ir.TensorProtocol]:
+    """Its initializers and the values of its Constant nodes."""
+    return [each for each in map(ir.convenience.get_const_tensor, all_values(model.graph)) if each is not None]
 
 
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:

@@ -106,6 +106,12 @@ def _ratio(moments: Array, above: int, below: int) -> tuple[float, float] | None
     return float(mean), math.sqrt(squares * units / (units - 1)) / abs(float(b))
 
 
+def ratio_of_sums(above: Array, below: Array) -> tuple[float, float] | None:
+    """With its standard error, over the units in which `below` is not 0."""
+    with np.errstate(invalid="ignore"):
+        return _ratio(_moments(np.array([below, above], np.float64)), 1, _COUNT)
+
+
 def critical_t(degrees: int) -> float:
     """Student's, by Newton's method on `P(|T| < √ν·tan θ) ∝ ∫ cos^(ν-1)` from 0 to `θ`.
 

@@ -2,9 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from onnxce.data.batch import Batch
 from onnxce.data.collate import mask_of
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
-from onnxce.evaluation.feeding import Feeding
+from onnxce.evaluation.feeding import Fed, Feeding
 from onnxce.findings import Findings, note, report
 
 MAX_BYTES = 2**29
@@ -27,7 +26,7 @@ class Sample:
     size: int
     mask: Array | None
     start: int
-    digests: frozenset[bytes]
+    digests: Sequence[bytes]
 
 
 @dataclass
@@ -52,23 +51,13 @@ def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
     if not source.required and length is not None:
         size = max(min(size, length // 4), 1)
     if not source.required:
-        note("batch_size", f"the model is repaired for batches of {size:,}; give --batch-size if you deploy another")
-    samples, made, findings = list[Sample](), list[Sample](), Findings()
-    for start, batch in _batches(source, size):
-        on_batch()
-        findings.merge(batch.findings)
-        if not samples and (cut := _padded(batch.filled(size))) is not None:
+        note_batch_size(size)
+    samples, made = list[Sample](), list[Sample]()
+    for sample, _, batch in read_samples(source, size, on_batch, is_static=True):
+        if not samples and (cut := _padded(batch)) is not None:
             fed = source.fed(cut)
-            made.append(Sample(fed.inputs[0], size, fed.mask, start, frozenset()))
-        fed = source.fed(batch.filled(size))
-        rows = ([np.asarray(array[at]) for array in batch.inputs.values()] for at in range(len(batch)))
-        digests = frozenset(hashlib.sha256(b"".join(map(np.ndarray.tobytes, row))).digest() for row in rows)
-        samples.append(Sample(fed.inputs[0], size, fed.mask, start, digests))
-        for name, array in samples[-1].inputs.items():
-            if array.shape != (first := samples[0].inputs[name].shape):
-                found = f"{name!r} has shape {first} in the first batch, and {array.shape} from example {start:,} on"
-                raise InputError(f"{found}; a model is repaired for one shape, so see --length")
-    report(*findings)
+            made.append(Sample(fed.inputs[0], size, fed.mask, sample.start, ()))
+        samples.append(sample)
     count = min(max(len(samples) // 4, 2), len(samples) - 1, _MOST_HELD_OUT)
     held_out = [samples[(2 * place + 1) * len(samples) // (2 * count)] for place in range(count)]
     examples = Examples([*made, *(sample for sample in samples if sample not in held_out)], held_out)
@@ -77,6 +66,42 @@ def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
         needed = f"at a batch size of {size}, a repair needs at least {2 * size}"
         raise InputError(f"{found}; {needed}: a batch to search with, and one of others to confirm with")
     return examples
+
+
+def note_batch_size(size: int) -> None:
+    note("batch_size", f"the model is repaired for batches of {size:,}; give --batch-size if you deploy another")
+
+
+def read_samples(
+    source: Feeding, size: int, on_batch: Callable[[], None], is_static: bool, most: float = math.inf
+) -> Iterator[tuple[Sample, Fed, Batch]]:
+    """Of at most so many batches, each filled up to the size. A sample has the inputs of the source's last model."""
+    findings, shapes = Findings(), dict[str, tuple[int, ...]]()
+    for start, batch in _batches(source, size, most):
+        on_batch()
+        findings.merge(batch.findings)
+        fed = source.fed(filled := batch.filled(size))
+        for name, array in fed.inputs[-1].items():
+            if array.shape != shapes.setdefault(name, array.shape) and is_static:
+                found = (
+                    f"{name!r} has shape {shapes[name]} in the first batch, and {array.shape} from example {start:,} on"
+                )
+                raise InputError(f"{found}; a model is repaired for one shape, so see --length")
+        yield (
+            Sample(fed.inputs[-1], size, fed.mask, start, [_digest(batch, at) for at in range(len(batch))]),
+            fed,
+            filled,
+        )
+    report(*findings)
+
+
+def _digest(batch: Batch, example: int) -> bytes:
+    """Without its padding, which may differ from batch to batch."""
+    rows, mask = (np.asarray(array[example]) for array in batch.inputs.values()), batch.mask
+    kept = (row[mask[example]] if mask is not None and row.shape == mask.shape[1:] else row for row in rows)
+    return hashlib.sha256(
+        b"".join(str(row.tolist()).encode() if row.dtype == object else row.tobytes() for row in kept)
+    ).digest()
 
 
 def _padded(batch: Batch) -> Batch | None:
@@ -89,15 +114,15 @@ def _padded(batch: Batch) -> Batch | None:
     return replace(batch, inputs={**batch.inputs, name: mask.astype(batch.inputs[name].dtype)}, mask=mask)
 
 
-def _batches(source: Feeding, size: int) -> Iterator[tuple[int, Batch]]:
+def _batches(source: Feeding, size: int, most: float) -> Iterator[tuple[int, Batch]]:
     """All of them, or as many as fit in memory: evenly spaced, or else an iterable's first."""
     data = source.dataset
     if (first := data.batch(0, size)) is None:
         return
-    most = max(MAX_BYTES // max(sum(array.nbytes for array in first.filled(size).inputs.values()), 1), 2)
-    step = math.ceil(sum(math.ceil(each.length / size) for each in data.sources) / most) if data.length else 1
+    most = min(max(MAX_BYTES // max(sum(array.nbytes for array in first.filled(size).inputs.values()), 1), 2), most)
+    step = max(sum(math.ceil(each.length / size) for each in data.sources) / most, 1) if data.length else 1
     start = taken = 0
-    for shard in islice(data.shards(size), 0, None, step):
+    for shard in (each for each in data.shards(size) if each.number % step < 1):
         start = shard.examples.start + sum(each.length for each in data.sources[: shard.file])
         for batch in shard.batches(size, data.tables):
             if (taken := taken + 1) > most:
@@ -107,7 +132,4 @@ def _batches(source: Feeding, size: int) -> Iterator[tuple[int, Batch]]:
         if taken > most:
             break
     if step > 1 or taken > most:
-        note(
-            "sampled",
-            f"a repair holds at most {MAX_BYTES >> 20} MiB of inputs, so it takes {min(taken, most):,} batches",
-        )
+        note("sampled", f"the data is more than a repair needs or can hold, so it takes {min(taken, most):,} batches")

@@ -16,10 +16,12 @@ from onnxce.diagnosis.subgraph import FailingSubgraph, check_reproducer, write_r
 from onnxce.errors import InputError
 from onnxce.files import PathLike, Snapshot, check_output, check_outputs, write_atomically
 from onnxce.findings import note
-from onnxce.graph.model_files import remove_source_traces, write_model
+from onnxce.graph.model_files import external_tensors, remove_source_traces, serialize_whole, weights_of, write_model
 from onnxce.repairing.faults import CutOut
 from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
+
+_MOST_IN_ONE_FILE = 2 * 10**9
 
 
 class Outputs:
@@ -30,13 +32,22 @@ class Outputs:
         model: PathLike,
         reproducer: PathLike | None,
         model_files: Sequence[Path],
+        baseline_files: Sequence[Path],
         data: Sequence[Path],
         options: Mapping[str, Any],
     ) -> None:
-        self.model, self._snapshot = Path(model), Snapshot(model_files)
-        beside = _side_files(model_files[0] if model_files else None, options)
+        self.model, self._snapshot = Path(model), Snapshot([*model_files, *baseline_files])
+        self._model_files, models = model_files, [*model_files[:1], *baseline_files[:1]]
+        # The data is read as `compare` would, by the baseline's files. The output gets the model's own, if it has any.
+        described = [each for each in models if any(_side_files(each, {}).values())] or models or [None]
+        self.described_by, beside = described[-1], _side_files(described[0], options)
         named = (each for each in (*beside.values(), options.get("classes")) if isinstance(each, str | Path))
-        read = [*model_files, *(file for path in data for file in files_of(path)), *filter(os.path.isfile, named)]
+        read = [
+            *model_files,
+            *baseline_files,
+            *(file for path in data for file in files_of(path)),
+            *filter(os.path.isfile, named),
+        ]
         self._read = list(map(Path, read))
         check_outputs([self.model, f"{self.model}.data"], self._read)
         self.reproducer = self.model.with_suffix(".reproducer") if reproducer is None else Path(reproducer)
@@ -45,15 +56,23 @@ class Outputs:
         check_reproducer(self.reproducer, self._read)
         self._copies = _copies_for(self.model, beside)
 
-    def write_model(self, model: ir.Model) -> None:
+    def write_model(self, model: ir.Model, is_unchanged: bool) -> None:
         """It comes last, so that it is never there without its files."""
         self._snapshot.require_unchanged()
         for copy, source in self._copies.items():
             write_atomically(copy, source.read_bytes())
         if self._copies:
             note("copied", f"these are copied beside the output: {', '.join(copy.name for copy in self._copies)}")
+        if is_unchanged and len(self._model_files) == 1:
+            write_atomically(self.model, self._model_files[0].read_bytes())
+            self.size = self.model.stat().st_size
+            return
         remove_source_traces(model := model.clone())
-        write_model(model, self.model, self._read)
+        if len(self._model_files) < 2 and sum(each.nbytes for each in weights_of(model)) < _MOST_IN_ONE_FILE:
+            serialize_whole(model)  # One file stays one, whatever it has from the baseline.
+        has_data = any(external_tensors(model))
+        self.size = len(write_model(model, self.model, self._read))
+        self.size += os.path.getsize(f"{self.model}.data") if has_data else 0
 
     def write_reproducer(self, fault: CutOut, original: Original, facts: Mapping[str, Any]) -> None:
         """Nodes that the device does not run have the CPU's outputs alone."""

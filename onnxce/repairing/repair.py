@@ -1,7 +1,8 @@
-"""Make a model right on its device, and prove it."""
+"""Make a model right on its device, or win back what quantisation lost, and prove it."""
 
 from collections.abc import Callable
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import onnx_ir as ir
@@ -9,38 +10,31 @@ import onnx_ir as ir
 from onnxce.data.labelled import LabelledData
 from onnxce.data.table import name_of
 from onnxce.diagnosis.outputs import NOTICEABLE
-from onnxce.errors import InputError, OnnxceError, positive_number
-from onnxce.evaluation.feeding import as_data, feeding, given_options
+from onnxce.errors import InputError, OnnxceError, blaming, positive_number
+from onnxce.evaluation.feeding import as_data, feeding, given_options, refuse_options
 from onnxce.files import PathLike
 from onnxce.findings import as_keys, collected, collecting, note, report, stop, warn
 from onnxce.graph.builder import Builder, fed_inputs, opset_of
 from onnxce.graph.classical import ZIPPED
 from onnxce.graph.host import inline_functions_with
-from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model
+from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model, serialize_whole
 from onnxce.graph.precompiled import compiled_parts
-from onnxce.repairing.draft import Draft, Job
+from onnxce.loss import Loss
 from onnxce.repairing.examples import read_examples
+from onnxce.repairing.mixed.recovery import Goal, Recovery
 from onnxce.repairing.outputs import Outputs
-from onnxce.repairing.proof import Original
 from onnxce.repairing.rounds import Rounds
 from onnxce.repairing.running import Clock, UnrepairedError
-from onnxce.repairing.shapes import deploy
 from onnxce.results import RepairResult, Result
 from onnxce.rewrites.remedy import sizes_of
 from onnxce.runtime.engine import versions
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 
-_UNKNOWN_AS_YET = (
-    "output",
-    "kl_before",
-    "kl",
-    "error_before",
-    "error",
-    "cpu_error",
-    "placement",
-    "reproducer",
-    "batches",
-    "checked_batches",
+DEFAULT_MAX_KL = 0.01
+
+_UNKNOWN_AS_YET = "output kl_before kl error_before error cpu_error placement reproducer batches checked_batches"
+_AGAINST_BASELINE = (
+    "max_kl kl_interval size_before size speed_before speed before_is_on_cpu precisions mixes evaluations"
 )
 
 
@@ -51,6 +45,11 @@ def repair(
     output: PathLike,
     provider: ProviderLike = "cpu",
     *,
+    baseline: ModelLike | None = None,
+    max_kl: float | None = None,
+    logits: str | None = None,
+    axis: int | None = None,
+    binary: bool | None = None,
     batch_size: int | None = None,
     length: int | None = None,
     time_limit: float | None = None,
@@ -58,13 +57,18 @@ def repair(
     progress: Callable[[str], None] | None = None,
     **options: Any,
 ) -> Result:
-    """Write a model that gives on the device what this one gives on the CPU. The result is false if none was found.
+    """Write a model that gives on the device what this one gives on the CPU, or else is near its `baseline`.
+
+    The result is false if none was found.
 
     Args:
         model: An `onnx.ModelProto` or a path. It is not changed.
-        data: As for `evaluate` and `perplexity`. It needs no labels, and at least two batches.
+        data: As for `evaluate` and `perplexity`. It needs no labels, and enough examples to keep some unseen.
         output: Where to save the model. External weights are copied to `OUTPUT.data`.
         provider: The device.
+        baseline: The float model that this one was quantised from.
+        max_kl: The most that the mean KL from the baseline may be, in nats; by default 0.01.
+        logits, axis, binary: Where the scores for that KL are, as for `evaluate` and `Loss`.
         batch_size: The one that is deployed; by default as for `diff`.
         length: The tokens in a row, as deployed; by default the data's longest, or a window's context.
         time_limit: In seconds.
@@ -74,45 +78,67 @@ def repair(
     """
     clock = Clock(None if time_limit is None else positive_number("time_limit", time_limit), progress)
     device, given, source = as_provider(provider), given_options(batch_size, length=length, **options), as_data(data)
-    if device.is_cpu:
-        stop("no_effect", "the CPU is what a model is repaired to match; name a device with --provider")
+    of_kl = {"max_kl": max_kl, "logits": logits, "axis": axis, "binary": binary or None}
+    of_kl = {name: value for name, value in of_kl.items() if value is not None}
+    if baseline is None:
+        refuse_options(of_kl, of_kl, "there is no baseline; name the float model with --baseline")
+    if baseline is None and device.is_cpu:
+        remedy = "name a device with --provider, or a quantised model's float original with --baseline"
+        stop("no_effect", f"the CPU is what a model is repaired to match; {remedy}")
+    if reproducer is not None and device.is_cpu:
+        stop("no_effect", "a reproducer shows a device's fault; name the device with --provider")
+    limit = positive_number("max_kl", DEFAULT_MAX_KL if max_kl is None else max_kl)
+    loss = Loss(**{name: of_kl[name] for name in ("axis", "binary") if name in of_kl})
     backend, opened = find_backend(device), _opened(model)
+    with blaming("the baseline"):
+        original = None if baseline is None else _opened(baseline)
     files, sources = files_of_model(model, opened), source if isinstance(source, list) else [source]
-    file, paths = files[0] if files else None, [each for each in sources if isinstance(each, Path)]
-    outputs = Outputs(output, reproducer, files, paths, given)
+    baseline_files = [] if baseline is None else files_of_model(baseline, original)
+    paths = [each for each in sources if isinstance(each, Path)]
+    outputs = Outputs(output, reproducer, files, baseline_files, paths, given)
 
     where = {"provider": backend.full_name, "device": backend.device}
     result = RepairResult(passed=False, changes=[], remaining=[], held_out=0, shapes={}, folded=[])
-    result.update(dict.fromkeys(_UNKNOWN_AS_YET), **where, simulated=backend.simulated, model=file and str(file))
-    result.update(data=list(map(name_of, paths or [source])), versions=versions([device.name]))
-    rounds = None
-    try:
-        clock.begin("reading the data")
-        with feeding([opened], file, source, given, is_static=True, windows_overlap=False) as fed:
-            examples = read_examples(fed, clock.check)
-        clock.begin("fixing the shapes")
-        original = Original(opened, examples.search[0])
-        result["folded"] = deploy(opened, examples.search[0].inputs)
-        result["shapes"] = {value.name: sizes_of(value) for value in fed_inputs(opened.graph)}
-        job = Job(device, examples, clock, {str(node.name) for node in opened.graph})
-        rounds = Rounds(Draft(opened, job), original)
-        rounds.run()
-    except UnrepairedError as error:
-        result.remaining.append(error.record)
-    if rounds is not None:
-        _conclude(result, rounds)
-    if rounds is not None and result.passed:
-        outputs.write_model(rounds.draft.model)
-        result["output"] = str(output)
-    elif outputs.model.exists():
-        warn("earlier_output", f"{output} is from before this run, and is left as it is")
-    if rounds is not None and rounds.unmended:
-        facts = where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
+    result.update(dict.fromkeys(_UNKNOWN_AS_YET.split()), **where, simulated=backend.simulated)
+    result.update(model=str(files[0]) if files else None, data=list(map(name_of, paths or [source])))
+    result["versions"] = versions([device.name])
+    rounds = recovery = None
+    with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
-            outputs.write_reproducer(rounds.unmended[0].fault, original, facts)
-            result["reproducer"] = str(outputs.reproducer)
-        except OnnxceError as error:  # What remains is still worth knowing.
-            warn("no_reproducer", f"no reproducer is written: {error}")
+            clock.begin("reading the data")
+            models, is_static = list(filter(None, [original, opened])), not device.is_cpu
+            with feeding(models, outputs.described_by, source, given, is_static, windows_overlap=False) as fed:
+                if original is None:
+                    rounds = Rounds.of(opened, device, read_examples(fed, clock.check), clock)
+                else:
+                    result.update(dict.fromkeys(_AGAINST_BASELINE.split()))
+                    result["baseline_model"] = str(baseline_files[0]) if baseline_files else None
+                    size = sum(file.stat().st_size for file in files) or len(serialize_whole(opened.clone()))
+                    recovery = Recovery(opened, original, Goal(limit, device, size, clock), Path(scratch))
+                    recovery.read(fed, logits, loss)
+            (recovery or rounds).run()
+        except UnrepairedError as error:
+            result.remaining.append(error.record)
+        rounds = recovery.rounds if recovery else rounds
+        if rounds is not None:
+            _conclude(result, rounds)
+        if recovery is not None:
+            recovery.conclude(result)
+        result["passed"] = not result.remaining
+        if result.passed:
+            outputs.write_model(
+                rounds.draft.model if rounds else recovery.model, is_unchanged=not (rounds or result.changes)
+            )
+            result.update({"size": outputs.size} if recovery else {}, output=str(output))
+        elif outputs.model.exists():
+            warn("earlier_output", f"{output} is from before this run, and is left as it is")
+        if rounds is not None and rounds.unmended:
+            facts = where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
+            try:
+                outputs.write_reproducer(rounds.unmended[0].fault, rounds.original, facts)
+                result["reproducer"] = str(outputs.reproducer)
+            except OnnxceError as error:  # What remains is still worth knowing.
+                warn("no_reproducer", f"no reproducer is written: {error}")
     result.update(as_keys(collected()), seconds=clock.seconds)
     return result
 
@@ -138,9 +164,10 @@ def _opened(source: ModelLike) -> ir.Model:
 
 def _conclude(result: Result, rounds: Rounds) -> None:
     result.remaining[:0] = [each.fault.describe() | {"tried": each.tried} for each in rounds.unmended]
-    result.update(passed=not result.remaining, changes=list(rounds.draft.changes), cpu_error=rounds.cpu_error)
+    result.update(changes=list(rounds.draft.changes), cpu_error=rounds.cpu_error, folded=rounds.folded)
+    result["shapes"] = {value.name: sizes_of(value) for value in fed_inputs(rounds.draft.model.graph)}
     result.update(kl_before=rounds.before.kl, error_before=rounds.before.error)
-    if result.passed:
+    if not result.remaining:
         held_out = rounds.draft.job.examples.held_out
         result.update(kl=rounds.after.kl, error=rounds.after.error, held_out=rounds.draft.job.examples.unseen)
         result.update(placement=rounds.proof.loaded.engine.placement, checked_batches=rounds.proof.batches_run)

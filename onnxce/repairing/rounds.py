@@ -8,13 +8,15 @@ import onnx_ir as ir
 
 from onnxce.diagnosis.outputs import NOTICEABLE
 from onnxce.errors import ProviderError, RefusedError
-from onnxce.repairing.draft import Draft
-from onnxce.repairing.examples import Sample
+from onnxce.repairing.draft import Draft, Job
+from onnxce.repairing.examples import Examples, Sample
 from onnxce.repairing.faults import CutOut, beyond_float16, cut_out, failing_nodes, refusals
 from onnxce.repairing.mending import Mending
 from onnxce.repairing.proof import Figures, Original, Proof, as_share
-from onnxce.repairing.running import UnrepairedError
+from onnxce.repairing.running import Clock, UnrepairedError
+from onnxce.repairing.shapes import deploy
 from onnxce.repairing.structure import region, with_followers
+from onnxce.runtime.providers import Provider
 
 _MOST_ROUNDS = 32
 _LEAST_SECONDS = 10
@@ -26,24 +28,33 @@ class Rounds:
     The figures are the device's on the held-out batches. Those `before` are of the first draft that it runs.
     """
 
-    def __init__(self, draft: Draft, original: Original) -> None:
-        self.draft, self._original, self._job = draft, original, draft.job
+    def __init__(self, draft: Draft, original: Original, folded: list[str]) -> None:
+        self.draft, self.original, self._job, self.folded = draft, original, draft.job, folded
         self.unmended: list[Mending] = []
         self.before, self.after = Figures(), Figures()
         self.cpu_error: float | None = None
         self.proof = Proof(draft, original)
         self._failed: list[Sample] = []
 
+    @classmethod
+    def of(cls, model: ir.Model, device: Provider, examples: Examples, clock: Clock) -> "Rounds":
+        """It takes the model over."""
+        clock.begin("fixing the shapes")
+        original = Original(model, examples.search[0])
+        folded = deploy(model, examples.search[0].inputs)
+        job = Job(device, examples, clock, {str(node.name) for node in model.graph})
+        return cls(Draft(model, job), original, folded)
+
     def run(self) -> None:
         for _ in range(_MOST_ROUNDS):
             self.unmended = []
             for fault in self._faults():
-                self.unmended.append(mending := Mending(fault, self._original))
+                self.unmended.append(mending := Mending(fault, self.original))
                 if (draft := mending.run()) is not None:
                     self.draft = draft
                     self.unmended.pop()
             if self.draft is not self.proof.draft:
-                self.proof = Proof(self.draft, self._original)
+                self.proof = Proof(self.draft, self.original)
             elif self.unmended or self._is_confirmed():
                 return
         raise UnrepairedError("unlocated", f"faults still turn up after {_MOST_ROUNDS} rounds of changes")
@@ -62,7 +73,7 @@ class Rounds:
         groups = list(refusals(draft, error)) if isinstance(error, RefusedError) else []
         if not groups:  # A compiler names no node, and neither does ONNX Runtime one that it has expanded.
             self._job.clock.begin("searching for the nodes that the device fails on")
-            groups = [failing_nodes(draft, sample, self._original, type(error))]
+            groups = [failing_nodes(draft, sample, self.original, type(error))]
         faults = self._cut_out((nodes, sample) for nodes in groups)
         return (each for each in faults if isinstance(each.outcome, ProviderError))
 
@@ -75,7 +86,7 @@ class Rounds:
             if proof.departure(sample).severity > NOTICEABLE and regions and not has_tried_regions:
                 has_tried_regions = True  # The CPU's ranges point at them, which spares a search.
                 self._job.clock.begin("trying the nodes whose values are beyond float16")
-                yield from (each for each in self._cut_out(regions) if each.is_harmful(self._original))
+                yield from (each for each in self._cut_out(regions) if each.is_harmful(self.original))
                 if self.draft is not draft:
                     return
             if proof.is_wrong(sample):
@@ -114,7 +125,7 @@ class Rounds:
         """Those that have not been mended meanwhile, as another's twins."""
         for nodes, sample in places:
             if nodes and all(node.name in self.draft.nodes for node in nodes):
-                yield cut_out(self.draft, [self.draft.nodes[str(node.name)] for node in nodes], sample, self._original)
+                yield cut_out(self.draft, [self.draft.nodes[str(node.name)] for node in nodes], sample, self.original)
 
     def _is_confirmed(self) -> bool:
         """A batch that fails joins the search, and counts as held out no more."""
@@ -131,8 +142,8 @@ class Rounds:
         if proof.is_wrong_as_written(examples.held_out):
             raise UnrepairedError("unlocated", "the outputs are only right while the logits are an output too")
         clock.begin("checking on the CPU that the model still is the original")
-        self.cpu_error = self._original.error_on_cpu(self.draft, [*examples.search, *examples.held_out])
-        if self.cpu_error > self._original.tolerance:
+        self.cpu_error = self.original.error_on_cpu(self.draft, [*examples.search, *examples.held_out])
+        if self.cpu_error > self.original.tolerance:
             raise UnrepairedError("changed", f"on the CPU, the outputs have changed by {as_share(self.cpu_error)}")
         self.after = Figures.of(list(map(proof.departure, examples.held_out)))
         return True

@@ -34,6 +34,10 @@ class Clock:
     def seconds(self) -> float:
         return time.monotonic() - self._started
 
+    @property
+    def share_spent(self) -> float:
+        return self.seconds / self._limit
+
     def check(self) -> None:
         if self.seconds > self._limit:
             raise UnrepairedError("time", f"the time limit of {self._limit:g} s ran out while {self.step}")

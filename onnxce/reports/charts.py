@@ -72,10 +72,30 @@ def quality_against_size(result: Mapping[str, Any], figure: str) -> str:
         axes.axhline(limit if figure == "loss" else -limit * scale, color=_RED, linestyle=":", label="limit")
         axes.legend(frameon=False)
     axes.margins(0.15)
+    return _image(_by_size(axes))
+
+
+def kl_against_size(result: Mapping[str, Any]) -> str:
+    """Of a repair with a baseline."""
+    axes, limit = _axes("file size", "KL from the baseline (clipped)"), result["max_kl"]
+    styles = {"group": (".", _GREY), "mix": ("o", _BLUE), "given": ("s", _RED), "unconfirmed": ("X", _RED)}
+    for kind, (marker, colour) in styles.items():
+        if points := [(each["size"], each["kl"]) for each in result["mixes"] if each["kind"] == kind]:
+            sizes, kls = zip(*points, strict=True)
+            axes.plot(sizes, np.clip(kls, limit / 1e4, _GREATEST_ERROR), marker, color=colour, alpha=0.6, label=kind)
+    if result["passed"]:
+        axes.plot(result["size"], max(result["kl"], limit / 1e4), "k*", markersize=10, label="delivered")
+    axes.axhline(limit, color=_RED, linestyle=":", label="limit")
+    axes.set_yscale("log")
+    axes.figure.legend(loc="outside upper center", ncols=3, frameon=False)
+    return _image(_by_size(axes))
+
+
+def _by_size(axes: Any) -> Any:
     axes.xaxis.set_major_formatter(import_extra("matplotlib.ticker", "report").EngFormatter("B"))
     axes.locator_params("x", nbins=5)
     axes.set_xlim(left=0)
-    return _image(axes)
+    return axes
 
 
 def error_along_graph(tensors: Records, blamed: int | None) -> str:

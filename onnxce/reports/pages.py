@@ -124,7 +124,11 @@ def _difference(result: Figures) -> _Page:
 def _repair(result: Figures) -> _Page:
     *rows, (_, verdict) = repairs.summary(result)
     parts = [Section(title, "", (), *table) for title, table in repairs.tables(result).items() if table[1]]
-    parts += [Section("Figures", rows=rows), _what_ran(result, [])]
+    parts.append(Section("Figures", rows=rows))
+    if result.get("mixes"):
+        note = "Each model that was measured. A group is quantised alone, with all other tensors in float."
+        parts.append(Section("KL against size", note, [charts.kl_against_size(result)]))
+    parts.append(_what_ran(result, []))
     return _Page(f"Repair {_outcome(result['passed'])}", _subject(result), [verdict], result["warnings"], parts)
 
 

@@ -1,16 +1,21 @@
 """The result of a repair as rows of text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from onnxce.reports.figures import Figures, Row, describe_placement, first_of, number
+from onnxce.reports.figures import Figures, Row, describe_placement, file_size, first_of, number
 
 _MOST_NODES = 200
 
 
-def tables(result: Figures) -> dict[str, tuple[Sequence[str], list[Row]]]:
+def tables(result: Figures, most_tensors: int = _MOST_NODES) -> dict[str, tuple[Sequence[str], list[Row]]]:
     """Headings and rows, by title. Each further node or attempt has a row of its own."""
+    raised: list[Row] = [
+        (change["rule"], change["does"], change["cause"], first_of(change["tensors"], most_tensors))
+        for change in result["changes"]
+        if "tensors" in change
+    ]
     changes: list[Row] = []
-    for change in result["changes"]:
+    for change in (each for each in result["changes"] if "tensors" not in each):
         exact = "yes" if change["exact"] else "no"
         changes.append((change["rule"], exact, first_of(change["nodes"], _MOST_NODES), change["cause"], change["does"]))
     remaining: list[Row] = []
@@ -19,6 +24,7 @@ def tables(result: Figures) -> dict[str, tuple[Sequence[str], list[Row]]]:
         first, *further = fault["tried"] or ["no rule applies" if nodes else "-"]
         remaining += [(fault["cause"], nodes or "-", first), *(("", "", each) for each in further)]
     return {
+        "Raised tensors": (("rule", "change", "why", "tensors"), raised),
         "Changes": (("rule", "exact", "nodes", "fault", "change"), changes),
         "What remains": (("remains", "nodes", "tried"), remaining),
     }
@@ -29,19 +35,58 @@ def summary(result: Figures) -> list[Row]:
     shapes = ", ".join(f"{name} {' x '.join(map(str, shape))}" for name, shape in result["shapes"].items())
     folded = f"; {len(result['folded']):,} nodes that only compute shapes are folded" if result["folded"] else ""
     rows: list[Row] = [("shape", shapes + folded)] if shapes else []
-    for name, suffix in ("before", "_before"), ("after", ""):
-        if (error := result[f"error{suffix}"]) is not None:
-            kl = "" if result[f"kl{suffix}"] is None else f"; kl {number(result[f'kl{suffix}'], 3)}"
-            rows.append((name, f"error {number(error, 2)}{kl}"))
-    if result["cpu_error"] is not None:
-        rows.append(("on the CPU", f"error {number(result['cpu_error'], 2)} from the original"))
+    rows += _against_baseline(result) if "baseline_model" in result else _against_cpu(result)
     rows.append(("device", f"{result['device']} of {result['provider']}"))
     if result["reproducer"] is not None:
         rows.append(("reproducer", result["reproducer"]))
     if not result["passed"]:
         return [*rows, ("verdict", "FAIL: the model is not repaired, and none is written")]
-    rows.append(("nodes", describe_placement(result["placement"], result["simulated"])))
-    rows.append(("ran there", f"{result['checked_batches']:,} of the data's {result['batches']:,} batches"))
-    unseen = f"{result['held_out']:,} example{'s' * (result['held_out'] > 1)}"
-    agrees = f"agrees with the CPU on {unseen} that the search never saw"
-    return [*rows, ("verdict", f"PASS: {result['output']} {agrees}")]
+    if result["placement"] is not None:
+        rows.append(("nodes", describe_placement(result["placement"], result["simulated"])))
+    unseen = f"{result['held_out']:,} example{'s' * (result['held_out'] > 1)} that the search never saw"
+    if "baseline_model" in result:
+        holds = (
+            f"is within a KL of {result['max_kl']:g}"
+            if result["changes"]
+            else f"is unchanged, and within a KL of {result['max_kl']:g}"
+        )
+    else:
+        holds = "agrees with the CPU"
+        rows.append(("ran there", f"{result['checked_batches']:,} of the data's {result['batches']:,} batches"))
+    return [*rows, ("verdict", f"PASS: {result['output']} {holds} on {unseen}")]
+
+
+def _against_cpu(result: Figures) -> Iterator[Row]:
+    for name, suffix in ("before", "_before"), ("after", ""):
+        if (error := result[f"error{suffix}"]) is not None:
+            kl = "" if result[f"kl{suffix}"] is None else f"; kl {number(result[f'kl{suffix}'], 3)}"
+            yield name, f"error {number(error, 2)}{kl}"
+    if result["cpu_error"] is not None:
+        yield "on the CPU", f"error {number(result['cpu_error'], 2)} from the original"
+
+
+def _against_baseline(result: Figures) -> Iterator[Row]:
+    if result["kl_before"] is None:
+        return
+    place = ", on the CPU" * (result["before_is_on_cpu"] and bool(result["shapes"]))
+    before = f"KL {number(result['kl_before'], 3)}; {file_size(result['size_before'])}"
+    yield "before", f"{before}; {result['speed_before']:,.1f} examples a second{place}"
+    size = f"{file_size(result['size'])} ({result['size'] / result['size_before']:.2f}x)"
+    if result["passed"]:
+        ends = " to ".join(number(end, 3) for end in result["kl_interval"])
+        yield (
+            "after",
+            f"KL {number(result['kl'], 3)} (95% interval {ends}); {size}; {result['speed']:,.1f} examples a second",
+        )
+        for name, counts in result["precisions"].items():
+            if counts:
+                yield (
+                    name,
+                    ", ".join(
+                        f"{count:,} in {precision}"
+                        for precision, count in sorted(counts.items(), key=lambda pair: -pair[1])
+                    ),
+                )
+    else:
+        yield "best", f"KL {number(result['kl'], 3)}, which is not confirmed; about {size}"
+    yield "search", f"{result['evaluations']} evaluation{'s' * (result['evaluations'] > 1)}, {result['seconds']:,.0f} s"

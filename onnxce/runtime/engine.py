@@ -6,7 +6,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -106,9 +106,15 @@ class Engine:
                 options.add_provider_for_devices([backend.plugin_device], backend.options)
             else:
                 providers = [(backend.full_name, backend.options)]
-            return ort.InferenceSession(
-                model, options, providers=providers, enable_fallback=False, disabled_optimizers=self._without
-            )
+            start = partial(ort.InferenceSession, providers=providers, enable_fallback=False)
+            try:
+                return start(model, options, disabled_optimizers=self._without)
+            except Exception as error:
+                if not isinstance(self._provider, ExactCpu) or "replace the existing tensor" not in str(error):
+                    raise
+            # The exact kernels fail to load where nodes share an int8 constant. QDQ in floats is exact too.
+            options.add_session_config_entry("session.disable_quant_qdq", "1")
+            return start(model, options, disabled_optimizers=self._without)
 
     @property
     def _not_started(self) -> str:
@@ -253,12 +259,19 @@ def versions(providers: Iterable[str] = ()) -> dict[str, str]:
 
 
 class ModelAlone:
-    def __init__(self, edited: ir.Model, logits: ir.Value, provider: Provider, shares_arena: bool = False) -> None:
+    def __init__(
+        self,
+        edited: ir.Model,
+        logits: ir.Value,
+        provider: Provider,
+        shares_arena: bool = False,
+        without: Sequence[str] = (),
+    ) -> None:
         if not logits.is_graph_output():
             edited.graph.outputs.append(logits)
         self._taken, self.logits = drop_unused_inputs(edited), str(logits.name)
         serialized, folder = serialize_in_place(edited)
-        self.engine = Engine(serialized, provider, folder, shares_arena=shares_arena)
+        self.engine = Engine(serialized, provider, folder, without, shares_arena=shares_arena)
 
     def run(self, inputs: Mapping[str, Array]) -> Array:
         return self.outputs(inputs)[self.logits]

@@ -1,0 +1,157 @@
+"""The KL of a model from its baseline, which has run once."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxce.divergence import kl_divergence
+from onnxce.dtypes import Array
+from onnxce.errors import InputError
+from onnxce.files import writing_temporary
+from onnxce.graph.activations import tail_of
+from onnxce.graph.scores import find_scores
+from onnxce.loss import Loss
+from onnxce.metrics.intervals import critical_t, ratio_of_sums
+from onnxce.models.score_kind import needs_a_run, settled_by_a_run
+from onnxce.repairing.examples import Sample
+from onnxce.repairing.running import Clock
+from onnxce.runtime.engine import ModelAlone
+from onnxce.runtime.providers import Provider
+
+_MOST_STORED = 2**28  # Of the baseline's scores, in float32.
+
+
+class Estimate(NamedTuple):
+    """A mean over positions, with its standard error over `examples`, and how many of those ran in a second."""
+
+    kl: float
+    error: float
+    examples: int
+    speed: float
+
+    @property
+    def reach(self) -> float:
+        """Half of the 95% interval."""
+        return self.error * critical_t(max(self.examples - 1, 1))
+
+    @property
+    def interval(self) -> list[float]:
+        return [max(self.kl - self.reach, 0) if math.isfinite(self.kl) else self.kl, self.kl + self.reach]
+
+
+class Run(NamedTuple):
+    """Of one batch: each example's summed KL and number of positions, and the model's own time."""
+
+    sums: Array
+    counts: Array
+    seconds: float
+
+
+def estimate(runs: Iterable[Run]) -> Estimate:
+    sums, counts, seconds = zip(*runs, strict=True)
+    summed, counted = np.concatenate(sums), np.concatenate(counts)
+    mean, error = ratio_of_sums(summed, counted) or (summed.sum() / counted.sum(), math.inf)
+    timed = seconds[1:] or seconds  # The first run warms up.
+    return Estimate(float(mean), error, int(np.count_nonzero(counted)), len(timed) * len(sums[0]) / sum(timed))
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """Which of a model's tensors holds its scores, and how they are read."""
+
+    logits: str | None
+    loss: Loss
+    batch_axis: int
+    input_kind: str = "logits"
+
+    def settled(self, baseline: ir.Model, inputs: Mapping[str, Array]) -> "Scoring":
+        copy = baseline.clone()
+        scores = find_scores(copy, self.logits, self.loss)
+        is_open = not (self.loss.binary or scores.activation or "axis" in self.loss.stated)
+        if is_open and len(scores.given.shape or ()) > 2 and not tail_of(copy, scores.given).classes_are_last:
+            raise InputError(
+                f"{scores.name!r} has shape {scores.given.shape}; say which axis has the classes with --axis"
+            )
+        if needs_a_run(copy, scores, self.loss):
+            scores = settled_by_a_run(copy, scores, self.loss, [inputs], Provider())
+        return Scoring(self.logits, self.loss, self.batch_axis, scores.input_kind)
+
+    def loaded(
+        self, model: ir.Model, provider: Provider, without: Iterable[str] = ()
+    ) -> Callable[[Mapping[str, Array], int], tuple[Array, float]]:
+        """Gives a row of logits for each position of each example, and the time that the model took."""
+        scores = find_scores(copy := model.clone(), self.logits, self.loss)
+        are_probabilities = scores.activation is None and "probs" in (scores.input_kind, self.input_kind)
+        session = ModelAlone(copy, scores.to_read(copy), provider, without=list(without))
+
+        def run(inputs: Mapping[str, Array], size: int) -> tuple[Array, float]:
+            started = time.perf_counter()
+            values = session.run(inputs)
+            seconds, axis = time.perf_counter() - started, self.loss.axis
+            if self.loss.binary:
+                values, axis = np.stack([1 - values if are_probabilities else np.zeros_like(values), values], -1), -1
+            elif not -values.ndim <= axis < values.ndim or values.ndim < 2 or values.shape[axis] < 2:
+                raise InputError(
+                    f"{scores.name!r} has shape {values.shape}, with no classes on axis {axis}; see --binary"
+                )
+            values = np.moveaxis(values, [self.batch_axis, axis], [0, -1])
+            with np.errstate(all="ignore"):
+                values = np.log(values) if are_probabilities else values
+            return values.reshape(size, -1, values.shape[-1]), seconds
+
+        return run
+
+
+class _Stored(NamedTuple):
+    shape: tuple[int, ...]
+    places: tuple[Array, Array]
+    counts: Array
+    offset: int
+
+
+class Reference:
+    """The baseline's logits, in a `file`. Where they would not fit, it has evenly spaced positions of each example."""
+
+    def __init__(self, scoring: Scoring, file: Path, clock: Clock) -> None:
+        self._scoring, self._file, self._clock = scoring, file, clock
+        self._stored: dict[Sample, _Stored] = {}
+
+    def run_baseline(self, baseline: ir.Model, batches: Mapping[Sample, tuple[Mapping[str, Array], Array]]) -> None:
+        """Each batch has the baseline's inputs, and a mask of the examples or tokens that count."""
+        run, examples = self._scoring.loaded(baseline, Provider()), sum(sample.size for sample in batches)
+        for sample, (inputs, valid) in batches.items():
+            self._clock.check()
+            logits, _ = run(inputs, sample.size)
+            valid = valid if valid.shape == logits.shape[:2] else valid.any(1, keepdims=True).repeat(logits.shape[1], 1)
+            counts, most = valid.sum(1), max(_MOST_STORED // (examples * logits.shape[2]), 1)
+            shares = np.minimum(most / np.maximum(counts, 1), 1)[:, None]
+            kept = np.diff(np.floor(valid.cumsum(1) * shares + 0.5), prepend=0) > 0
+            if not np.isfinite(logits[kept].max(-1)).all():
+                raise InputError(f"the baseline's scores are not finite in the batch from example {sample.start:,}")
+            with writing_temporary("the baseline's scores"), self._file.open("ab") as file:
+                self._stored[sample] = _Stored(logits.shape, kept.nonzero(), counts, file.tell())
+                file.write(logits[kept].astype(np.float32).data)
+
+    def runs(
+        self, model: ir.Model, provider: Provider, samples: Iterable[Sample], without: Iterable[str] = ()
+    ) -> Iterable[Run]:
+        """One for each batch, for as long as the caller asks."""
+        self._clock.check()
+        run = self._scoring.loaded(model, provider, without)
+        for sample in samples:
+            self._clock.check()
+            (logits, seconds), (shape, places, counts, offset) = run(sample.inputs, sample.size), self._stored[sample]
+            if logits.shape != shape:
+                raise InputError(
+                    f"the model gives {logits.shape[1:]} scores for an example, but the baseline {shape[1:]}"
+                )
+            want = np.memmap(self._file, np.float32, "r", offset, (len(places[0]), shape[-1]))
+            kl = np.maximum(np.nan_to_num(kl_divergence(want, logits[places], True), nan=np.inf, posinf=np.inf), 0)
+            sums, kept = (np.bincount(places[0], each, sample.size) for each in (kl, None))
+            yield Run(sums * counts / np.maximum(kept, 1), counts, seconds)

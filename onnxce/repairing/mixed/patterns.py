@@ -1,0 +1,110 @@
+"""The forms in which ONNX Runtime's quantisers write a tensor."""
+
+from collections.abc import Iterator
+from typing import NamedTuple, TypeGuard
+
+import numpy as np
+import onnx_ir as ir
+
+from onnxce.dtypes import Array
+from onnxce.graph.builder import is_standard, operand
+from onnxce.graph.host import REARRANGING
+
+Q, DQ, DYNAMIC = "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"
+INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
+IN_BLOCKS = ("GatherBlockQuantized", "MatMulNBits")
+WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
+
+
+def is_any(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
+    """Of any domain, since Microsoft's has the quantisers too."""
+    return node is not None and node.op_type in operators
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def optional(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
+class Grid(NamedTuple):
+    """The one scale and zero point of a QuantizeLinear or DequantizeLinear, and their types."""
+
+    scale: float
+    zero_point: int
+    real: np.dtype[np.generic]
+    integer: np.dtype[np.generic]
+
+    @classmethod
+    def of(cls, node: ir.Node | None) -> "Grid | None":
+        if not is_any(node, Q, DQ):
+            return None
+        scale, zero_point = constant(node.inputs[1]), constant(optional(node, 2))
+        if scale is None or zero_point is None or scale.size != 1 or zero_point.dtype.kind not in "iu":
+            return None
+        return cls(float(scale.item()), int(zero_point.item()), scale.dtype, zero_point.dtype)
+
+    @property
+    def ends(self) -> tuple[float, float]:
+        limits = np.iinfo(self.integer.name)
+        return self.scale * (limits.min - self.zero_point), self.scale * (limits.max - self.zero_point)
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [np.array(self.scale, self.real), np.array(self.zero_point, self.integer)]
+
+    def over(self, low: float, high: float) -> "Grid":
+        limits = np.iinfo(self.integer.name)
+        if self.zero_point == 0 and limits.min < 0:  # Some devices take nothing but a symmetric range.
+            return self._replace(scale=max(-low, high) / limits.max)
+        scale = (high - low) / (limits.max - limits.min)
+        return self._replace(scale=scale, zero_point=round(limits.min - low / scale))
+
+    def widened(self) -> "Grid":
+        """The same range in 16 bits. It holds each 8-bit value exactly, since 65,535 is 255 times 257."""
+        steps = self.zero_point - np.iinfo(self.integer.name).min
+        return Grid(self.scale / 257, steps * 257, self.real, np.dtype(np.uint16))
+
+
+def paths_from(value: ir.Value) -> Iterator[list[ir.Node]]:
+    """To each node that reads these integers, through those that only pick or rearrange them."""
+    for node in value.consumers():
+        if node.inputs[0] is value and is_standard(node, "Gather", *REARRANGING):
+            yield from ([node, *path] for path in paths_from(node.outputs[0]))
+        else:
+            yield [node]
+
+
+def users_of(value: ir.Value) -> Iterator[ir.Node]:
+    """The nodes that compute with a tensor, behind its quantisers and rearrangements."""
+    for node in value.consumers():
+        if node.inputs[0] is value and is_any(node, Q, DQ, DYNAMIC, "Split", *REARRANGING):
+            yield from (user for output in node.outputs for user in users_of(output))
+        elif node.op_type != "Shape":
+            yield node
+
+
+class IntegerProduct(NamedTuple):
+    """Dynamic quantisation casts a MatMulInteger or ConvInteger, and multiplies it by the product of two `scales`."""
+
+    scales: ir.Node
+    result: ir.Value
+
+    @classmethod
+    def of(cls, node: ir.Node) -> "IntegerProduct | None":
+        steps = [node]
+        for operator in "Cast", "Mul":
+            users = steps[-1].outputs[0].consumers()
+            if len(users) != 1 or not is_standard(users[0], operator):
+                return None
+            steps.append(users[0])
+        scales = operand(steps[-1], 1).producer()
+        if not (is_standard(node, *INTEGER_PRODUCTS) and is_standard(scales, "Mul")):
+            return None
+        is_in_order = operand(scales).producer() is operand(node).producer() and is_any(
+            operand(node).producer(), DYNAMIC
+        )
+        return cls(scales, steps[-1].outputs[0]) if is_in_order else None

@@ -1,0 +1,75 @@
+"""The examples that a search measures, and those that are kept from it to confirm its result."""
+
+import math
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxce.dtypes import Array
+from onnxce.errors import InputError
+from onnxce.evaluation.feeding import Feeding
+from onnxce.repairing.examples import Sample, read_samples
+
+_MOST_EXAMPLES, _MOST_TOKENS, _LEAST_TOKENS = 1024, 2**14, 512
+# A few close calls make most of a classifier's KL, and fewer examples would often miss them all.
+_LEAST_EXAMPLES, _LEAST_WINDOWS = 32, 4
+_BATCH_SIZE, _MOST_FOLDS, _SEARCH_SHARE = 8, 3, 0.4
+
+
+@dataclass
+class Splits:
+    """Each of the `folds` confirms one mix. `batches` has the baseline's inputs, and which positions count."""
+
+    batches: dict[Sample, tuple[Mapping[str, Array], Array]]
+    search: list[Sample]
+    folds: list[list[Sample]]
+    least: int
+    most: int
+    unit: str
+
+    def count(self, samples: list[Sample]) -> int:
+        return sum(int(self.batches[sample][1].any(1).sum()) for sample in samples)
+
+
+def read_splits(source: Feeding, is_static: bool, on_batch: Callable[[], None]) -> Splits:
+    """The source's first model is the baseline. An example that comes again counts only once."""
+    windows, size = source.dataset.spec.windows, source.required or min(source.batch_size, _BATCH_SIZE)
+    least, most = _LEAST_EXAMPLES, _MOST_EXAMPLES
+    if windows is not None:
+        length = windows.usual_length or windows.context
+        least = min(max(math.ceil(_LEAST_TOKENS / length), _LEAST_WINDOWS), least)
+        most = min(max(_MOST_TOKENS // length, 4 * least), most)
+    splits, seen = Splits({}, [], [], least, most, "windows" if windows else "examples"), set[bytes]()
+    for sample, fed, batch in read_samples(source, size, on_batch, is_static, max(math.ceil(most / size), 4)):
+        is_new = np.zeros((sample.size, 1), bool)
+        for place, digest in enumerate(sample.digests):
+            is_new[place] = digest not in seen
+            seen.add(digest)
+        valid = is_new & (batch.valid if windows else True if sample.mask is None else sample.mask)
+        if valid.any():
+            splits.batches[sample] = fed.inputs[0], valid
+    left = random.Random(0).sample(list(splits.batches), len(splits.batches))  # The file may be sorted.
+    total = splits.count(left)
+
+    def take(count: float) -> list[Sample]:
+        """Never so many that fewer than `least` are left."""
+        taken: list[Sample] = []
+        while left and splits.count(taken) < count and splits.count(left[:-1]) >= least:
+            taken.append(left.pop())
+        return taken
+
+    splits.search = take(max(min(_SEARCH_SHARE * total, most / 4), least))
+    if splits.count(splits.search) < max(least - size + 1, 1) or total < 2 * least:
+        needed = 2 * size * math.ceil(least / size)
+        found = f"the data has {total:,} different {splits.unit}, and at least {needed:,} are needed"
+        remedy = f"; give {needed * length:,} tokens, or a smaller --context" if windows else ""
+        raise InputError(f"{found}: half to search with, and half to confirm with{remedy}")
+    spare = max(splits.count(left) / 4, least)
+    while len(splits.folds) < _MOST_FOLDS - 1 and splits.count(left) >= 2 * spare:
+        splits.folds += filter(None, [take(spare)])
+        if splits.count(left) < 2 * spare + size:
+            break
+    splits.folds.insert(0, left)
+    return splits
