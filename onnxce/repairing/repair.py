@@ -34,7 +34,7 @@ DEFAULT_MAX_KL = 0.01
 
 _UNKNOWN_AS_YET = "output kl_before kl error_before error cpu_error placement reproducer batches checked_batches"
 _AGAINST_BASELINE = (
-    "max_kl kl_interval size_before size speed_before speed before_is_on_cpu precisions mixes evaluations"
+    "max_kl kl_interval size_before size speed_before speed before_is_on_cpu precisions mixes evaluations unit"
 )
 
 

@@ -43,7 +43,8 @@ def summary(result: Figures) -> list[Row]:
         return [*rows, ("verdict", "FAIL: the model is not repaired, and none is written")]
     if result["placement"] is not None:
         rows.append(("nodes", describe_placement(result["placement"], result["simulated"])))
-    unseen = f"{result['held_out']:,} example{'s' * (result['held_out'] > 1)} that the search never saw"
+    unit = result.get("unit", "example" + "s" * (result["held_out"] > 1))
+    unseen = f"{result['held_out']:,} {unit} that the search never saw"
     if "baseline_model" in result:
         holds = (
             f"is within a KL of {result['max_kl']:g}"
@@ -70,13 +71,13 @@ def _against_baseline(result: Figures) -> Iterator[Row]:
         return
     place = ", on the CPU" * (result["before_is_on_cpu"] and bool(result["shapes"]))
     before = f"KL {number(result['kl_before'], 3)}; {file_size(result['size_before'])}"
-    yield "before", f"{before}; {result['speed_before']:,.1f} examples a second{place}"
+    yield "before", f"{before}; {result['speed_before']:,.1f} {result['unit']} a second{place}"
     size = f"{file_size(result['size'])} ({result['size'] / result['size_before']:.2f}x)"
     if result["passed"]:
         ends = " to ".join(number(end, 3) for end in result["kl_interval"])
         yield (
             "after",
-            f"KL {number(result['kl'], 3)} (95% interval {ends}); {size}; {result['speed']:,.1f} examples a second",
+            f"KL {number(result['kl'], 3)} (95% interval {ends}); {size}; {result['speed']:,.1f} {result['unit']} a second",
         )
         for name, counts in result["precisions"].items():
             if counts:

@@ -20,7 +20,7 @@ def changes_of(chosen: Mix, mix: Mix, refused: Sequence[Tensor], groups: Sequenc
 
     def kind(tensor: Tensor) -> str:
         alike = [tensor] if why(tensor) else cheaper[tensor].tensors
-        return tensor.kinds[0] if len({each.kinds[0] for each in alike}) == 1 else f"{tensor.role}s"
+        return tensor.kinds[0] if len({each.kinds[0] for each in alike}) == 1 else tensor.role
 
     changes = []
     raised = (tensor for tensor in mix if mix[tensor])
@@ -44,6 +44,6 @@ def precisions_of(tensors: Tensors, mix: Mix) -> dict[str, dict[str, int]]:
         activations |= dict.fromkeys(
             tensor.quantisers, "16 bits" if tensor.levels[mix[tensor]].rule == WIDEN else "float"
         )
-    levels = (tensor.levels[mix.get(tensor, 0)] for tensor in tensors.all if tensor.role == "weight")
+    levels = (tensor.levels[mix.get(tensor, 0)] for tensor in tensors.all if tensor.role == "weights")
     weights = (" ".join(level.precision.split()[:2]) for level in levels)
     return {"activations": dict(Counter(activations.values())), "weights": dict(Counter(weights))}

@@ -132,11 +132,11 @@ class Reference:
             counts, most = valid.sum(1), max(_MOST_STORED // (examples * logits.shape[2]), 1)
             shares = np.minimum(most / np.maximum(counts, 1), 1)[:, None]
             kept = np.diff(np.floor(valid.cumsum(1) * shares + 0.5), prepend=0) > 0
-            if not np.isfinite(logits[kept].max(-1)).all():
+            if not np.isfinite((rows := logits[kept]).max(-1)).all():
                 raise InputError(f"the baseline's scores are not finite in the batch from example {sample.start:,}")
             with writing_temporary("the baseline's scores"), self._file.open("ab") as file:
                 self._stored[sample] = _Stored(logits.shape, kept.nonzero(), counts, file.tell())
-                file.write(logits[kept].astype(np.float32).data)
+                file.write(rows.astype(np.float32, copy=False).data)
 
     def runs(
         self, model: ir.Model, provider: Provider, samples: Iterable[Sample], without: Iterable[str] = ()

@@ -82,7 +82,8 @@ def users_of(value: ir.Value) -> Iterator[ir.Node]:
     """The nodes that compute with a tensor, behind its quantisers and rearrangements."""
     for node in value.consumers():
         if node.inputs[0] is value and is_any(node, Q, DQ, DYNAMIC, "Split", *REARRANGING):
-            yield from (user for output in node.outputs for user in users_of(output))
+            outputs = node.outputs[:1] if node.op_type == DYNAMIC else node.outputs
+            yield from (user for output in outputs for user in users_of(output))
         elif node.op_type != "Shape":
             yield node
 

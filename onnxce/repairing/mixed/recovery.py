@@ -1,7 +1,7 @@
 """The course of `repair --baseline`: search on the CPU, mend the mix for the device, and confirm it there."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from onnxce.findings import note, warn
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.loss import Loss
 from onnxce.repairing.draft import origin
-from onnxce.repairing.examples import Examples, note_batch_size
+from onnxce.repairing.examples import Examples, Sample, note_batch_size
 from onnxce.repairing.mixed.changes import changes_of, precisions_of
 from onnxce.repairing.mixed.editing import Edited, WeightStore
 from onnxce.repairing.mixed.masks import mend_masks
@@ -32,7 +32,7 @@ from onnxce.runtime.providers import Provider
 # So that a repair takes at most 60 evaluations of the search data, with two failed confirmations.
 _FOR_GROUPS, _FOR_FIRST_MIX, _FOR_LATER_MIX = 45, 7, 4
 _MARGIN = 0.6
-_ROUGH_ERROR, _NEGLIGIBLE = 0.15, 0.005  # Of a group's KL, and of the limit.
+_ROUGH_ERROR, _NEGLIGIBLE = 0.15, 0.002  # Of a group's KL, and of the limit.
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ class Recovery:
             )
             source.required = 1
         self._splits = splits = read_splits(source, self._is_for_device, self._clock.check)
+        self._facts["unit"] = splits.unit
         if self._is_for_device and not source.required:
             note_batch_size(splits.search[0].size)
         self._clock.begin("running the baseline")
@@ -148,10 +149,10 @@ class Recovery:
 
     def _alone(self, mix: Mix) -> float:
         def is_clear(so_far: Estimate) -> bool:
-            return (
-                so_far.error < max(_ROUGH_ERROR * so_far.kl, _NEGLIGIBLE * self._limit)
-                or so_far.interval[0] > self._limit
-            )
+            """A few examples make most of a KL, so it takes more of them to show that it is small."""
+            is_close = so_far.error < max(_ROUGH_ERROR * so_far.kl, _NEGLIGIBLE * self._limit)
+            has_half = 2 * so_far.examples >= self._splits.count(self._splits.search)
+            return so_far.interval[0] > self._limit or (is_close and has_half)
 
         # That rewrite quantises float weights that lie between quantisers.
         return self._measured(self._edited(mix).model, "group", is_clear, ["WeightBiasQuantization"]).kl
@@ -160,7 +161,7 @@ class Recovery:
         """Half of a time limit is left for whole mixes."""
         return 0 if self._clock.share_spent > 0.5 else _FOR_GROUPS - len(self._mixes)
 
-    def _measured(self, model: ir.Model, kind: str, is_clear: Any, without: Iterable[str] = ()) -> Estimate:
+    def _measured(self, model: ir.Model, kind: str, is_clear: Callable[[Estimate], bool], without: Iterable[str] = ()) -> Estimate:
         self._clock.begin(
             f"evaluation {len(self._mixes) + 1}: {'one group of tensors' if kind == 'group' else 'a whole mix'}"
         )
@@ -204,7 +205,7 @@ class Recovery:
         self._changes = [*self._mask_changes, *changes_of(chosen, mix, refused, self._search.groups)]
         return edited.model if self.rounds is None else self.rounds.draft.model, mix
 
-    def _before(self, fold: list[Any]) -> Estimate:
+    def _before(self, fold: list[Sample]) -> Estimate:
         """Of the given model, on the same examples. It is the CPU's if the device does not run that model."""
         with suppress(ProviderError, UnrepairedError):
             if self._is_for_device:

@@ -108,10 +108,11 @@ class Tensors:
         shape = original.shape if original else stored.shape.numpy()
         is_matrix = sum(size > 1 for size in shape) > 1
         users = list(users_of(value))
-        kind = f"{'weights' if is_matrix else 'small weights' if bits < 32 else 'biases'} of {_operators(users)}"
+        role = "weights" if is_matrix else "small weights" if bits < 32 else "biases"
+        kind = f"{role} of {_operators(users)}"
         kinds = kind, f"{kind}, {' x '.join(map(str, shape)) or 'scalars'}"
         name = str(original.tensor.name if original and original.tensor.name else value.name)
-        tensor = Tensor("weight" if is_matrix else "small weight", kinds, [name], [str(each.name) for each in users])
+        tensor = Tensor(role, kinds, [name], [str(each.name) for each in users])
         tensor.integers, tensor.original = str(value.name), original
         tensor.levels = [Level("", f"{bits} bits" + " with one scale" * (is_matrix and has_one_scale))]
         if original is not None:
@@ -124,7 +125,7 @@ class Tensors:
         return tensor
 
     def _require_originals(self) -> None:
-        large = [tensor for value in self._weights if (tensor := self._owners[value]).role == "weight"]
+        large = [tensor for value in self._weights if (tensor := self._owners[value]).role == "weights"]
         lost = [tensor.names[0] for tensor in large if tensor.original is None]
         found = f"{len(lost)} of the model's {len(large)} large weights are not in the baseline, such as {lost[:1]}"
         remedy = "give the very model that was quantised, after any preprocessing"
@@ -144,7 +145,7 @@ class Tensors:
             kind = f"inputs of {users}" if node.op_type == DYNAMIC or maker is None else f"outputs of {_making(maker)}"
             shapes = [each.kinds[1].rpartition(", ")[2] for each in self._weights_of([maker, *users_of(value)])]
             finely = f"{kind}{f' into {users}' * kind.startswith('out')}{f' ({shapes[0]})' if shapes else ''}"
-            tensor = Tensor("activation", (kind, finely), [], [], [Level("", f"{_bits(node)} bits")])
+            tensor = Tensor("activations", (kind, finely), [], [], [Level("", f"{_bits(node)} bits")])
             tensor.levels += [Level(WIDEN, "16 bits")] * (grid is not None and _bits(node) == 8) + [
                 Level(TO_FLOAT, "float")
             ]
@@ -157,12 +158,12 @@ class Tensors:
 
     def _weights_of(self, nodes: Iterable[ir.Node | None]) -> list[Tensor]:
         owners = (self._owners.get(value) for node in nodes if node for value in node.inputs if value)
-        return [tensor for tensor in owners if tensor is not None and tensor.role == "weight"]
+        return [tensor for tensor in owners if tensor is not None and tensor.role == "weights"]
 
     def _add_work(self, tensor: Tensor) -> None:
         """Its share of the activations, and of the weights that it is multiplied by. Float counts twice."""
         work = max(len(tensor.quantisers), 0.1) / self._count
-        if tensor.role == "activation":
+        if tensor.role == "activations":
             users = [user for value, owner in self._owners.items() if owner is tensor for user in value.consumers()]
             weights = dict.fromkeys(each.original for each in self._weights_of(users) if each.original)
             work += sum(each.tensor.size for each in weights) / self._elements
