@@ -139,6 +139,7 @@ class Backend:
         if writer is None or not writer.is_file():
             return None
         options = {"dump_qnn_ir_dlc": "1", "dump_qnn_ir_dlc_dir": folder, "qnn_ir_backend_path": str(writer)}
+        options["offload_graph_io_quantization"] = "0"  # As it is wherever nothing may fall back.
         return replace(self, options=self.options | options)
 
 

@@ -1,0 +1,397 @@
+"""`repair --baseline`, on what ONNX Runtime's quantisers make. Each result is checked in plain ONNX Runtime."""
+
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import QuantFormat, QuantType
+
+import onnxce
+from onnxce.errors import InputError
+from onnxce.graph.model_files import read_model, write_model
+from onnxce.repairing import running
+from onnxce.repairing.mixed import measuring
+from onnxce.repairing.mixed.editing import Edited, WeightStore
+from onnxce.repairing.mixed.tensors import Tensors
+from onnxce.repairing.repair import _opened
+from tests.repairing.quantised import (
+    WIDTH,
+    attention,
+    dynamic,
+    features,
+    four_bits,
+    kl_between,
+    layers,
+    normal,
+    outputs_of,
+    sentences,
+    static,
+)
+from tests.support import DIGITS, codes
+from tests.tiny_models import build, language_model, node, save, tensor
+
+pytestmark = [pytest.mark.usefixtures("cli"), pytest.mark.filterwarnings("ignore::onnxce.OnnxceNote")]
+
+A16 = {"activation_type": QuantType.QUInt16, "weight_type": QuantType.QUInt8}
+U8 = {"activation_type": QuantType.QUInt8, "weight_type": QuantType.QUInt8}
+
+
+def repaired(model, baseline, data, max_kl, provider="cpu", **options):
+    return onnxce.repair(model, data, "out.onnx", provider, baseline=baseline, max_kl=max_kl, **options)
+
+
+def raised(result):
+    return {name: change["rule"] for change in result.changes for name in change.get("tensors", ())}
+
+
+def operators(path):
+    return Counter(each.op_type for each in onnx.load(path).graph.node)
+
+
+def test_a_mask_and_the_fault_that_it_hides_are_both_mended(cli):
+    baseline = save(attention(outlier=400), Path("float/model.onnx"), external=True)
+    model = static(attention(outlier=400), sentences(64, seed=1), **U8)
+    np.savez("data.npz", **sentences(400))
+    before = model.read_bytes()
+    flags = "--baseline", baseline, "--max-kl", 0.02, "-o", "out.onnx"
+    result = cli("repair", model, "data.npz", *flags, "--json", "--report", "page.html").json
+    rules = {name: change["rule"] for change in result["changes"] for name in change["tensors"]}
+    assert result["passed"] and rules["masked"] == "mend_range" and rules["stream"] == "widen_activation"
+    unseen = sentences(2000, seed=2)
+    assert kl_between(baseline, "out.onnx", unseen) < 0.02 < 0.2 < kl_between(baseline, model, unseen)
+    assert result["kl_interval"][0] <= result["kl"] <= result["kl_interval"][1] <= 0.02 < result["kl_before"]
+    assert 32 <= result["held_out"] < 400 and result["evaluations"] == len(result["mixes"]) <= 60
+
+    graph = onnx.load("out.onnx").graph
+    types = {each.name: each.data_type for each in graph.initializer}
+    widths = Counter(types[each.input[2]] for each in graph.node if each.op_type == "QuantizeLinear")
+    counts = result["precisions"]["activations"]
+    assert (widths[onnx.TensorProto.UINT8], widths[onnx.TensorProto.UINT16]) == (counts["8 bits"], counts["16 bits"])
+    assert counts["8 bits"] > counts["16 bits"] and result["precisions"]["weights"] == {"8 bits": 6}
+    assert result["size"] == Path("out.onnx").stat().st_size and result["size_before"] == len(before)
+    assert model.read_bytes() == before and not Path("out.onnx.data").exists()
+    onnx.checker.check_model("out.onnx", full_check=True)
+    assert "KL against size" in (page := Path("page.html").read_text()) and "stream" in page
+
+    table = cli("repair", model, "data.npz", *flags).out
+    assert "8 bits to 16 bits" in table and "these alone add a KL of" in table and "95% interval" in table
+    assert "examples a second" in table and "PASS: out.onnx is within a KL of 0.02" in table
+
+
+@pytest.mark.parametrize(
+    ("form", "mask", "options"),
+    [
+        ("where", -3.4e38, A16),
+        ("where", -3.4e38, {"extra_options": {"ActivationSymmetric": True}}),
+        ("where", -1e4, U8),
+        ("product", -3.4e38, U8),
+        ("product", -1e9, A16),
+        ("fill", -65504, U8),
+    ],
+)
+def test_a_mask_of_any_form_is_mended_at_no_cost(form, mask, options):
+    baseline = attention(mask, form)
+    model = static(baseline, sentences(256, seed=1), **options)
+    limit = kl_between(baseline, model, sentences(500)) / 4
+    result = repaired(model, baseline, sentences(200), limit)
+    assert result and [change["rule"] for change in result.changes] == ["mend_range"] and result.evaluations == 2
+    assert kl_between(baseline, "out.onnx", sentences(500, seed=2)) < limit
+    padded = sentences(50, seed=3)
+    other = padded | {"input_ids": np.where(padded["attention_mask"], padded["input_ids"], 7)}
+    np.testing.assert_allclose(outputs_of("out.onnx", other), outputs_of("out.onnx", padded), atol=1e-3)
+
+
+def convolutions():
+    random = np.random.default_rng(0)
+    weights = {
+        "k": normal(random, 6, 2, 3, 3),
+        "b": normal(random, 6),
+        "w": normal(random, 4, 6),
+        "shape": [-1, 2, 4, 4],
+    }
+    nodes = [node("Reshape", "x shape", "image"), node("Conv", "image k b", "sums"), node("Relu", "sums", "maps")]
+    nodes += [node("GlobalAveragePool", "maps", "means"), node("Flatten", "means", "flat")]
+    nodes.append(node("Gemm", "flat w", "logits", transB=1))
+    return build(nodes, [tensor("x", "f4", ["n", WIDTH])], [tensor("logits", "f4", ["n", 4])], weights, opset=12)
+
+
+def tokens(count, seed=0):
+    ids = np.random.default_rng(seed).integers(0, 300, (count, 6))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.ones_like(ids).cumsum(1) - 1}
+
+
+def renamed(path):
+    """As a tool that simplifies the quantised model might leave it."""
+    model = onnx.load(path)
+    kept = {each.name for each in (*model.graph.input, *model.graph.output)} | {""}
+    del model.graph.value_info[:]
+    for each in model.graph.initializer:
+        each.name += "!"
+    for names in (names for each in model.graph.node for names in (each.input, each.output)):
+        names[:] = [name if name in kept else f"{name}!" for name in names]
+    return save(model, path)
+
+
+QUANTISED = {
+    "relu": (layers, features, lambda model, data: static(model, data, **U8)),
+    "relu renamed": (layers, features, lambda model, data: renamed(static(model, data, **U8))),
+    "relu6": (lambda: layers(clip=1.5), features, lambda model, data: static(model, data, per_channel=True)),
+    "a16w8": (layers, features, lambda model, data: static(model, data, **A16)),
+    "a8w4": (layers, features, lambda model, data: static(model, data, weight_type=QuantType.QInt4)),
+    "pairs": (layers, features, lambda model, data: static(model, data, extra_options={"AddQDQPairToWeight": True})),
+    "convolutions": (convolutions, features, lambda model, data: static(model, data, **U8)),
+    "dynamic": (layers, features, lambda model, _: dynamic(model)),
+    "dynamic per channel": (layers, features, lambda model, _: dynamic(model, per_channel=True)),
+    "dynamic convolutions": (convolutions, features, lambda model, _: dynamic(model)),
+    "dynamic tied": (lambda: language_model("tied"), tokens, lambda model, _: dynamic(model)),
+    "static tied": (lambda: language_model("tied"), tokens, lambda model, data: static(model, data, **U8)),
+    "blocks": (layers, features, lambda model, _: four_bits(model)),
+    "symmetric blocks": (layers, features, lambda model, _: four_bits(model, is_symmetric=True, block_size=16)),
+    "blocks in QDQ": (layers, features, lambda model, _: four_bits(model, quant_format=QuantFormat.QDQ)),
+    "table": (language_model, tokens, lambda model, _: four_bits(model, op_types_to_quantize=("MatMul", "Gather"))),
+}
+
+
+@pytest.mark.parametrize("name", QUANTISED)
+def test_each_level_is_nearer_and_the_last_is_the_float_model(name, tmp_path):
+    make, data, quantise = QUANTISED[name]
+    baseline, inputs = make(), data(64)
+    model, original, errors = _opened(quantise(baseline, inputs)), read_model(baseline), []
+    tensors, want = Tensors(model, original), outputs_of(baseline, inputs)
+    for level in range(1 + max(each.top for each in tensors.raisable)):
+        mix = tensors.with_neighbours({each: min(level, each.top) for each in tensors.raisable})
+        write_model(Edited(model, mix, original, WeightStore(tmp_path), is_for_device=False).model, "mix.onnx", [])
+        errors.append(np.linalg.norm(outputs_of("mix.onnx", inputs) - want) / np.linalg.norm(want))
+    assert errors == sorted(set(errors), reverse=True) and errors[-1] < 1e-6 and errors[0] > 1e-3
+    assert not any("Quantize" in each or each.endswith(("Integer", "NBits")) for each in operators("mix.onnx"))
+
+
+@pytest.mark.parametrize("is_dynamic", [False, True])
+def test_a_weight_whose_one_scale_is_spoilt_gets_one_for_each_channel(is_dynamic):
+    baseline = layers(loud_column=60)
+    model = dynamic(baseline) if is_dynamic else static(baseline, features(512, seed=1), **U8)
+    result = repaired(model, baseline, features(200), 0.02)
+    assert result and raised(result)["w1"] == "per_channel" and result.precisions["weights"] == {"8 bits": 3}
+    assert kl_between(baseline, "out.onnx", features(500, seed=2), alone=True) < 0.02
+    if is_dynamic:
+        assert operators("out.onnx")["MatMulInteger"] == 3 and "per_batch" in codes(result)
+
+
+def test_only_the_weight_that_needs_it_goes_to_8_bits():
+    random = np.random.default_rng(0)
+    weights = {"loud": normal(random, WIDTH, 64), "faint": normal(random, WIDTH, 64, scale=0.05)}
+    nodes = [node("MatMul", "x loud", "a"), node("MatMul", "x faint", "b"), node("Add", "a b", "logits")]
+    baseline = build(nodes, [tensor("x", "f4", ["n", WIDTH])], [tensor("logits", "f4", ["n", 64])], weights)
+    result = repaired(four_bits(baseline), baseline, features(200), 0.005)
+    assert raised(result) == {"loud": "raise_weight"} and result.precisions["weights"] == {"8 bits": 1, "4 bits": 1}
+    assert kl_between(baseline, "out.onnx", features(500, seed=2)) < 0.005 < result.kl_before
+
+
+def test_a_language_model_has_the_kl_that_compare_gives(monkeypatch):
+    baseline, ids = language_model(), np.random.default_rng(0).integers(0, 300, 4096)
+    np.save("text.npy", ids)
+    model, text = four_bits(baseline), Path("text.npy")
+    want = onnxce.compare(baseline, model, text=text, context=128, stride=128).candidates[0].kl
+    result = repaired(model, baseline, text, 2 * want, context=128)
+    assert result.kl == pytest.approx(want, rel=1e-4) and (result.held_out, result.unit) == (32, "windows")
+    monkeypatch.setattr(measuring, "_MOST_STORED", 32 * 40 * 300)  # Of each window, 40 positions.
+    assert 0 < abs(repaired(model, baseline, text, 2 * want, context=128).kl / want - 1) < 0.05
+    assert repaired(model, baseline, text, want / 2, context=128).kl < want / 2
+    with pytest.raises(InputError, match="4 different windows, and at least 8 .* 4,096 tokens, or a smaller --context"):
+        repaired(model, baseline, {"input_ids": ids[None, :2048]}, want, context=512)
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_a_last_softmax_is_not_taken_twice(is_static):
+    baseline = layers(last="probabilities")
+    model = static(baseline, features(512, seed=1), **U8) if is_static else four_bits(baseline)
+    result = repaired(model, baseline, features(200), 0.004)
+    p, q = (outputs_of(each, features(1000, seed=2)) for each in (baseline, "out.onnx"))
+    assert result and result.kl_before > 0.004 > (p * np.log(p / q)).sum(1).mean()
+
+
+def test_other_layouts_of_scores_must_be_named():
+    random = np.random.default_rng(0)
+    nodes = [node("Conv", "x k", "logits")]
+    baseline = build(
+        nodes, [tensor("x", "f4", ["n", 2, 5])], [tensor("logits", "f4", ["n", 3, 5])], {"k": normal(random, 3, 2, 1)}
+    )
+    data = {"x": normal(random, 80, 2, 5)}
+    model = static(baseline, data, **U8)
+    with pytest.raises(InputError, match="--axis"):
+        repaired(model, baseline, data, 1)
+    z, other = (outputs_of(each, data).astype(float) for each in (baseline, model))
+    p, q = (np.exp(each) / np.exp(each).sum(1, keepdims=True) for each in (z, other))
+    assert repaired(model, baseline, data, 1, axis=1).kl == pytest.approx((p * np.log(p / q)).sum(1).mean(), rel=1e-3)
+    p, q = (1 / (1 + np.exp(-each)) for each in (z, other))
+    want = (p * np.log(p / q) + (1 - p) * np.log((1 - p) / (1 - q))).mean()
+    assert repaired(model, baseline, data, 1, binary=True).kl == pytest.approx(want, rel=1e-3)
+
+
+def test_a_model_within_the_limit_comes_back_unchanged(cli):
+    model, flags = DIGITS / "int8.onnx", ("--baseline", DIGITS / "model.onnx", "-o", "out.onnx")
+    result = cli("repair", model, DIGITS / "test.npz", *flags, "--json").json
+    assert result["passed"] and result["changes"] == [] and result["held_out"] == 360 and result["max_kl"] == 0.01
+    assert Path("out.onnx").read_bytes() == model.read_bytes() and result["evaluations"] == 1
+    want = onnxce.compare(DIGITS / "model.onnx", model, data=DIGITS / "test.npz").candidates[0].kl
+    assert result["kl"] == result["kl_before"] == pytest.approx(want, rel=0.01)
+    outcome = cli("repair", model, DIGITS / "test.npz", *flags, "--max-kl", 1.05 * want)
+    assert "is unchanged" in outcome.out and "its interval is not" in outcome.err
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Each model that is measured, with the first examples of the batches that it ran."""
+    found, loaded = [], measuring.Scoring.loaded
+
+    def recording(self, *arguments):
+        run = loaded(self, *arguments)
+        found.append(rows := [])
+        return lambda inputs, size: rows.extend(map(float, inputs["x"][:, 0])) or run(inputs, size)
+
+    monkeypatch.setattr(measuring.Scoring, "loaded", recording)
+    return found
+
+
+def test_a_mix_that_fails_on_unseen_data_is_not_delivered(runs):
+    baseline, data = layers(), features(400)
+    model = static(baseline, features(512, seed=1), **U8)
+    limit = kl_between(baseline, model, data) / 2
+    assert repaired(model, baseline, data, limit)
+    whole, _, *searched, first_fold = runs
+    assert len(whole) == 400 and not set(first_fold) & {row for rows in searched for row in rows}
+    assert any(len(rows) < max(map(len, searched)) for rows in searched)  # Some stopped early.
+
+    # These lie beyond the calibrated range, which the search's own examples do not show.
+    data["x"][np.isin(data["x"][:, 0], first_fold[::4]), 1:] *= 3
+    runs.clear()
+    result = repaired(model, baseline, data, limit)
+    _, _, *searched, last_fold = runs
+    failed = [each for each in result.mixes if each["kind"] == "unconfirmed"]
+    assert result and failed and result.kl_interval[1] <= limit < failed[0]["kl"] and result.evaluations <= 60
+    assert result.held_out == len(last_fold) and not set(last_fold) & {row for rows in searched for row in rows}
+    assert kl_between(baseline, "out.onnx", data) < limit
+
+
+def test_with_no_unseen_data_left_nothing_is_delivered(runs):
+    baseline, data = layers(), features(64)
+    model = static(baseline, features(512, seed=1), **U8)
+    assert repaired(model, baseline, data, limit := kl_between(baseline, model, data) / 2)
+    Path("out.onnx").unlink()
+    data["x"][np.isin(data["x"][:, 0], runs[-1]), 1:] *= 4
+    result = repaired(model, baseline, data, limit)
+    (fault,) = result.remaining
+    assert not result and fault["kind"] == "unconfirmed" and "give about 128 examples" in fault["cause"]
+    assert result.kl > limit and result.held_out == 0 and not Path("out.onnx").exists()
+
+
+def test_a_limit_that_only_the_float_model_meets_fails_with_the_best_figure(cli):
+    flags = "--baseline", DIGITS / "model.onnx", "--max-kl", 1e-12, "-o", "out.onnx", "--report", "page.html"
+    outcome = cli("repair", DIGITS / "int4.onnx", DIGITS / "test.npz", *flags, "--json")
+    result = outcome.json
+    assert outcome.status == 1 and result["remaining"][0]["kind"] == "limit" and not Path("out.onnx").exists()
+    assert 1e-12 < result["kl"] < result["kl_before"] / 100 and result["evaluations"] <= 60
+    assert "not confirmed" in Path("page.html").read_text()
+
+
+@pytest.mark.parametrize("checks", [3, 150])
+def test_time_runs_out(cli, monkeypatch, checks):
+    ticks = iter(range(10**6))
+    monkeypatch.setattr(running.Clock, "seconds", property(lambda _: next(ticks)))
+    flags = "--baseline", DIGITS / "model.onnx", "--max-kl", 1e-4, "-o", "out.onnx", "--time-limit", checks
+    outcome = cli("repair", DIGITS / "int4.onnx", DIGITS / "test.npz", *flags)
+    assert outcome.status == 1 and "time limit" in outcome.out and not Path("out.onnx").exists()
+    assert ("best" in outcome.out) == (checks > 3)
+
+
+def test_bad_input_is_named(cli):
+    model, data, baseline = DIGITS / "int4.onnx", DIGITS / "test.npz", ("--baseline", DIGITS / "model.onnx")
+    pixels = np.load(data)["pixels"]
+    np.savez("few.npz", pixels=pixels[:40])
+    np.savez("repeated.npz", pixels=np.tile(pixels[:20], (10, 1)))
+    other = onnx.load(DIGITS / "model.onnx")
+    for each in other.graph.initializer:
+        each.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(each), each.name))
+    save(other, Path("other.onnx"))
+    operator_form = static(layers(), features(8), quant_format=QuantFormat.QOperator, **U8)
+    np.savez("x.npz", **features(99))
+    for arguments, words in [
+        ((model, "few.npz", *baseline), ["40 different examples", "at least 64"]),
+        ((model, "repeated.npz", *baseline), ["20 different examples"]),
+        ((model, data, *baseline, "--batch-size", 350), ["at least 700"]),
+        ((model, data, "--max-kl", 0.1), ["max_kl 0.1", "--baseline"]),
+        ((model, data), ["--provider", "--baseline"]),
+        ((model, data, *baseline, "--max-kl", 0), ["max_kl must be positive"]),
+        ((model, data, *baseline, "--reproducer", "folder"), ["--provider"]),
+        ((model, data, "--baseline", "other.onnx"), ["not in the baseline"]),
+        ((model, data, "--baseline", "missing.onnx"), ["the baseline", "missing.onnx"]),
+        ((baseline[1], data, "--baseline", model), ["nothing to raise"]),
+        ((operator_form, "x.npz", "--baseline", save(layers(), Path("layers.onnx"))), ["QOperator"]),
+    ]:
+        assert cli("repair", *arguments, "-o", "out.onnx").refused(*words)
+    assert cli("repair", model, data, "--baseline", "other.onnx", "-o", "other.onnx").refused("other.onnx")
+    assert not Path("out.onnx").exists()
+
+
+def test_the_output_has_its_own_weights_and_the_baselines_side_files():
+    baseline = save(language_model(), Path("float/model.onnx"), external=True)
+    Path("float/config.json").write_text("{}")
+    model = save(onnx.load(four_bits(language_model())), Path("small/model.onnx"), external=True)
+    np.save("text.npy", np.random.default_rng(0).integers(0, 300, 2048))
+    result = repaired(model, baseline, "text.npy", 0.002, context=64)
+    assert result and result.size == Path("out.onnx").stat().st_size + Path("out.onnx.data").stat().st_size
+    Path("float").rename("a"), Path("small").rename("b")
+    assert kl_between(language_model(), "out.onnx", tokens(50)) < 0.002 and Path("config.json").exists()
+
+
+def test_the_quantisers_leave_logging_alone():
+    script = "from onnxce.runtime.quantisers import *; in_blocks(np.ones((32, 2), 'f'), 32, True); print(logging.root.handlers)"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
+
+
+def on_qnn(data, baseline):
+    """The KL in a session of its own, without fallback."""
+    session, want = onnxce.Session("out.onnx", "qnn"), outputs_of(baseline, data)
+    got = np.concatenate(
+        [session.run(**{k: v[at : at + 16] for k, v in data.items()})["logits"] for at in range(0, len(want), 16)]
+    )
+    return float(measuring.kl_divergence(want, got, True).mean())
+
+
+@pytest.mark.parametrize("options", [A16, {"per_channel": True}], ids=["a16w8", "int8"])
+def test_a_mix_is_mended_and_confirmed_on_qnn(qnn, options):
+    baseline = attention(outlier=400)
+    (relu,) = (each for each in baseline.graph.node if each.op_type == "Relu")
+    relu.op_type = "Softsign"  # QNN refuses it.
+    model = static(baseline, sentences(256, seed=1), **options)
+    result = repaired(model, baseline, sentences(128), 0.02, "qnn", batch_size=16)
+    rules = {change["rule"] for change in result.changes}
+    assert result and {"mend_range", "write_out"} <= rules and "fold_constant" not in rules
+    assert list(result.placement) == ["QNNExecutionProvider"] and result.before_is_on_cpu
+    assert options is A16 or raised(result)["stream"] == "widen_activation"
+    assert on_qnn(sentences(256, seed=2), baseline) < 0.02 < result.kl_before
+
+
+def test_a_move_that_qnn_refuses_is_not_made(qnn):
+    """It takes a scale for each channel only inside a quantised product."""
+    baseline = attention(-30.0)
+    table = onnx.numpy_helper.to_array(
+        kept := next(each for each in baseline.graph.initializer if each.name == "table")
+    )
+    loud = np.where(np.arange(len(table))[:, None] + np.arange(WIDTH) == 0, 150, table).astype("f4")
+    kept.CopyFrom(onnx.numpy_helper.from_array(loud, "table"))
+    model = static(
+        baseline,
+        sentences(256, seed=1) | {"attention_mask": np.ones((256, 8), "i8")},
+        op_types_to_quantize=["Gather", "Gemm"],
+        **U8,
+    )
+    data = sentences(128) | {"attention_mask": np.ones((128, 8), "i8")}
+    assert raised(repaired(model, baseline, data, 0.03))["table"] == "per_channel"
+    result = repaired(model, baseline, data, 0.03, "qnn", batch_size=16)
+    assert result and raised(result)["table"] == "to_float" and not result.before_is_on_cpu
+    assert any("refuses" in change["cause"] for change in result.changes) and on_qnn(data, baseline) < 0.03
