@@ -83,7 +83,7 @@ test-lowest: .venv-lowest/ready
 	.venv-lowest/bin/pytest -q $(PARALLEL) -m "not providers and not models and not system" --ignore tests/pytorch $(LOWEST_$(PART))
 
 # make bench ARGS="--provider cuda"
-bench: models/generated/ready
+bench: models/generated/ready .venv-nncf/ready
 	.venv/bin/python -m benchmarks $(ARGS)
 
 # make bench-repair ARGS="sst2-16 dinov2"
@@ -122,9 +122,15 @@ models/generated/ready-for-ci: .venv/ready
 	.venv/bin/pip install -q --no-deps --upgrade --target $(@D) timm torchvision==0.28.0
 	touch $@
 
+# Without its dependencies, which would bring telemetry. .venv has the others that it needs.
+.venv-nncf/ready: .venv/ready
+	.venv/bin/pip install -q --no-deps --upgrade --target $(@D) nncf==3.4.0 ninja pydot tabulate
+	touch $@
+
 models/generated/ready: .venv/ready .venv-timm/ready
 	TQDM_DISABLE=1 .venv/bin/python models/make_language_models.py
 	TQDM_DISABLE=1 .venv/bin/python models/make_classifiers.py
+	TQDM_DISABLE=1 .venv/bin/python models/make_quantised.py
 	touch $@
 
 # Ubuntu 24.04's Python, with each dependency at the lowest version that pyproject.toml allows.

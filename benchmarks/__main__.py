@@ -21,6 +21,7 @@ ON_THE_CPU = (
     "small_calls",
     "scaling",
     "diagnosis",
+    "mixed_precision",
 )
 
 parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)

@@ -41,6 +41,10 @@ def run_process(*arguments: object) -> Run:
     return Run(seconds, peak / MIB, json.loads(output))
 
 
+def command(*arguments: object) -> Run:
+    return run_process("-m", "onnxce", *arguments, "--json")
+
+
 def median_seconds(contenders: dict[str, Callable[[], object]], rounds: int = 3, runs: int = 3) -> dict[str, float]:
     """Contenders take turns, so that a noisy moment does not fall on one of them alone."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
@@ -66,6 +70,11 @@ def extra_peak_mib(action: Callable[[], object]) -> float:
     before = status("VmRSS")
     action()
     return status("VmHWM") - before
+
+
+def require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise SystemExit(otherwise)
 
 
 def require_close(what: str, got: float, want: float, rtol: float) -> None:

@@ -1,6 +1,5 @@
 """Repair real models for QNN, and check each result with another command on other data."""
 
-import csv
 import itertools
 import os
 import random
@@ -16,19 +15,14 @@ import onnxruntime as ort
 
 import onnxce
 from benchmarks.language_model import FOLDER, TEXT
-from benchmarks.measure import Run, describe_machine, run_process, show_table
+from benchmarks.measure import Run, command, describe_machine, require, show_table
+from benchmarks.mixed_precision import described, unseen_reviews
+from models.reviews import ENDINGS, SUBJECTS, VERDICTS, write_reviews
 from onnxce.evaluation.diff import read_batch
 from onnxce.graph.model_files import read_model
 from onnxce.runtime.native_output import silenced
 from onnxce.runtime.providers import find_backend
 
-# Written and labelled by a model.
-_SUBJECTS = ("The film", "The plot", "Her performance", "The dialogue", "The ending", "The score", "The cast", "It")
-_VERDICTS = {
-    0: ("is dull", "wastes two long hours", "makes no sense at all", "is not what it could have been"),
-    1: ("is wonderful", "is a delight from start to finish", "moved me to tears", "is better than it sounds"),
-}
-_ENDINGS = (".", ", I think.", ", although the rest is hard to judge, and my friends, who saw it twice, disagree.")
 _PARTS = ("search", "other")
 
 
@@ -39,23 +33,18 @@ def make_data(folder: Path) -> None:
 
     chance, photo = random.Random(0), Image.open(cbook.get_sample_data("grace_hopper.jpg"))
     rows = [
-        (f"{subject} {verdict}{chance.choice(_ENDINGS)}", label)
-        for subject, (label, verdicts) in itertools.product(_SUBJECTS, _VERDICTS.items())
-        for verdict in verdicts
+        (f"{subject.capitalize()} {verdict}{chance.choice(ENDINGS)}", label)
+        for subject, (label, verdicts) in itertools.product(SUBJECTS, VERDICTS.items())
+        for verdict in verdicts[:4]
     ]
     chance.shuffle(rows)
     for place, part in enumerate(_PARTS):
-        with open(folder / f"{part}.csv", "w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([("sentence", "label"), *rows[place::2]])
+        write_reviews(folder / f"{part}.csv", rows[place::2])
         (folder / f"{part}.txt").write_text(TEXT.read_text()[place * 5000 :][:5000], encoding="utf-8")
         (folder / part / "0").mkdir(parents=True)
         for number in range(4):
             left, top = chance.randrange(200), chance.randrange(300)
             photo.crop((left, top, left + 300, top + 300)).save(folder / part / "0" / f"{number}.png")
-
-
-def command(*arguments: object) -> Run:
-    return run_process("-m", "onnxce", *arguments, "--json")
 
 
 def perplexity(model: Path, repaired: Path, data: Path, shape: dict, _: Run) -> str:
@@ -91,11 +80,6 @@ def outputs(model: Path, repaired: Path, data: Path, _: dict, repair: Run) -> st
     return f"error {error:.2%}"
 
 
-def require(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise SystemExit(otherwise)
-
-
 # Each has its model, the suffix of its data, its shape, and its check.
 JOBS = {
     "distilgpt2": ("distilgpt2", ".txt", {"batch-size": 2, "length": 64}, perplexity),
@@ -106,6 +90,24 @@ JOBS = {
     "smollm2": ("smollm2", ".txt", {"batch-size": 2, "length": 32}, perplexity),
     "dinov2": ("dinov2", "", {"batch-size": 2}, outputs),
 }
+
+
+def quantised(folder: Path) -> Iterator[tuple[object, ...]]:
+    """The sentiment model with 16-bit activations, held to its float original on the device."""
+    model, baseline = FOLDER.parent / "sst2-a16w8/model.onnx", FOLDER.parent / "sst2/onnx/model.onnx"
+    sentences, repaired = unseen_reviews(128 + 64), folder / "a16w8/model.onnx"
+    data, other = (
+        write_reviews(folder / "a16w8.csv", sentences[:128]),
+        write_reviews(folder / "more.csv", sentences[128:]),
+    )
+    repaired.parent.mkdir()
+    flags = "--provider", "qnn", "--batch-size", 4, "--length", 16, "--max-kl", 0.05
+    run = command("repair", model, data, "--baseline", baseline, *flags, "-o", repaired)
+    require((result := run.result)["passed"], f"it is not repaired: {result['remaining']}")
+    (checked,) = command("compare", baseline, repaired, "--data", other, *flags).result["candidates"]
+    require(checked["passed"], f"on other data the KL is {checked['kl']}: {checked['findings']}")
+    changes = ", ".join(f"`{each['rule']}`" for each in result["changes"])
+    yield changes, f"{result['kl_before']:.3g}", described(result), f"{checked['kl']:.2g}", f"{run.seconds:.0f} s"
 
 
 def rows(names: list[str], folder: Path) -> Iterator[tuple[object, ...]]:
@@ -125,9 +127,13 @@ def rows(names: list[str], folder: Path) -> Iterator[tuple[object, ...]]:
 
 
 if __name__ == "__main__":
-    require(set(sys.argv[1:]) <= JOBS.keys(), f"choose from {', '.join(JOBS)}")
+    known = [*JOBS, "sst2-a16w8"]
+    require(set(names := sys.argv[1:] or known) <= set(known), f"choose from {', '.join(known)}")
     print(describe_machine())
     with TemporaryDirectory() as scratch:
         make_data(Path(scratch))
         headings = ("Model", "Shape", "Changes (nodes)", "Error before, after", "Time", "On other data")
-        show_table("Repairs for QNN", headings, rows(sys.argv[1:] or list(JOBS), Path(scratch)))
+        show_table("Repairs for QNN", headings, rows([each for each in names if each in JOBS], Path(scratch)))
+        if "sst2-a16w8" in names:
+            headings = ("Changes", "KL before", "Confirmed (95% interval)", "On other data", "Time")
+            show_table("A quantised model on QNN", headings, quantised(Path(scratch)))

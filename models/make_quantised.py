@@ -12,6 +12,8 @@ from onnxruntime.quantization.execution_providers.qnn import get_qnn_qdq_config
 from reviews import reviews
 from tokenizers import Tokenizer
 
+TEXT = Path("/usr/share/common-licenses/Apache-2.0")
+
 
 class Reader(quantization.CalibrationDataReader):
     def __init__(self, batches: list[dict[str, np.ndarray]]) -> None:
@@ -21,18 +23,18 @@ class Reader(quantization.CalibrationDataReader):
         return next(self._batches, None)
 
 
-def sentences() -> list[dict[str, np.ndarray]]:
+def sentences(rows: list) -> list[dict[str, np.ndarray]]:
     from transformers import AutoTokenizer
 
-    tokenizer, texts = AutoTokenizer.from_pretrained(GENERATED / "sst2"), [text for text, _ in reviews(64, seed=1)]
-    rows = (tokenizer(texts[at : at + 8], padding=True, return_tensors="np") for at in range(0, len(texts), 8))
-    return [{name: each[name] for name in ("input_ids", "attention_mask")} for each in rows]
+    tokenizer, texts = AutoTokenizer.from_pretrained(GENERATED / "sst2"), [text for text, _ in rows]
+    batches = (tokenizer(texts[at : at + 8], padding=True, return_tensors="np") for at in range(0, len(texts), 8))
+    return [{name: each[name] for name in ("input_ids", "attention_mask")} for each in batches]
 
 
-def windows() -> list[dict[str, np.ndarray]]:
-    text = Path("/usr/share/common-licenses/Apache-2.0").read_text(encoding="utf-8")
-    ids = np.array(Tokenizer.from_file(str(GENERATED / "distilgpt2/tokenizer.json")).encode(text).ids[:2048])
-    return [{"input_ids": row, "attention_mask": np.ones_like(row)} for row in ids.reshape(-1, 1, 256)]
+def windows(file: Path = TEXT, length: int = 256, count: int = 8) -> list[dict[str, np.ndarray]]:
+    tokenizer = Tokenizer.from_file(str(GENERATED / "distilgpt2/tokenizer.json"))
+    ids = np.array(tokenizer.encode(file.read_text(encoding="utf-8")).ids[: length * count])
+    return [{"input_ids": row, "attention_mask": np.ones_like(row)} for row in ids.reshape(-1, 1, length)]
 
 
 def quantise(original: str, batches, is_for_qnn: bool, folder: Path) -> None:
@@ -49,10 +51,11 @@ def quantise(original: str, batches, is_for_qnn: bool, folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    calibration = partial(sentences, reviews(64, seed=1))
     make_missing(
         {
-            "sst2-qdq": partial(quantise, "sst2/onnx/model.onnx", sentences, False),
-            "sst2-a16w8": partial(quantise, "sst2/onnx/model.onnx", sentences, True),
+            "sst2-qdq": partial(quantise, "sst2/onnx/model.onnx", calibration, False),
+            "sst2-a16w8": partial(quantise, "sst2/onnx/model.onnx", calibration, True),
             "distilgpt2-qdq": partial(quantise, "distilgpt2/model.onnx", windows, False),
         }
     )

@@ -4,12 +4,12 @@ import csv
 import random
 from pathlib import Path
 
-_SUBJECTS = ("the film", "the plot", "her performance", "the dialogue", "the ending", "the score", "the cast", "it")
-_VERDICTS = {
+SUBJECTS = ("the film", "the plot", "her performance", "the dialogue", "the ending", "the score", "the cast", "it")
+VERDICTS = {
     0: ("is dull", "wastes two long hours", "makes no sense at all", "is not what it could have been", "drags"),
     1: ("is wonderful", "is a delight from start to finish", "moved me to tears", "is better than it sounds", "works"),
 }
-_ENDINGS = (".", ", I think.", ", although the rest is hard to judge, and my friends, who saw it twice, disagree.")
+ENDINGS = (".", ", I think.", ", although the rest is hard to judge, and my friends, who saw it twice, disagree.")
 
 
 def reviews(count: int, seed: int) -> list[tuple[str, int]]:
@@ -17,12 +17,12 @@ def reviews(count: int, seed: int) -> list[tuple[str, int]]:
     chance, found = random.Random(seed), {}
 
     def clause(label: int) -> str:
-        return f"{chance.choice(_SUBJECTS)} {chance.choice(_VERDICTS[label])}"
+        return f"{chance.choice(SUBJECTS)} {chance.choice(VERDICTS[label])}"
 
     while len(found) < count:
         label = chance.randrange(2)
         opening = f"{clause(1 - label)}, but " if chance.random() < 0.6 else ""
-        found[f"{opening}{clause(label)}{chance.choice(_ENDINGS)}".capitalize()] = label
+        found[f"{opening}{clause(label)}{chance.choice(ENDINGS)}".capitalize()] = label
     return list(found.items())
 
 

@@ -90,6 +90,10 @@ def weights_of(model: ir.Model) -> list[ir.TensorProtocol]:
     return [each for each in map(ir.convenience.get_const_tensor, all_values(model.graph)) if each is not None]
 
 
+def weight_bytes(model: ir.Model) -> int:
+    return sum(each.nbytes for each in weights_of(model))
+
+
 def all_nodes(model: ir.Model) -> Iterator[ir.Node]:
     yield from model.graph.all_nodes()
     for function in model.functions.values():

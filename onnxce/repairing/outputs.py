@@ -16,7 +16,7 @@ from onnxce.diagnosis.subgraph import FailingSubgraph, check_reproducer, write_r
 from onnxce.errors import InputError
 from onnxce.files import PathLike, Snapshot, check_output, check_outputs, write_atomically
 from onnxce.findings import note
-from onnxce.graph.model_files import external_tensors, remove_source_traces, serialize_whole, weights_of, write_model
+from onnxce.graph.model_files import external_tensors, remove_source_traces, serialize_whole, weight_bytes, write_model
 from onnxce.repairing.faults import CutOut
 from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
@@ -37,7 +37,8 @@ class Outputs:
         options: Mapping[str, Any],
     ) -> None:
         self.model, self._snapshot = Path(model), Snapshot([*model_files, *baseline_files])
-        self._model_files, models = model_files, [*model_files[:1], *baseline_files[:1]]
+        self._model_files = model_files
+        models: list[Path | None] = [*model_files[:1], *baseline_files[:1]]
         # The data is read as `compare` would, by the baseline's files. The output gets the model's own, if it has any.
         described = [each for each in models if any(_side_files(each, {}).values())] or models or [None]
         self.described_by, beside = described[-1], _side_files(described[0], options)
@@ -56,8 +57,8 @@ class Outputs:
         check_reproducer(self.reproducer, self._read)
         self._copies = _copies_for(self.model, beside)
 
-    def write_model(self, model: ir.Model, is_unchanged: bool) -> None:
-        """It comes last, so that it is never there without its files."""
+    def write_model(self, model: ir.Model, is_unchanged: bool) -> int:
+        """It comes last, so that it is never there without its files. Returns its size."""
         self._snapshot.require_unchanged()
         for copy, source in self._copies.items():
             write_atomically(copy, source.read_bytes())
@@ -65,14 +66,14 @@ class Outputs:
             note("copied", f"these are copied beside the output: {', '.join(copy.name for copy in self._copies)}")
         if is_unchanged and len(self._model_files) == 1:
             write_atomically(self.model, self._model_files[0].read_bytes())
-            self.size = self.model.stat().st_size
-            return
+            return self.model.stat().st_size
         remove_source_traces(model := model.clone())
-        if len(self._model_files) < 2 and sum(each.nbytes for each in weights_of(model)) < _MOST_IN_ONE_FILE:
+        if len(self._model_files) < 2 and weight_bytes(model) < _MOST_IN_ONE_FILE:
             serialize_whole(model)  # One file stays one, whatever it has from the baseline.
         has_data = any(external_tensors(model))
-        self.size = len(write_model(model, self.model, self._read))
-        self.size += os.path.getsize(f"{self.model}.data") if has_data else 0
+        return len(write_model(model, self.model, self._read)) + (
+            os.path.getsize(f"{self.model}.data") if has_data else 0
+        )
 
     def write_reproducer(self, fault: CutOut, original: Original, facts: Mapping[str, Any]) -> None:
         """Nodes that the device does not run have the CPU's outputs alone."""

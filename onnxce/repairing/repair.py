@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
 from onnxce.data.labelled import LabelledData
@@ -17,10 +18,11 @@ from onnxce.findings import as_keys, collected, collecting, note, report, stop, 
 from onnxce.graph.builder import Builder, fed_inputs, opset_of
 from onnxce.graph.classical import ZIPPED
 from onnxce.graph.host import inline_functions_with
-from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model, serialize_whole
+from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.loss import Loss
 from onnxce.repairing.examples import read_examples
+from onnxce.repairing.mixed.editing import Editor
 from onnxce.repairing.mixed.recovery import Goal, Recovery
 from onnxce.repairing.outputs import Outputs
 from onnxce.repairing.rounds import Rounds
@@ -33,9 +35,7 @@ from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 DEFAULT_MAX_KL = 0.01
 
 _UNKNOWN_AS_YET = "output kl_before kl error_before error cpu_error placement reproducer batches checked_batches"
-_AGAINST_BASELINE = (
-    "max_kl kl_interval size_before size speed_before speed before_is_on_cpu precisions mixes evaluations unit"
-)
+_AGAINST_BASELINE = "kl_interval size speed_before speed before_is_on_cpu precisions mixes evaluations unit"
 
 
 @collecting()
@@ -79,16 +79,16 @@ def repair(
     clock = Clock(None if time_limit is None else positive_number("time_limit", time_limit), progress)
     device, given, source = as_provider(provider), given_options(batch_size, length=length, **options), as_data(data)
     of_kl = {"max_kl": max_kl, "logits": logits, "axis": axis, "binary": binary or None}
-    of_kl = {name: value for name, value in of_kl.items() if value is not None}
+    stated: dict[str, Any] = {name: value for name, value in of_kl.items() if value is not None}
     if baseline is None:
-        refuse_options(of_kl, of_kl, "there is no baseline; name the float model with --baseline")
+        refuse_options(stated, stated, "there is no baseline; name the float model with --baseline")
     if baseline is None and device.is_cpu:
         remedy = "name a device with --provider, or a quantised model's float original with --baseline"
         stop("no_effect", f"the CPU is what a model is repaired to match; {remedy}")
     if reproducer is not None and device.is_cpu:
         stop("no_effect", "a reproducer shows a device's fault; name the device with --provider")
-    limit = positive_number("max_kl", DEFAULT_MAX_KL if max_kl is None else max_kl)
-    loss = Loss(**{name: of_kl[name] for name in ("axis", "binary") if name in of_kl})
+    limit = positive_number("max_kl", stated.pop("max_kl", DEFAULT_MAX_KL))
+    goal = Goal(limit, stated.pop("logits", None), Loss(**stated))
     backend, opened = find_backend(device), _opened(model)
     with blaming("the baseline"):
         original = None if baseline is None else _opened(baseline)
@@ -102,21 +102,23 @@ def repair(
     result.update(dict.fromkeys(_UNKNOWN_AS_YET.split()), **where, simulated=backend.simulated)
     result.update(model=str(files[0]) if files else None, data=list(map(name_of, paths or [source])))
     result["versions"] = versions([device.name])
+    size = model.ByteSize() if isinstance(model, onnx.ModelProto) else sum(file.stat().st_size for file in files)
+    if original is not None:
+        result.update(dict.fromkeys(_AGAINST_BASELINE.split()), max_kl=limit, size_before=size)
+        result["baseline_model"] = str(baseline_files[0]) if baseline_files else None
+    course: Rounds | Recovery
     rounds = recovery = None
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+        editor = None if original is None else Editor(opened, original, size, Path(scratch), not device.is_cpu)
         try:
             clock.begin("reading the data")
-            models, is_static = list(filter(None, [original, opened])), not device.is_cpu
-            with feeding(models, outputs.described_by, source, given, is_static, windows_overlap=False) as fed:
-                if original is None:
-                    rounds = Rounds.of(opened, device, read_examples(fed, clock.check), clock)
+            models = [opened] if original is None else [original, opened]
+            with feeding(models, outputs.described_by, source, given, not device.is_cpu, windows_overlap=False) as fed:
+                if editor is None:
+                    course = rounds = Rounds.of(opened, device, read_examples(fed, clock.check), clock)
                 else:
-                    result.update(dict.fromkeys(_AGAINST_BASELINE.split()))
-                    result["baseline_model"] = str(baseline_files[0]) if baseline_files else None
-                    size = sum(file.stat().st_size for file in files) or len(serialize_whole(opened.clone()))
-                    recovery = Recovery(opened, original, Goal(limit, device, size, clock), Path(scratch))
-                    recovery.read(fed, logits, loss)
-            (recovery or rounds).run()
+                    course = recovery = Recovery(editor, fed, goal, device, clock)
+            course.run()
         except UnrepairedError as error:
             result.remaining.append(error.record)
         rounds = recovery.rounds if recovery else rounds
@@ -126,10 +128,8 @@ def repair(
             recovery.conclude(result)
         result["passed"] = not result.remaining
         if result.passed:
-            outputs.write_model(
-                rounds.draft.model if rounds else recovery.model, is_unchanged=not (rounds or result.changes)
-            )
-            result.update({"size": outputs.size} if recovery else {}, output=str(output))
+            size = outputs.write_model(course.model, is_unchanged=rounds is None and not result.changes)
+            result.update({"size": size} if recovery else {}, output=str(output))
         elif outputs.model.exists():
             warn("earlier_output", f"{output} is from before this run, and is left as it is")
         if rounds is not None and rounds.unmended:

@@ -45,6 +45,10 @@ class Rounds:
         job = Job(device, examples, clock, {str(node.name) for node in model.graph})
         return cls(Draft(model, job), original, folded)
 
+    @property
+    def model(self) -> ir.Model:
+        return self.draft.model
+
     def run(self) -> None:
         for _ in range(_MOST_ROUNDS):
             self.unmended = []

@@ -75,10 +75,8 @@ def _against_baseline(result: Figures) -> Iterator[Row]:
     size = f"{file_size(result['size'])} ({result['size'] / result['size_before']:.2f}x)"
     if result["passed"]:
         ends = " to ".join(number(end, 3) for end in result["kl_interval"])
-        yield (
-            "after",
-            f"KL {number(result['kl'], 3)} (95% interval {ends}); {size}; {result['speed']:,.1f} {result['unit']} a second",
-        )
+        speed = f"{result['speed']:,.1f} {result['unit']} a second"
+        yield "after", f"KL {number(result['kl'], 3)} (95% interval {ends}); {size}; {speed}"
         for name, counts in result["precisions"].items():
             if counts:
                 yield (

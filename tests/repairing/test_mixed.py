@@ -12,11 +12,10 @@ from onnxruntime.quantization import QuantFormat, QuantType
 
 import onnxce
 from onnxce.errors import InputError
-from onnxce.graph.model_files import read_model, write_model
+from onnxce.graph.model_files import write_model
 from onnxce.repairing import running
 from onnxce.repairing.mixed import measuring
-from onnxce.repairing.mixed.editing import Edited, WeightStore
-from onnxce.repairing.mixed.tensors import Tensors
+from onnxce.repairing.mixed.editing import Editor
 from onnxce.repairing.repair import _opened
 from tests.repairing.quantised import (
     WIDTH,
@@ -160,11 +159,11 @@ QUANTISED = {
 def test_each_level_is_nearer_and_the_last_is_the_float_model(name, tmp_path):
     make, data, quantise = QUANTISED[name]
     baseline, inputs = make(), data(64)
-    model, original, errors = _opened(quantise(baseline, inputs)), read_model(baseline), []
-    tensors, want = Tensors(model, original), outputs_of(baseline, inputs)
+    editor = Editor(_opened(quantise(baseline, inputs)), _opened(baseline), 0, tmp_path, is_for_device=False)
+    tensors, want, errors = editor.tensors, outputs_of(baseline, inputs), []
     for level in range(1 + max(each.top for each in tensors.raisable)):
         mix = tensors.with_neighbours({each: min(level, each.top) for each in tensors.raisable})
-        write_model(Edited(model, mix, original, WeightStore(tmp_path), is_for_device=False).model, "mix.onnx", [])
+        write_model(editor.edited(mix).model, "mix.onnx", [])
         errors.append(np.linalg.norm(outputs_of("mix.onnx", inputs) - want) / np.linalg.norm(want))
     assert errors == sorted(set(errors), reverse=True) and errors[-1] < 1e-6 and errors[0] > 1e-3
     assert not any("Quantize" in each or each.endswith(("Integer", "NBits")) for each in operators("mix.onnx"))
@@ -201,7 +200,7 @@ def test_a_language_model_has_the_kl_that_compare_gives(monkeypatch):
     monkeypatch.setattr(measuring, "_MOST_STORED", 32 * 40 * 300)  # Of each window, 40 positions.
     assert 0 < abs(repaired(model, baseline, text, 2 * want, context=128).kl / want - 1) < 0.05
     assert repaired(model, baseline, text, want / 2, context=128).kl < want / 2
-    with pytest.raises(InputError, match="4 different windows, and at least 8 .* 4,096 tokens, or a smaller --context"):
+    with pytest.raises(InputError, match=r"4 different windows, and at least 8 .* 4,096 tokens, or a smaller"):
         repaired(model, baseline, {"input_ids": ids[None, :2048]}, want, context=512)
 
 
@@ -280,7 +279,8 @@ def test_a_mix_that_fails_on_unseen_data_is_not_delivered(runs):
 def test_with_no_unseen_data_left_nothing_is_delivered(runs):
     baseline, data = layers(), features(64)
     model = static(baseline, features(512, seed=1), **U8)
-    assert repaired(model, baseline, data, limit := kl_between(baseline, model, data) / 2)
+    limit = kl_between(baseline, model, data) / 2
+    assert repaired(model, baseline, data, limit)
     Path("out.onnx").unlink()
     data["x"][np.isin(data["x"][:, 0], runs[-1]), 1:] *= 4
     result = repaired(model, baseline, data, limit)
@@ -349,7 +349,8 @@ def test_the_output_has_its_own_weights_and_the_baselines_side_files():
 
 
 def test_the_quantisers_leave_logging_alone():
-    script = "from onnxce.runtime.quantisers import *; in_blocks(np.ones((32, 2), 'f'), 32, True); print(logging.root.handlers)"
+    script = "from onnxce.runtime.quantisers import *; in_blocks(np.ones((32, 2), 'f'), 32, True)"
+    script += "; print(logging.root.handlers)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "[]\n"
 
 

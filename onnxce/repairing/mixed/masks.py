@@ -33,10 +33,10 @@ class _Masks:
         """The range of one of a node's operands where it is not masked. A sum of ranges holds their union too."""
         value = operand(reader, place)
         node, array = value.producer(), constant(value)
-        if array is not None or (is_any(node, DQ) and constant(node.inputs[0]) is not None):
-            if _is_spoilt(node) or (array is not None and array.dtype.kind == "f" and (abs(array) > _MASK).any()):
-                self.constants.append((reader, place))
-                return 0, 0
+        is_quantised = is_any(node, DQ) and constant(node.inputs[0]) is not None and _is_spoilt(node)
+        if is_quantised or (array is not None and array.dtype.kind == "f" and (abs(array) > _MASK).any()):
+            self.constants.append((reader, place))
+            return 0, 0
         if is_any(node, DQ) and not _is_spoilt(node):
             return grid.ends if (grid := Grid.of(node)) else (0, 0)
         if value not in self._ranges and is_any(node, *_PASSING, *_COMBINING):
@@ -83,7 +83,7 @@ def mend_masks(model: ir.Model) -> list[dict[str, Any]]:
             "tensors": [value.name for value in inputs],
             "nodes": [node.name for value in inputs if (node := value.producer())],
             "exact": False,
-            "cause": "a mask's constant has stretched the range of the attention scores, so that rounding loses them",
-            "does": f"the mask is -{size}, and the ranges fit the scores",
+            "cause": "a mask's constant makes the scores' steps too wide",
+            "does": f"the attention mask becomes -{size}, and the ranges fit the scores",
         }
     ]

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from onnxce.divergence import kl_divergence
 from onnxce.dtypes import Array
-from onnxce.errors import InputError
+from onnxce.errors import InputError, blaming
 from onnxce.files import writing_temporary
 from onnxce.graph.activations import tail_of
 from onnxce.graph.scores import find_scores
@@ -20,11 +20,15 @@ from onnxce.loss import Loss
 from onnxce.metrics.intervals import critical_t, ratio_of_sums
 from onnxce.models.score_kind import needs_a_run, settled_by_a_run
 from onnxce.repairing.examples import Sample
+from onnxce.repairing.mixed.splits import Batches
 from onnxce.repairing.running import Clock
 from onnxce.runtime.engine import ModelAlone
 from onnxce.runtime.providers import Provider
 
 _MOST_STORED = 2**28  # Of the baseline's scores, in float32.
+
+# From a batch's inputs and size, to a row of logits for each position of each example, and the model's own time.
+Scorer = Callable[[Mapping[str, Array], int], tuple[Array, float]]
 
 
 class Estimate(NamedTuple):
@@ -80,15 +84,12 @@ class Scoring:
             )
         if needs_a_run(copy, scores, self.loss):
             scores = settled_by_a_run(copy, scores, self.loss, [inputs], Provider())
-        return Scoring(self.logits, self.loss, self.batch_axis, scores.input_kind)
+        return replace(self, input_kind=scores.input_kind)
 
-    def loaded(
-        self, model: ir.Model, provider: Provider, without: Iterable[str] = ()
-    ) -> Callable[[Mapping[str, Array], int], tuple[Array, float]]:
-        """Gives a row of logits for each position of each example, and the time that the model took."""
+    def loaded(self, model: ir.Model, provider: Provider, without: Sequence[str] = ()) -> Scorer:
         scores = find_scores(copy := model.clone(), self.logits, self.loss)
         are_probabilities = scores.activation is None and "probs" in (scores.input_kind, self.input_kind)
-        session = ModelAlone(copy, scores.to_read(copy), provider, without=list(without))
+        session = ModelAlone(copy, scores.to_read(copy), provider, without=without)
 
         def run(inputs: Mapping[str, Array], size: int) -> tuple[Array, float]:
             started = time.perf_counter()
@@ -116,15 +117,16 @@ class _Stored(NamedTuple):
 
 
 class Reference:
-    """The baseline's logits, in a `file`. Where they would not fit, it has evenly spaced positions of each example."""
+    """The baseline's logits, on disk. Where they would not fit, it has evenly spaced positions of each example."""
 
-    def __init__(self, scoring: Scoring, file: Path, clock: Clock) -> None:
-        self._scoring, self._file, self._clock = scoring, file, clock
-        self._stored: dict[Sample, _Stored] = {}
+    def __init__(self, baseline: ir.Model, scoring: Scoring, batches: Batches, scratch: Path, clock: Clock) -> None:
+        self._file, self._clock, self._stored = scratch / "baseline.bin", clock, dict[Sample, _Stored]()
+        with blaming("the baseline"):
+            self._scoring = scoring.settled(baseline, next(iter(batches.values()))[0])
+            self._store(self._scoring.loaded(baseline, Provider()), batches)
 
-    def run_baseline(self, baseline: ir.Model, batches: Mapping[Sample, tuple[Mapping[str, Array], Array]]) -> None:
-        """Each batch has the baseline's inputs, and a mask of the examples or tokens that count."""
-        run, examples = self._scoring.loaded(baseline, Provider()), sum(sample.size for sample in batches)
+    def _store(self, run: Scorer, batches: Batches) -> None:
+        examples = sum(sample.size for sample in batches)
         for sample, (inputs, valid) in batches.items():
             self._clock.check()
             logits, _ = run(inputs, sample.size)
@@ -133,13 +135,13 @@ class Reference:
             shares = np.minimum(most / np.maximum(counts, 1), 1)[:, None]
             kept = np.diff(np.floor(valid.cumsum(1) * shares + 0.5), prepend=0) > 0
             if not np.isfinite((rows := logits[kept]).max(-1)).all():
-                raise InputError(f"the baseline's scores are not finite in the batch from example {sample.start:,}")
+                raise InputError(f"its scores are not finite in the batch from example {sample.start:,}")
             with writing_temporary("the baseline's scores"), self._file.open("ab") as file:
                 self._stored[sample] = _Stored(logits.shape, kept.nonzero(), counts, file.tell())
                 file.write(rows.astype(np.float32, copy=False).data)
 
     def runs(
-        self, model: ir.Model, provider: Provider, samples: Iterable[Sample], without: Iterable[str] = ()
+        self, model: ir.Model, provider: Provider, samples: Iterable[Sample], without: Sequence[str] = ()
     ) -> Iterable[Run]:
         """One for each batch, for as long as the caller asks."""
         self._clock.check()

@@ -1,9 +1,10 @@
-"""Finding a quantised weight's float original in the baseline. It goes by values, since quantisers rename and transpose."""
+"""Finding a quantised weight's original in the baseline. It goes by values, since quantisers rename and transpose."""
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
@@ -12,14 +13,15 @@ from onnxce.dtypes import Array
 from onnxce.graph.builder import operand
 from onnxce.graph.cutting import Cutter
 from onnxce.graph.model_files import weights_of
-from onnxce.repairing.mixed.patterns import IN_BLOCKS, IntegerProduct, constant, optional
+from onnxce.repairing.mixed.patterns import DQ, IN_BLOCKS, constant, optional, scales_of
 from onnxce.repairing.running import Loaded
 
-_COMPARED = 2**14  # Numbers from the start of a weight, in whole rows.
+_COMPARED, _LEAST_ROWS = 2**14, 8  # Numbers from the start of a weight, in whole rows.
 _FLOAT16_ROUNDING = 1e-3
 
 
-class FloatWeight(NamedTuple):
+@dataclass(frozen=True)
+class FloatWeight:
     """The baseline's `tensor`, and how the quantised model arranges it."""
 
     tensor: ir.TensorProtocol
@@ -27,90 +29,81 @@ class FloatWeight(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype[np.generic]
 
-    def array(self, rows: int | None = None) -> Array:
-        whole = (self.tensor.numpy().T if self.is_transposed else self.tensor.numpy()).reshape(self.shape)
-        return np.asarray(whole[:rows] if self.shape else whole, self.dtype)
+    @property
+    def is_as_stored(self) -> bool:
+        return not self.is_transposed and (self.shape, self.dtype) == (
+            self.tensor.shape.numpy(),
+            self.tensor.dtype.numpy(),
+        )
+
+    def view(self) -> Array:
+        return np.asarray(self.tensor.numpy().T if self.is_transposed else self.tensor.numpy()).reshape(self.shape)
+
+    def array(self) -> Array:
+        return self.view().astype(self.dtype, copy=False)
 
     def transposed(self) -> "FloatWeight":
-        return self._replace(is_transposed=not self.is_transposed, shape=self.shape[::-1])
+        return replace(self, is_transposed=not self.is_transposed, shape=self.shape[::-1])
 
 
 class Originals:
     def __init__(self, baseline: ir.Model, model: ir.Model) -> None:
-        self._cutter, self._start_of = (
-            Cutter(model),
-            cache(lambda place, *rest: self._weight(place, *rest).array(_rows(rest[1]))),
-        )
-        self._tensors = [each for each in weights_of(baseline) if each.dtype.is_floating_point()]
-        self._by_sizes = defaultdict(list)
-        for place, tensor in enumerate(self._tensors):
+        self._cutter, self._by_sizes = Cutter(model), defaultdict(list)
+        self._start_of = cache(lambda weight: _start(weight.view(), weight.shape))
+        for tensor in (each for each in weights_of(baseline) if each.dtype.is_floating_point()):
             sizes = _squeezed(tensor.shape.numpy())
-            self._by_sizes[sizes].append((place, False))
+            self._by_sizes[sizes].append((tensor, False))
             if len(tensor.shape) == 2:
-                self._by_sizes[sizes[::-1]].append((place, True))
-
-    def _weight(
-        self, place: int, is_transposed: bool, shape: tuple[int, ...], dtype: np.dtype[np.generic]
-    ) -> FloatWeight:
-        return FloatWeight(self._tensors[place], is_transposed, shape, dtype)
+                self._by_sizes[sizes[::-1]].append((tensor, True))
 
     def of(self, integers: ir.Value, reader: ir.Node) -> FloatWeight | None:
         """The nearest, if it is within a step. For a MatMulNBits it has a row for each output, as the integers have."""
-        shape, start, scales = (
-            self._of_blocks(reader) if reader.op_type in IN_BLOCKS else _dequantised(integers, reader)
-        )
-        candidates = [(*each, shape, scales.dtype) for each in self._by_sizes[_squeezed(shape)]]
+        scales, is_in_blocks = np.asarray(scales_of(reader)), reader.op_type in IN_BLOCKS
+        shape, start = self._unpacked(reader, scales) if is_in_blocks else _dequantised(integers, reader, scales)
+        candidates = [FloatWeight(*each, shape, scales.dtype) for each in self._by_sizes[_squeezed(shape)]]
         with np.errstate(all="ignore"):
-            errors = np.nan_to_num([_rms(self._start_of(*each) - start) for each in candidates], nan=np.inf)
+            errors = np.nan_to_num([_rms(self._start_of(each) - start) for each in candidates], nan=np.inf)
         if not errors.min(initial=np.inf) <= _rms(scales) + _FLOAT16_ROUNDING * _rms(start):
             return None
-        weight = self._weight(*candidates[errors.argmin()])
+        weight = candidates[errors.argmin()]
         return weight.transposed() if reader.op_type == "MatMulNBits" else weight
 
-    def _of_blocks(self, node: ir.Node) -> tuple[tuple[int, ...], Array, Array]:
-        """The node itself unpacks its first rows."""
+    def _unpacked(self, node: ir.Node, scales: Array) -> tuple[tuple[int, ...], Array]:
+        """The weight's shape and its first rows, which the node itself is run for."""
         is_product = node.op_type == "MatMulNBits"
-        given, scales = operand(node, 0 if is_product else 1), np.asarray(constant(node.inputs[2]))
+        given, rows = operand(node, 0 if is_product else 1), node.attributes.get_int("K", len(scales))
+        picks: Array = np.arange(min(rows, _COMPARED // node.attributes.get_int("N", 16) + _LEAST_ROWS))
         if is_product:
-            shape = tuple(node.attributes[name].as_int() for name in "KN")
-            picks = np.eye(min(_rows(shape), shape[0]), shape[0], dtype=scales.dtype)
-        else:
-            picks = np.arange(min(len(scales), _COMPARED))
+            picks = np.eye(len(picks), rows, dtype=scales.dtype)
         part = self._cutter.model_of(self._cutter.part(node.outputs, [given]))
+        part.graph[-1].resize_inputs(min(len(node.inputs), 5))  # Without a bias.
         for value, dtype in (part.graph.inputs[0], picks.dtype), (part.graph.outputs[0], scales.dtype):
             value.type, value.shape = ir.TensorType(ir.DataType.from_numpy(dtype)), None
-        if is_product:
-            part.graph[-1].resize_inputs(min(len(node.inputs), 5))  # Without its bias.
         (start,) = Loaded(part)({str(given.name): picks}).values()
-        shape = shape if is_product else (len(scales), *start.shape[1:])
-        return shape, start[: _rows(shape)], scales
+        return (shape := (rows, *start.shape[1:])), _start(start, shape)
 
 
-def _dequantised(integers: ir.Value, reader: ir.Node) -> tuple[tuple[int, ...], Array, Array]:
-    """The weight's shape, its first rows as real numbers, and its scales."""
-    array, product = np.asarray(constant(integers)), IntegerProduct.of(reader)
-    scales = np.asarray(constant((product.scales if product else reader).inputs[1]))
-    zero_points, block = constant(optional(reader, 3 if product else 2)), reader.attributes.get_int("block_size", 0)
-    axis = (-1 if product else reader.attributes.get_int("axis", 1)) if array.ndim > 1 else 0
+def _dequantised(integers: ir.Value, reader: ir.Node, scales: Array) -> tuple[tuple[int, ...], Array]:
+    """The weight's shape and its first rows."""
+    array, zero_points = np.asarray(constant(integers)), constant(optional(reader, 2 if reader.op_type == DQ else 3))
+    axis = (reader.attributes.get_int("axis", 1) if reader.op_type == DQ else -1) % max(array.ndim, 1)
+    steps, block = _start(array, array.shape), reader.attributes.get_int("block_size", 0)
 
-    def start_of(numbers: Array) -> Array:
+    def spread(numbers: Array) -> Array:
         if block:
-            numbers = np.take(
-                numbers[: _rows(array.shape)], np.arange(array[: _rows(array.shape)].shape[axis]) // block, axis
-            )
-        elif numbers.size > 1:
-            numbers = np.expand_dims(numbers, [each for each in range(array.ndim) if each != axis % array.ndim])
-        return numbers.astype(float)[: _rows(array.shape)] if numbers.ndim else numbers.astype(float)
+            return np.take(_start(numbers, array.shape), np.arange(steps.shape[axis]) // block, axis)
+        later = [1] * (array.ndim - 1 - axis)
+        return _start(np.broadcast_to(numbers.reshape(-1, *later), array.shape or 1), array.shape)
 
-    steps = (array[: _rows(array.shape)] if array.ndim else array).astype(float)
-    return array.shape, (steps - (0 if zero_points is None else start_of(zero_points))) * start_of(scales), scales
+    return array.shape, (steps - (0 if zero_points is None else spread(zero_points))) * spread(scales)
 
 
-def _rows(shape: tuple[int, ...]) -> int:
-    return max(_COMPARED // max(math.prod(shape[1:]), 1), 8)
+def _start(array: Array, shape: Sequence[int]) -> Array:
+    """The rows that are compared, of a weight of this shape."""
+    return np.atleast_1d(array)[: max(_COMPARED // max(math.prod(shape[1:]), 1), _LEAST_ROWS)].astype(np.float32)
 
 
-def _squeezed(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(size for size in shape if size != 1)
 
 

@@ -14,6 +14,7 @@ Q, DQ, DYNAMIC = "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"
 INTEGER_PRODUCTS = ("ConvInteger", "MatMulInteger")
 IN_BLOCKS = ("GatherBlockQuantized", "MatMulNBits")
 WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
+PER_AXIS_OPSET = 13
 
 
 def is_any(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
@@ -46,6 +47,10 @@ class Grid(NamedTuple):
         if scale is None or zero_point is None or scale.size != 1 or zero_point.dtype.kind not in "iu":
             return None
         return cls(float(scale.item()), int(zero_point.item()), scale.dtype, zero_point.dtype)
+
+    @property
+    def bits(self) -> int:
+        return 8 * self.integer.itemsize
 
     @property
     def ends(self) -> tuple[float, float]:
@@ -105,7 +110,15 @@ class IntegerProduct(NamedTuple):
         scales = operand(steps[-1], 1).producer()
         if not (is_standard(node, *INTEGER_PRODUCTS) and is_standard(scales, "Mul")):
             return None
-        is_in_order = operand(scales).producer() is operand(node).producer() and is_any(
-            operand(node).producer(), DYNAMIC
-        )
+        quantiser = operand(node).producer()
+        is_in_order = is_any(quantiser, DYNAMIC) and operand(scales).producer() is quantiser
         return cls(scales, steps[-1].outputs[0]) if is_in_order else None
+
+
+def scales_of(reader: ir.Node) -> Array | None:
+    """Of the weight that a node dequantises, if it is one that does."""
+    if (product := IntegerProduct.of(reader)) is not None:
+        return constant(product.scales.inputs[1])
+    if is_any(reader, *IN_BLOCKS) and not reader.attributes.get_int("gather_axis"):
+        return constant(reader.inputs[2])
+    return constant(reader.inputs[1]) if is_any(reader, DQ) else None

@@ -10,19 +10,24 @@ import numpy as np
 from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.evaluation.feeding import Feeding
-from onnxce.repairing.examples import Sample, read_samples
+from onnxce.findings import note
+from onnxce.graph.head import PER_BATCH_QUANTISERS
+from onnxce.repairing.examples import Sample, note_batch_size, read_samples
 
 _MOST_EXAMPLES, _MOST_TOKENS, _LEAST_TOKENS = 1024, 2**14, 512
 # A few close calls make most of a classifier's KL, and fewer examples would often miss them all.
 _LEAST_EXAMPLES, _LEAST_WINDOWS = 32, 4
 _BATCH_SIZE, _MOST_FOLDS, _SEARCH_SHARE = 8, 3, 0.4
 
+# For each, the baseline's inputs, and a mask of the examples or tokens that count.
+Batches = dict[Sample, tuple[Mapping[str, Array], Array]]
+
 
 @dataclass
 class Splits:
-    """Each of the `folds` confirms one mix. `batches` has the baseline's inputs, and which positions count."""
+    """Each of the `folds` confirms one mix."""
 
-    batches: dict[Sample, tuple[Mapping[str, Array], Array]]
+    batches: Batches
     search: list[Sample]
     folds: list[list[Sample]]
     least: int
@@ -36,6 +41,11 @@ class Splits:
 def read_splits(source: Feeding, is_static: bool, on_batch: Callable[[], None]) -> Splits:
     """The source's first model is the baseline. An example that comes again counts only once."""
     windows, size = source.dataset.spec.windows, source.required or min(source.batch_size, _BATCH_SIZE)
+    if not source.required and any(node.op_type in PER_BATCH_QUANTISERS for node in source.models[-1].graph):
+        size = 1
+        note("per_batch", "the model is quantised anew for each batch, so each example runs alone; see --batch-size")
+    if not source.required and is_static:
+        note_batch_size(size)
     least, most = _LEAST_EXAMPLES, _MOST_EXAMPLES
     if windows is not None:
         length = windows.usual_length or windows.context
@@ -67,9 +77,7 @@ def read_splits(source: Feeding, is_static: bool, on_batch: Callable[[], None]) 
         remedy = f"; give {needed * length:,} tokens, or a smaller --context" if windows else ""
         raise InputError(f"{found}: half to search with, and half to confirm with{remedy}")
     spare = max(splits.count(left) / 4, least)
-    while len(splits.folds) < _MOST_FOLDS - 1 and splits.count(left) >= 2 * spare:
-        splits.folds += filter(None, [take(spare)])
-        if splits.count(left) < 2 * spare + size:
-            break
-    splits.folds.insert(0, left)
+    later = [take(spare) for _ in range(_MOST_FOLDS - 1) if splits.count(left) >= 2 * spare]
+    splits.folds = [left, *(fold for fold in later if splits.count(fold) >= least)]
+    left += [sample for fold in later if fold not in splits.folds for sample in fold]
     return splits

@@ -1,0 +1,100 @@
+"""`repair --baseline` on real models, beside NNCF's accuracy-aware quantisation. `compare` checks each on other data."""
+
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.language_model import FOLDER, TEXT
+from benchmarks.measure import command, require, run_process, show_table
+from models.reviews import reviews, write_reviews
+
+MODELS, MAX_KL = FOLDER.parent, 0.05
+OTHER_TEXT = TEXT.with_name("GFDL-1.3")
+
+# Each has its baseline, and its limit. None stands for half of its KL.
+JOBS = {
+    "sst2-qdq": ("sst2/onnx", MAX_KL),
+    "distilgpt2-qdq": ("distilgpt2", MAX_KL),
+    "distilgpt2-int8": ("distilgpt2", None),
+    "distilgpt2-int4": ("distilgpt2", None),
+}
+
+
+def unseen_reviews(count: int) -> list[tuple[str, int]]:
+    """None of them was calibrated on."""
+    calibration = set(reviews(64, seed=1))
+    return [each for each in reviews(count + 64, seed=2) if each not in calibration][:count]
+
+
+def described(result: dict) -> str:
+    return "{:.2g} ({:.2g} to {:.2g})".format(result["kl"], *result["kl_interval"])
+
+
+def checked(baseline: Path, model: Path, data: Path) -> dict:
+    reading = ("--data", data) if data.suffix == ".csv" else ("--text", data, "--stride", 512)
+    # Padding changes the scores of a model whose mask is spoilt, which a check would stop at.
+    return command("compare", baseline, model, *reading, "--no-check").result["candidates"][0]
+
+
+def rows(folder: Path, beside: list[tuple[object, ...]]) -> Iterator[tuple[object, ...]]:
+    sentences = unseen_reviews(640 + 1000)
+    tables = write_reviews(folder / "search.csv", sentences[:640]), write_reviews(folder / "other.csv", sentences[640:])
+    for name, (original, limit) in JOBS.items():
+        model, baseline, mixed = (
+            MODELS / name / "model.onnx",
+            MODELS / original / "model.onnx",
+            folder / name / "m.onnx",
+        )
+        data, other = tables if name.startswith("sst2") else (TEXT, OTHER_TEXT)
+        mixed.parent.mkdir()
+        max_kl = limit or checked(baseline, model, data)["kl"] / 2
+        run = command("repair", model, data, "--baseline", baseline, "--max-kl", max_kl, "-o", mixed)
+        require((result := run.result)["passed"], f"{name} is not repaired: {result['remaining']}")
+        kl, size = checked(baseline, mixed, other)["kl"], result["size"] / result["size_before"]
+        kept = {
+            key: ", ".join(f"{count} in {bits}" for bits, count in each.items())
+            for key, each in result["precisions"].items()
+        }
+        figures = f"{result['kl_before']:.3g}", f"{max_kl:.3g}", described(result), f"{kl:.2g}"
+        cost = f"{result['size'] / 1e6:.1f} MB ({size:.2f}x)", f"{result['speed'] / result['speed_before']:.2f}x"
+        yield (
+            name,
+            *figures,
+            *cost,
+            kept["activations"] or "-",
+            kept["weights"],
+            result["evaluations"],
+            f"{run.seconds:.0f} s",
+        )
+        if limit:
+            beside.append(
+                (
+                    name,
+                    "onnxce",
+                    f"{kl:.2g}",
+                    f"{result['size'] / 1e6:.1f} MB",
+                    f"{run.seconds:.0f} s",
+                    f"{run.peak_mib:,.0f} MiB",
+                )
+            )
+            theirs = run_process("-m", "benchmarks.nncf_peer", baseline, data, max_kl, peer := folder / "nncf.onnx")
+            size, seconds = peer.stat().st_size, theirs.seconds
+            ratios = (
+                f"{size / 1e6:.1f} MB ({size / result['size']:.2f}x)",
+                f"{seconds:.0f} s ({seconds / run.seconds:.1f}x)",
+            )
+            beside.append(
+                (name, "NNCF", f"{checked(baseline, peer, other)['kl']:.2g}", *ratios, f"{theirs.peak_mib:,.0f} MiB")
+            )
+        shutil.rmtree(mixed.parent)
+
+
+def show() -> None:
+    beside: list[tuple[object, ...]] = []
+    with TemporaryDirectory() as scratch:
+        headings = (
+            "Model, KL before, Limit, Confirmed (95% interval), On other data, Size, Speed, Activations, Large weights"
+        )
+        show_table("Mixed precision", [*headings.split(", "), "Evaluations", "Time"], rows(Path(scratch), beside))
+    show_table(f"At a limit of {MAX_KL}", ("Model", "Tool", "KL on other data", "Size", "Time", "Peak memory"), beside)

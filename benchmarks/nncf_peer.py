@@ -1,0 +1,52 @@
+"""NNCF's accuracy-aware quantisation, with KL as its metric: BASELINE DATA MAX_KL OUTPUT.
+
+It calibrates on what the stock models were calibrated on, and validates on as much data as a repair searches with.
+"""
+
+import csv
+import json
+import os
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+sys.path[:0] = [str(ROOT / ".venv-nncf"), str(ROOT / "models")]
+os.environ["NNCF_CI"] = "1"  # No telemetry.
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from make_quantised import sentences, windows
+from reviews import reviews
+
+from onnxce.divergence import kl_divergence
+
+
+def quantised(baseline: str, data: Path, max_kl: float) -> onnx.ModelProto:
+    import nncf
+
+    if data.suffix == ".csv":
+        with open(data, newline="", encoding="utf-8") as file:
+            calibration, batches = sentences(reviews(64, seed=1)), sentences(list(csv.reader(file))[1:257])
+    else:
+        calibration, batches = windows(), windows(data, 512, 8)
+    original = ort.InferenceSession(baseline)
+    items = [(inputs, original.run(None, inputs)[0]) for inputs in batches]
+    del original
+
+    def less_kl(model: onnx.ModelProto, some: list) -> tuple[float, list[float]]:
+        session = ort.InferenceSession(model.SerializeToString())
+        values = [-float(kl_divergence(want, session.run(None, inputs)[0], True).mean()) for inputs, want in some]
+        return float(np.mean(values)), values
+
+    datasets = nncf.Dataset(calibration), nncf.Dataset(items, lambda item: item[0])
+    return nncf.quantize_with_accuracy_control(
+        onnx.load(baseline), *datasets, less_kl, max_drop=max_kl, model_type=nncf.ModelType.TRANSFORMER
+    )
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        onnx.save(quantised(sys.argv[1], Path(sys.argv[2]), float(sys.argv[3])), sys.argv[4])
+    print(json.dumps({}))
