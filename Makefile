@@ -22,6 +22,8 @@ PARALLEL = -n auto --maxprocesses 4 --dist worksteal
 demo: .venv-demo/ready
 	.venv-demo/bin/onnxce compare $(addprefix models/digits/,model.onnx int8.onnx int4.onnx) --data models/digits/test.npz \
 		--max-accuracy-drop 1% --report demo.html
+	.venv-demo/bin/onnxce repair models/digits/int4.onnx models/digits/test.npz --baseline models/digits/model.onnx \
+		--max-kl 0.001 -o demo.onnx
 	@echo; echo "Open demo.html for the charts, and the digits on which the models disagree."
 
 test: .venv/ready

@@ -1,4 +1,4 @@
-"""`repair --baseline` on real models, beside NNCF's accuracy-aware quantisation. `compare` checks each on other data."""
+"""`repair --baseline` on real models, beside NNCF's accuracy-aware quantisation. `compare` checks each."""
 
 import shutil
 from collections.abc import Iterator

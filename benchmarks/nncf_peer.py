@@ -10,21 +10,21 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
-sys.path[:0] = [str(ROOT / ".venv-nncf"), str(ROOT / "models")]
-os.environ["NNCF_CI"] = "1"  # No telemetry.
-
 import numpy as np
 import onnx
 import onnxruntime as ort
-from make_quantised import sentences, windows
-from reviews import reviews
 
 from onnxce.divergence import kl_divergence
 
+ROOT = Path(__file__).parent.parent
+
 
 def quantised(baseline: str, data: Path, max_kl: float) -> onnx.ModelProto:
+    sys.path[:0] = [str(ROOT / ".venv-nncf"), str(ROOT / "models")]
+    os.environ["NNCF_CI"] = "1"  # No telemetry.
     import nncf
+    from make_quantised import sentences, windows
+    from reviews import reviews
 
     if data.suffix == ".csv":
         with open(data, newline="", encoding="utf-8") as file:
@@ -36,8 +36,9 @@ def quantised(baseline: str, data: Path, max_kl: float) -> onnx.ModelProto:
     del original
 
     def less_kl(model: onnx.ModelProto, some: list) -> tuple[float, list[float]]:
+        """From 1, since NNCF divides by the original's metric."""
         session = ort.InferenceSession(model.SerializeToString())
-        values = [-float(kl_divergence(want, session.run(None, inputs)[0], True).mean()) for inputs, want in some]
+        values = [1 - float(kl_divergence(want, session.run(None, inputs)[0], True).mean()) for inputs, want in some]
         return float(np.mean(values)), values
 
     datasets = nncf.Dataset(calibration), nncf.Dataset(items, lambda item: item[0])

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.reference
 import pytest
 from onnxruntime.quantization import QuantFormat, QuantType
 
@@ -396,3 +397,22 @@ def test_a_move_that_qnn_refuses_is_not_made(qnn):
     result = repaired(model, baseline, data, 0.03, "qnn", batch_size=16)
     assert result and raised(result)["table"] == "to_float" and not result.before_is_on_cpu
     assert any("refuses" in change["cause"] for change in result.changes) and on_qnn(data, baseline) < 0.03
+
+
+def test_qnn_takes_a_large_model_whose_output_is_dequantised(qnn):
+    """Only a large one is tried for refusals first."""
+    weights = {"w": normal(np.random.default_rng(0), WIDTH, 4096)}
+    baseline = build(
+        [node("MatMul", "x w", "y")], [tensor("x", "f4", [4, WIDTH])], [tensor("y", "f4", [4, 4096])], weights
+    )
+    session = onnxce.Session(static(baseline, features(4), **A16), "qnn")
+    np.testing.assert_allclose(session.run(**features(4))["y"], outputs_of("quantised.onnx", features(4)), atol=0.01)
+
+
+def test_the_exact_cpu_loads_a_model_whose_nodes_share_an_int8_constant():
+    model = static(attention(-30.0), data := sentences(64))
+    got = running.Loaded(_opened(model))(data)["logits"]
+    want = onnx.reference.ReferenceEvaluator(onnx.version_converter.convert_version(onnx.load(model), 21)).run(
+        None, data
+    )[0]
+    assert np.mean(np.abs(got - want) > 1e-4) < 0.02  # A tie may round the other way.

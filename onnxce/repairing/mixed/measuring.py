@@ -61,8 +61,7 @@ def estimate(runs: Iterable[Run]) -> Estimate:
     sums, counts, seconds = zip(*runs, strict=True)
     summed, counted = np.concatenate(sums), np.concatenate(counts)
     mean, error = ratio_of_sums(summed, counted) or (summed.sum() / counted.sum(), math.inf)
-    timed = seconds[1:] or seconds  # The first run warms up.
-    return Estimate(float(mean), error, int(np.count_nonzero(counted)), len(timed) * len(sums[0]) / sum(timed))
+    return Estimate(float(mean), error, int(np.count_nonzero(counted)), len(sums[0]) / float(np.median(seconds)))
 
 
 @dataclass(frozen=True)
