@@ -95,6 +95,7 @@ class Engine:
         # The nodes that fall back are checked against the reference, so they compute as it does.
         if isinstance(self._provider, ExactCpu) or (self.backend.full_name != CPU and allow_fallback):
             entries["session.x64quantprecision"] = "1"
+            entries["session.qdq_matmulnbits_accuracy_level"] = "1"  # Or it rounds wider activations to 8 bits.
         for key, value in entries.items():
             options.add_session_config_entry(key, value)
         return options

@@ -402,17 +402,17 @@ def test_a_move_that_qnn_refuses_is_not_made(qnn):
 def test_qnn_takes_a_large_model_whose_output_is_dequantised(qnn):
     """Only a large one is tried for refusals first."""
     weights = {"w": normal(np.random.default_rng(0), WIDTH, 4096)}
-    baseline = build(
-        [node("MatMul", "x w", "y")], [tensor("x", "f4", [4, WIDTH])], [tensor("y", "f4", [4, 4096])], weights
-    )
-    session = onnxce.Session(static(baseline, features(4), **A16), "qnn")
-    np.testing.assert_allclose(session.run(**features(4))["y"], outputs_of("quantised.onnx", features(4)), atol=0.01)
+    ends = [tensor("x", "f4", [4, WIDTH])], [tensor("y", "f4", [4, 4096])]
+    model = static(build([node("MatMul", "x w", "y")], *ends, weights), features(4), **A16)
+    result = onnxce.diff(model, features(4), "qnn")
+    assert result.agrees and list(result.placement) == ["QNNExecutionProvider"]
 
 
-def test_the_exact_cpu_loads_a_model_whose_nodes_share_an_int8_constant():
-    model = static(attention(-30.0), data := sentences(64))
-    got = running.Loaded(_opened(model))(data)["logits"]
-    want = onnx.reference.ReferenceEvaluator(onnx.version_converter.convert_version(onnx.load(model), 21)).run(
-        None, data
-    )[0]
-    assert np.mean(np.abs(got - want) > 1e-4) < 0.02  # A tie may round the other way.
+@pytest.mark.parametrize("options", [{}, A16], ids=["int8", "a16w8"])
+def test_the_cpu_reference_computes_a_shared_weight_as_onnx_defines_it(options):
+    nodes = [node("MatMul", "x w", "once"), node("MatMul", "once w", "y")]
+    ends = [tensor("x", "f4", ["n", WIDTH])], [tensor("y", "f4", ["n", WIDTH])]
+    weights, data = {"w": normal(np.random.default_rng(0), WIDTH, WIDTH, scale=0.2)}, features(16)
+    model = onnx.load(static(build(nodes, *ends, weights, opset=21), data, **options))
+    (want,) = onnx.reference.ReferenceEvaluator(model).run(None, data)
+    np.testing.assert_allclose(running.Loaded(_opened(model))(data)["y"], want, atol=1e-3)
