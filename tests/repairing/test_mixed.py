@@ -408,9 +408,9 @@ def test_qnn_takes_a_large_model_whose_output_is_dequantised(qnn):
     assert result.agrees and list(result.placement) == ["QNNExecutionProvider"]
 
 
-@pytest.mark.parametrize("options", [{}, A16], ids=["int8", "a16w8"])
-def test_the_cpu_reference_computes_a_shared_weight_as_onnx_defines_it(options):
-    nodes = [node("MatMul", "x w", "once"), node("MatMul", "once w", "y")]
+@pytest.mark.parametrize(("options", "last"), [({}, "MatMul"), (A16, "Max")], ids=["shared weight", "a16w8"])
+def test_the_cpu_reference_computes_as_onnx_defines_it(options, last):
+    nodes = [node("MatMul", "x w", "once"), node(last, "once w" if last == "MatMul" else "once x", "y")]
     ends = [tensor("x", "f4", ["n", WIDTH])], [tensor("y", "f4", ["n", WIDTH])]
     weights, data = {"w": normal(np.random.default_rng(0), WIDTH, WIDTH, scale=0.2)}, features(16)
     model = onnx.load(static(build(nodes, *ends, weights, opset=21), data, **options))
