@@ -21,6 +21,7 @@ ModelLike = onnx.ModelProto | PathLike
 MAX_MODEL_BYTES = 2**31 - 1  # Protobuf's limit; larger models keep their weights in other files.
 _COPY_BYTES = 2**24
 _ALIGNMENT = 2**16  # Lets a runtime map a large tensor straight from the file, on any system.
+_WORTH_ALIGNING, _WORD = 2**22, 16  # For smaller tensors, the gaps would add more than 1% to the file.
 
 
 def read_model(source: ModelLike, opset: int | None = None) -> ir.Model:
@@ -194,8 +195,7 @@ def _check_weights(model_path: Path, tensor: ir.ExternalTensor) -> None:
 
 def _append(tensor: ir.ExternalTensor, file: BinaryIO) -> int:
     """Copy a tensor's bytes in pieces, since mapping them would count as memory, and return their offset."""
-    if tensor.nbytes >= _ALIGNMENT:
-        file.write(bytes(-file.tell() % _ALIGNMENT))
+    file.write(bytes(-file.tell() % (_ALIGNMENT if tensor.nbytes >= _WORTH_ALIGNING else _WORD)))
     offset = file.tell()
     with open(tensor.path, "rb") as source:
         source.seek(tensor.offset or 0)

@@ -136,6 +136,26 @@ def renamed(path):
     return save(model, path)
 
 
+def tied_blocks(baseline, _):
+    """As onnxruntime-genai writes a table that is tied to the head."""
+    table = onnx.numpy_helper.to_array(baseline.graph.initializer[0])
+    ends = [tensor("x", "f4", ["n", WIDTH])], [tensor("y", "f4", None)]
+    head = onnx.load(four_bits(build([node("MatMul", "x w", "y")], *ends, {"w": table.T}), is_symmetric=True)).graph
+    weights = {
+        each.name: onnx.numpy_helper.to_array(each) for each in (*baseline.graph.initializer[1:], *head.initializer)
+    }
+    options = {"domain": "com.microsoft", "bits": 4, "block_size": 32}
+    nodes = [
+        node("Reshape", "w_Q4 rows", "packed"),
+        node("GatherBlockQuantized", "packed input_ids w_scales", "embedded", **options),
+    ]
+    nodes += [
+        *baseline.graph.node[1:-2],
+        node("MatMulNBits", "hidden w_Q4 w_scales", "logits", K=WIDTH, N=len(table), **options),
+    ]
+    return build(nodes, baseline.graph.input, baseline.graph.output, weights | {"rows": [0, -1]}, opset=21)
+
+
 QUANTISED = {
     "relu": (layers, features, lambda model, data: static(model, data, **U8)),
     "relu renamed": (layers, features, lambda model, data: renamed(static(model, data, **U8))),
@@ -152,6 +172,7 @@ QUANTISED = {
     "blocks": (layers, features, lambda model, _: four_bits(model)),
     "symmetric blocks": (layers, features, lambda model, _: four_bits(model, is_symmetric=True, block_size=16)),
     "blocks in QDQ": (layers, features, lambda model, _: four_bits(model, quant_format=QuantFormat.QDQ)),
+    "tied blocks": (lambda: language_model("tied"), tokens, tied_blocks),
     "table": (language_model, tokens, lambda model, _: four_bits(model, op_types_to_quantize=("MatMul", "Gather"))),
 }
 
@@ -165,6 +186,8 @@ def test_each_level_is_nearer_and_the_last_is_the_float_model(name, tmp_path):
     for level in range(1 + max(each.top for each in tensors.raisable)):
         mix = tensors.with_neighbours({each: min(level, each.top) for each in tensors.raisable})
         write_model(editor.edited(mix).model, "mix.onnx", [])
+        sizes = Counter(int(np.prod(each.dims)) for each in onnx.load("mix.onnx").graph.initializer)
+        assert "tied" not in name or sizes[300 * WIDTH] + sizes[300 * WIDTH // 2] == 1  # It is stored once.
         errors.append(np.linalg.norm(outputs_of("mix.onnx", inputs) - want) / np.linalg.norm(want))
     assert errors == sorted(set(errors), reverse=True) and errors[-1] < 1e-6 and errors[0] > 1e-3
     assert not any("Quantize" in each or each.endswith(("Integer", "NBits")) for each in operators("mix.onnx"))

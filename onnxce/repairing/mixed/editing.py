@@ -75,6 +75,7 @@ class Edited:
     def __init__(self, model: ir.Model, mix: Mix, editor: Editor) -> None:
         self.model, self._editor, self._op = model, editor, Builder(model.graph, opset_of(model))
         self.made: dict[str, Tensor] = {}
+        self._added: dict[int, ir.Value] = {}
         self._in_baseline = {value.name: node for node in editor.baseline.graph for value in node.outputs}
         nodes = {node.name: node for node in model.graph}
         values = {value.name: value for node in model.graph for value in node.inputs if value}
@@ -138,10 +139,20 @@ class Edited:
         for *steps, node in list(paths_from(integers)):
             if is_float or steps:
                 self._spell_out(node)
-        real = None
-        for *steps, node in list(paths_from(integers)):
-            if node.op_type == "MatMulNBits":
-                self._raise_blocks(node, original.transposed(), is_float)
+        real, paths = None, list(paths_from(integers))
+        has_blocks = any(path[-1].op_type == "MatMulNBits" for path in paths)  # A tied table then shares them.
+        for *steps, node in paths:
+            if has_blocks and not is_float:
+                self._raise_blocks(node, original.transposed())
+            elif node.op_type == "MatMulNBits":
+                # A tied table is stored once.
+                real = real or self._float(original if len(paths) > 1 else original.transposed())
+                value = self._add(
+                    "MatMul", [node.inputs[0], self._add("Transpose", [real]) if len(paths) > 1 else real]
+                )
+                self._replace(
+                    node.outputs[0], self._add("Add", [value, bias]) if (bias := optional(node, 5)) else value
+                )
             elif (product := IntegerProduct.of(node)) is None:
                 value = real = real or self._real(integers, original, is_float)
                 if node.op_type == "GatherBlockQuantized":
@@ -179,16 +190,15 @@ class Edited:
         )
         return axis, self._constants(tensors, "_per_channel")
 
-    def _raise_blocks(self, node: ir.Node, original: FloatWeight, is_float: bool) -> None:
-        bias = optional(node, 5)
-        if is_float:
-            product = self._add("MatMul", [node.inputs[0], self._float(original)])
-            self._replace(node.outputs[0], product if bias is None else self._add("Add", [product, bias]))
-            return
+    def _raise_blocks(self, node: ir.Node, original: FloatWeight) -> None:
         size, is_symmetric = node.attributes["block_size"].as_int(), optional(node, 3) is None
         tensors = self._editor.stored((self._tensor, size), lambda: in_blocks(original.array(), size, is_symmetric))
-        inputs: list[ir.Value | None] = [node.inputs[0], *self._constants(tensors, "_Q8")]
-        inputs += [None] * (5 - len(inputs)) + [bias] if bias else []
+        integers, *grid = self._constants(tensors, "_Q8")
+        inputs: list[ir.Value | None] = [node.inputs[0], integers, *grid]
+        if node.op_type == "GatherBlockQuantized":
+            inputs[:2] = self._add("Reshape", [integers, self._op.constant([0, -1], "int64")]), node.inputs[1]
+        elif (bias := optional(node, 5)) is not None:
+            inputs += [None] * (5 - len(inputs)) + [bias]
         self._replace(node.outputs[0], self._add(node.op_type, inputs, {**node.attributes, "bits": 8}, node.domain))
 
     def _gather_first(self, node: ir.Node) -> None:
@@ -228,12 +238,11 @@ class Edited:
         return node.outputs[0]
 
     def _constants(self, tensors: Sequence[ir.TensorProtocol], suffix: str) -> list[ir.Value]:
-        values = []
-        for tensor in tensors:
+        for tensor in (each for each in tensors if id(each) not in self._added):
             name = self._op.unique(self._tensor.names[0] + suffix)
-            values.append(ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor))
-            self.model.graph.register_initializer(values[-1])
-        return values
+            self._added[id(tensor)] = value = ir.val(name, tensor.dtype, tensor.shape.numpy(), const_value=tensor)
+            self.model.graph.register_initializer(value)
+        return [self._added[id(each)] for each in tensors]
 
     def _replace(self, old: ir.Value, new: ir.Value) -> None:
         """A new node's result takes the old one's name, so that `diff` still pairs it with the baseline's."""
