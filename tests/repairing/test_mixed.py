@@ -422,6 +422,17 @@ def test_a_move_that_qnn_refuses_is_not_made(qnn):
     assert any("refuses" in change["cause"] for change in result.changes) and on_qnn(data, baseline) < 0.03
 
 
+def test_qnn_gets_no_dynamic_quantisation_that_overflows_and_no_float_model(qnn):
+    baseline = layers(loud_column=60)
+    result = repaired(dynamic(baseline), baseline, features(128), 0.01, "qnn", batch_size=16)
+    assert result and raised(result) == {"h0": "to_float", "w1": "to_float"}
+    assert result.precisions["weights"] == {"8 bits": 2, "float": 1} and operators("out.onnx")["MatMulInteger"] == 2
+    assert on_qnn(features(64, seed=2), baseline) < 0.01
+    Path("out.onnx").unlink()
+    result = repaired(four_bits(baseline), baseline, features(128), 0.01, "qnn", batch_size=16)
+    assert not result and "only in float" in result.remaining[0]["cause"] and not Path("out.onnx").exists()
+
+
 def test_qnn_takes_a_large_model_whose_output_is_dequantised(qnn):
     """Only a large one is tried for refusals first."""
     weights = {"w": normal(np.random.default_rng(0), WIDTH, 4096)}

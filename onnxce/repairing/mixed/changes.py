@@ -8,7 +8,7 @@ from onnxce.repairing.mixed.search import Group, grouped
 from onnxce.repairing.mixed.tensors import WIDEN, Mix, Tensor, Tensors
 
 _WITH_NEIGHBOUR = "a raised tensor beside it needs that"
-_REFUSED = "the device refuses the cheaper form"
+_REFUSED = "the device refuses the cheaper form, or gets it wrong"
 
 
 def changes_of(chosen: Mix, mix: Mix, refused: Sequence[Tensor], groups: Sequence[Group]) -> list[dict[str, Any]]:

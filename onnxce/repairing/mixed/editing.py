@@ -75,6 +75,7 @@ class Edited:
     def __init__(self, model: ir.Model, mix: Mix, editor: Editor) -> None:
         self.model, self._editor, self._op = model, editor, Builder(model.graph, opset_of(model))
         self.made: dict[str, Tensor] = {}
+        self._weight_in = {name: tensor for tensor in mix if tensor.original for name in tensor.nodes}
         self._added: dict[int, ir.Value] = {}
         self._in_baseline = {value.name: node for node in editor.baseline.graph for value in node.outputs}
         nodes = {node.name: node for node in model.graph}
@@ -133,6 +134,7 @@ class Edited:
         if (product := IntegerProduct.of(node)) is not None and is_used(product.result):
             grids = ([node.inputs[at], product.scales.inputs[at], optional(node, at + 2)] for at in range(2))
             operands = [self._add(DQ, each, {"axis": -1}, self._domain(PER_AXIS_OPSET)) for each in grids]
+            self.made[str(operands[1].name)] = self._weight_in.get(str(node.name), self._tensor)
             self._replace(product.result, self._add(node.op_type.removesuffix("Integer"), operands, node.attributes))
 
     def _raise_weight(self, integers: ir.Value, original: FloatWeight, is_float: bool) -> None:

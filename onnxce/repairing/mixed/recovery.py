@@ -1,6 +1,7 @@
 """The course of `repair --baseline`: search on the CPU, mend the mix for the device, and confirm it there."""
 
 import math
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,13 +12,14 @@ from onnxce.errors import ProviderError, RefusedError
 from onnxce.evaluation.feeding import Feeding
 from onnxce.findings import warn
 from onnxce.loss import Loss
+from onnxce.repairing.draft import origin
 from onnxce.repairing.examples import Examples, Sample
 from onnxce.repairing.mixed.changes import changes_of, precisions_of
 from onnxce.repairing.mixed.editing import Edited, Editor
 from onnxce.repairing.mixed.measuring import Estimate, Reference, Scoring, estimate
 from onnxce.repairing.mixed.search import Search
 from onnxce.repairing.mixed.splits import read_splits
-from onnxce.repairing.mixed.tensors import Mix, Tensor
+from onnxce.repairing.mixed.tensors import Mix, Tensor, is_short_of_float
 from onnxce.repairing.mixed.trials import Trials
 from onnxce.repairing.rounds import Rounds
 from onnxce.repairing.running import CPU, Clock, UnrepairedError
@@ -115,30 +117,38 @@ class Recovery:
         self._confirm(self._searched(target, _FOR_LATER_MIX))
 
     def _for_device(self, chosen: Mix) -> tuple[ir.Model, Mix]:
-        """A raised tensor that the device refuses is raised further. The rules then mend what else is wrong."""
+        """A tensor that the device cannot take as it is gets raised further, one level at a time."""
         with_neighbours, refused = self._editor.tensors.with_neighbours, list[Tensor]()
         edited = self._editor.edited(mix := with_neighbours(chosen))
-        while not self._device.is_cpu and (further := [each for each in self._refused(edited) if mix[each] < each.top]):
+        while not self._device.is_cpu and (further := self._not_taken(edited, mix)):
             mix = with_neighbours(mix | {each: mix[each] + 1 for each in further})
             edited, refused = self._editor.edited(mix), refused + further
+            if not is_short_of_float(mix):
+                self.rounds, found = None, f"the device takes {further[0].names[0]!r} and others only in float"
+                raise UnrepairedError("limit", f"{found}, which leaves no mix short of the float model")
         self._facts["changes"] = [*self._editor.mask_changes, *changes_of(chosen, mix, refused, self._search.groups)]
-        if self.rounds is None:
-            return edited.model, mix
-        self.rounds.run()
-        return self.rounds.model, mix
+        return (self.rounds or edited).model, mix
 
-    def _refused(self, edited: Edited) -> list[Tensor]:
-        """It begins the rounds, which keep what the device has compiled. They see the search's batches alone."""
-        search = self._splits.search
+    def _not_taken(self, edited: Edited, mix: Mix) -> list[Tensor]:
+        """The moves and weights that the device refuses, or else the activations in a fault that no rule mends."""
+        search = self._splits.search  # The rounds see no others.
         kept = 1 + (len(search) > 4)
         examples = Examples(search[kept:] or list(search), search[:kept])
-        self.rounds = Rounds.of(edited.model, self._device, examples, self._clock)
+        self.rounds = rounds = Rounds.of(edited.model, self._device, examples, self._clock)
+
+        def owners(names: Iterable[str | None], by_node: Mapping[str, Tensor]) -> list[Tensor]:
+            found = filter(None, (origin(str(name), by_node) for name in names))
+            return [tensor for name in found if mix[tensor := by_node[name]] < tensor.top]
+
+        at_once = {name: tensor for tensor in mix for name in tensor.dequantisers} | edited.made
         try:
-            self.rounds.proof.departure(examples.search[0])
+            rounds.proof.departure(examples.search[0])
         except ProviderError as error:
-            names = error.nodes if isinstance(error, RefusedError) else []
-            return [tensor for name, tensor in edited.made.items() if any(each.startswith(name) for each in names)]
-        return []
+            if isinstance(error, RefusedError) and (refused := owners(error.nodes, at_once)):
+                return refused
+        rounds.run()
+        as_made = {name: tensor for tensor in mix for name in tensor.quantisers}
+        return owners((node.name for each in rounds.unmended for node in each.fault.nodes), as_made | at_once)
 
     def _before(self, fold: list[Sample]) -> Estimate:
         """Of the given model, on the same examples. It is the CPU's if the device does not run that model."""

@@ -9,12 +9,11 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
-from onnxce.repairing.mixed.tensors import Mix, Tensor, cost_of
+from onnxce.repairing.mixed.tensors import Mix, Tensor, cost_of, is_short_of_float
 
 _AIM = 0.6  # Of the limit. The rest is the margin for unseen data.
 _NEAR_ENOUGH = 0.85
 _LEAST_GAIN = 0.01  # Of the mix's cost.
-_SHORT_OF_FLOAT = 0.9  # Of the float model's cost.
 
 
 class Group(NamedTuple):
@@ -92,7 +91,7 @@ class Search:
         """With the KL that its groups sum to, and the groups that did not fit. It is never the float model."""
         mix, spent, left = dict(self._in_float), 0.0, []
         for group in sorted(self.groups, key=lambda each: each.price):
-            if spent + group.kl <= budget or cost_of(mix) > _SHORT_OF_FLOAT * cost_of(self._in_float):
+            if spent + group.kl <= budget or not is_short_of_float(mix):
                 mix |= {tensor: min(mix[tensor], group.level) for tensor in group.tensors}
                 spent += group.kl
             else:

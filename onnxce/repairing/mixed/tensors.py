@@ -30,6 +30,7 @@ from onnxce.repairing.mixed.patterns import (
 
 WIDEN, PER_CHANNEL, TO_8_BITS, TO_FLOAT = "widen_activation", "per_channel", "raise_weight", "to_float"
 _SIZE_FIRST = 100  # A hundredth of the weights' bytes costs as much as doing all the work in 16 bits.
+_SHORT_OF_FLOAT = 0.9  # Of the float model's cost.
 _GRID_BITS = 40  # Of a scale and its zero point.
 
 
@@ -45,7 +46,8 @@ class Level(NamedTuple):
 class Tensor:
     """With those that only rearrange it on the same scale. `names` has them all, and `quantisers` their nodes.
 
-    `kinds` say where it stands in the graph, coarsely and then finely. A weight has `integers` and an `original`.
+    `kinds` say where it stands in the graph, coarsely and then finely. A weight has `integers`, their
+    `dequantisers`, and an `original`.
     """
 
     role: str
@@ -54,6 +56,7 @@ class Tensor:
     names: list[str] = field(default_factory=list)
     nodes: list[str] = field(default_factory=list)
     quantisers: list[str] = field(default_factory=list)
+    dequantisers: list[str] = field(default_factory=list)
     integers: str = ""
     original: FloatWeight | None = None
 
@@ -67,6 +70,10 @@ Mix = Mapping[Tensor, int]  # Each tensor's level.
 
 def cost_of(mix: Mix) -> float:
     return sum(tensor.levels[level].cost for tensor, level in mix.items())
+
+
+def is_short_of_float(mix: Mix) -> bool:
+    return cost_of(mix) <= _SHORT_OF_FLOAT * cost_of({tensor: tensor.top for tensor in mix})
 
 
 class Tensors:
@@ -110,8 +117,10 @@ class Tensors:
                 levels.append(Level(PER_CHANNEL, "8 bits per channel", _GRID_BITS * per_bit / max(*shape, 8)))
             levels.append(Level(TO_FLOAT, "float", max(8 * original.dtype.itemsize - bits, 0) * per_bit))
         kind, name = f"{role} of {_operators(users)}", (original and original.tensor.name) or value.name
-        nodes = [str(node.name) for node in users]
-        return Tensor(role, (kind, f"{kind} {shape}"), levels, [str(name)], nodes, [], str(value.name), original)
+        tensor = Tensor(role, (kind, f"{kind} {shape}"), levels, [str(name)], [str(node.name) for node in users])
+        tensor.dequantisers = [str(node.name) for node in readers if not IntegerProduct.of(node)]
+        tensor.integers, tensor.original = str(value.name), original
+        return tensor
 
     def _require_originals(self) -> None:
         if lost := [tensor.names[0] for tensor in self.large if tensor.original is None]:
