@@ -67,7 +67,7 @@ def rows(folder: Path, beside: list[tuple[object, ...]]) -> Iterator[tuple[objec
             result["evaluations"],
             f"{run.seconds:.0f} s",
         )
-        if limit:
+        if name == "sst2-qdq":  # NNCF 3.4 stops with an error at the tied head of distilgpt2.
             beside.append(
                 (
                     name,

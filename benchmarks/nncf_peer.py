@@ -1,6 +1,6 @@
 """NNCF's accuracy-aware quantisation, with KL as its metric: BASELINE DATA MAX_KL OUTPUT.
 
-It calibrates on what the stock models were calibrated on, and validates on as much data as a repair searches with.
+It calibrates on the stock sentiment model's sentences, and validates on as many as a repair searches with.
 """
 
 import csv
@@ -23,14 +23,11 @@ def quantised(baseline: str, data: Path, max_kl: float) -> onnx.ModelProto:
     sys.path[:0] = [str(ROOT / ".venv-nncf"), str(ROOT / "models")]
     os.environ["NNCF_CI"] = "1"  # No telemetry.
     import nncf
-    from make_quantised import sentences, windows
+    from make_quantised import sentences
     from reviews import reviews
 
-    if data.suffix == ".csv":
-        with open(data, newline="", encoding="utf-8") as file:
-            calibration, batches = sentences(reviews(64, seed=1)), sentences(list(csv.reader(file))[1:257])
-    else:
-        calibration, batches = windows(), windows(data, 512, 8)
+    with open(data, newline="", encoding="utf-8") as file:
+        calibration, batches = sentences(reviews(64, seed=1)), sentences(list(csv.reader(file))[1:257])
     original = ort.InferenceSession(baseline)
     items = [(inputs, original.run(None, inputs)[0]) for inputs in batches]
     del original

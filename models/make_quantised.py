@@ -31,10 +31,10 @@ def sentences(rows: list) -> list[dict[str, np.ndarray]]:
     return [{name: each[name] for name in ("input_ids", "attention_mask")} for each in batches]
 
 
-def windows(file: Path = TEXT, length: int = 256, count: int = 8) -> list[dict[str, np.ndarray]]:
+def windows() -> list[dict[str, np.ndarray]]:
     tokenizer = Tokenizer.from_file(str(GENERATED / "distilgpt2/tokenizer.json"))
-    ids = np.array(tokenizer.encode(file.read_text(encoding="utf-8")).ids[: length * count])
-    return [{"input_ids": row, "attention_mask": np.ones_like(row)} for row in ids.reshape(-1, 1, length)]
+    ids = np.array(tokenizer.encode(TEXT.read_text(encoding="utf-8")).ids[:2048])
+    return [{"input_ids": row, "attention_mask": np.ones_like(row)} for row in ids.reshape(-1, 1, 256)]
 
 
 def quantise(original: str, batches, is_for_qnn: bool, folder: Path) -> None:

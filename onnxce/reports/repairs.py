@@ -46,11 +46,9 @@ def summary(result: Figures) -> list[Row]:
     unit = result.get("unit", "example" + "s" * (result["held_out"] > 1))
     unseen = f"{result['held_out']:,} {unit} that the search never saw"
     if "baseline_model" in result:
-        holds = (
-            f"is within a KL of {result['max_kl']:g}"
-            if result["changes"]
-            else f"is unchanged, and within a KL of {result['max_kl']:g}"
-        )
+        holds = f"is within a KL of {result['max_kl']:g}"
+        holds = holds if result["changes"] or result["shapes"] else f"is unchanged, and {holds.removeprefix('is ')}"
+        unseen += ", though its interval is not" * (result["kl_interval"][1] > result["max_kl"])
     else:
         holds = "agrees with the CPU"
         rows.append(("ran there", f"{result['checked_batches']:,} of the data's {result['batches']:,} batches"))
@@ -87,5 +85,5 @@ def _against_baseline(result: Figures) -> Iterator[Row]:
                     ),
                 )
     else:
-        yield "best", f"KL {number(result['kl'], 3)}, which is not confirmed; about {size}"
+        yield "best", f"KL {number(result['kl'], 3)}, which is rough and not confirmed; about {size}"
     yield "search", f"{result['evaluations']} evaluation{'s' * (result['evaluations'] > 1)}, {result['seconds']:,.0f} s"

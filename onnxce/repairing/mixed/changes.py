@@ -4,19 +4,24 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from onnxce.repairing.mixed.search import Group, grouped
-from onnxce.repairing.mixed.tensors import WIDEN, Mix, Tensor, Tensors
+from onnxce.repairing.mixed.search import Search, grouped
+from onnxce.repairing.mixed.tensors import Mix, Tensor, Tensors
 
 _WITH_NEIGHBOUR = "a raised tensor beside it needs that"
+_ONLY_TOGETHER = "the cheaper form is harmless alone, but puts the whole mix over the limit"
 _REFUSED = "the device refuses the cheaper form, or gets it wrong"
 
 
-def changes_of(chosen: Mix, mix: Mix, refused: Sequence[Tensor], groups: Sequence[Group]) -> list[dict[str, Any]]:
+def changes_of(chosen: Mix, mix: Mix, refused: Sequence[Tensor], search: Search) -> list[dict[str, Any]]:
     """One for each kind of tensor, with the worst first. The search has `chosen` less than the `mix` may have."""
-    cheaper = {tensor: group for group in groups for tensor in group.tensors if group.level == chosen[tensor] - 1}
+    cheaper = {
+        tensor: group for group in search.groups for tensor in group.tensors if group.level == chosen[tensor] - 1
+    }
 
     def why(tensor: Tensor) -> str:
-        return _REFUSED if tensor in refused else _WITH_NEIGHBOUR if mix[tensor] > chosen[tensor] else ""
+        if mix[tensor] > chosen[tensor]:
+            return _REFUSED if tensor in refused else _WITH_NEIGHBOUR
+        return _ONLY_TOGETHER if (tensor, mix[tensor] - 1) in search.only_together else ""
 
     def kind(tensor: Tensor) -> str:
         alike = [tensor] if why(tensor) else cheaper[tensor].tensors
@@ -34,8 +39,8 @@ def changes_of(chosen: Mix, mix: Mix, refused: Sequence[Tensor], groups: Sequenc
                 "tensors": [name for tensor in tensors for name in tensor.names],
                 "nodes": list(dict.fromkeys(node for tensor in tensors for node in tensor.nodes)),
                 "exact": False,
-                "does": f"{kind(first)}: {made.precision} to {level.precision}",
-                "cause": why(first) or f"in {lower.precision}, these alone add a KL of {kl:.2g}",
+                "does": f"{kind(first)}: {made.form} to {level.form}",
+                "cause": why(first) or f"in {lower.form}, these alone add a KL of {kl:.2g}",
                 "kl": kl,
             }
         )
@@ -46,9 +51,7 @@ def precisions_of(tensors: Tensors, mix: Mix) -> dict[str, dict[str, int]]:
     """How many activations and large weights there are of each precision."""
     activations = {name: f"{bits} bits" for name, bits in tensors.activations.items()}
     for tensor in (tensor for tensor in mix if mix[tensor]):
-        activations |= dict.fromkeys(
-            tensor.quantisers, "16 bits" if tensor.levels[mix[tensor]].rule == WIDEN else "float"
-        )
-    levels = (tensor.levels[mix.get(tensor, 0)] for tensor in tensors.large)
-    weights = (" ".join(level.precision.split()[:2]) for level in levels)
+        precision = tensor.levels[mix[tensor]].precision if tensor.role == "activations" else "float"
+        activations |= dict.fromkeys(activations.keys() & tensor.quantisers, precision)
+    weights = (tensor.levels[mix.get(tensor, 0)].precision for tensor in tensors.large)
     return {"activations": dict(Counter(activations.values())), "weights": dict(Counter(weights))}

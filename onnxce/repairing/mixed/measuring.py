@@ -1,6 +1,5 @@
 """The KL of a model from its baseline, which has run once."""
 
-import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,16 +11,18 @@ import onnx_ir as ir
 
 from onnxce.divergence import kl_divergence
 from onnxce.dtypes import Array
-from onnxce.errors import InputError, blaming
+from onnxce.errors import InputError, blaming, brief
 from onnxce.files import writing_temporary
+from onnxce.findings import note
 from onnxce.graph.activations import tail_of
 from onnxce.graph.scores import find_scores
 from onnxce.loss import Loss
-from onnxce.metrics.intervals import critical_t, ratio_of_sums
 from onnxce.models.score_kind import needs_a_run, settled_by_a_run
 from onnxce.repairing.examples import Sample
+from onnxce.repairing.mixed.estimates import Run
 from onnxce.repairing.mixed.splits import Batches
 from onnxce.repairing.running import Clock
+from onnxce.rewrites.remedy import holds_floats
 from onnxce.runtime.engine import ModelAlone
 from onnxce.runtime.providers import Provider
 
@@ -29,39 +30,6 @@ _MOST_STORED = 2**28  # Of the baseline's scores, in float32.
 
 # From a batch's inputs and size, to a row of logits for each position of each example, and the model's own time.
 Scorer = Callable[[Mapping[str, Array], int], tuple[Array, float]]
-
-
-class Estimate(NamedTuple):
-    """A mean over positions, with its standard error over `examples`, and how many of those ran in a second."""
-
-    kl: float
-    error: float
-    examples: int
-    speed: float
-
-    @property
-    def reach(self) -> float:
-        """Half of the 95% interval."""
-        return self.error * critical_t(max(self.examples - 1, 1))
-
-    @property
-    def interval(self) -> list[float]:
-        return [max(self.kl - self.reach, 0) if math.isfinite(self.kl) else self.kl, self.kl + self.reach]
-
-
-class Run(NamedTuple):
-    """Of one batch: each example's summed KL and number of positions, and the model's own time."""
-
-    sums: Array
-    counts: Array
-    seconds: float
-
-
-def estimate(runs: Iterable[Run]) -> Estimate:
-    sums, counts, seconds = zip(*runs, strict=True)
-    summed, counted = np.concatenate(sums), np.concatenate(counts)
-    mean, error = ratio_of_sums(summed, counted) or (summed.sum() / counted.sum(), math.inf)
-    return Estimate(float(mean), error, int(np.count_nonzero(counted)), len(sums[0]) / float(np.median(seconds)))
 
 
 @dataclass(frozen=True)
@@ -81,6 +49,9 @@ class Scoring:
             raise InputError(
                 f"{scores.name!r} has shape {scores.given.shape}; say which axis has the classes with --axis"
             )
+        names = (str(value.name) for value in copy.graph.outputs if value is not scores.given and holds_floats(value))
+        if others := [name for name in names if not name.startswith("present")]:
+            note("other_outputs", f"only {scores.given.name!r} is held to the limit, and not {brief(others)}")
         if needs_a_run(copy, scores, self.loss):
             scores = settled_by_a_run(copy, scores, self.loss, [inputs], Provider())
         return replace(self, input_kind=scores.input_kind)
@@ -96,16 +67,20 @@ class Scoring:
             seconds, axis = time.perf_counter() - started, self.loss.axis
             if self.loss.binary:
                 values, axis = np.stack([1 - values if are_probabilities else np.zeros_like(values), values], -1), -1
-            elif not -values.ndim <= axis < values.ndim or values.ndim < 2 or values.shape[axis] < 2:
-                raise InputError(
-                    f"{scores.name!r} has shape {values.shape}, with no classes on axis {axis}; see --binary"
-                )
+            elif axis not in _class_axes(values.shape, self.batch_axis):
+                found = f"{scores.name!r} has shape {values.shape}, with no classes on axis {axis}"
+                raise InputError(f"{found}; see --axis and --binary")
             values = np.moveaxis(values, [self.batch_axis, axis], [0, -1])
             with np.errstate(all="ignore"):
                 values = np.log(values) if are_probabilities else values
             return values.reshape(size, -1, values.shape[-1]), seconds
 
         return run
+
+
+def _class_axes(shape: Sequence[int], batch_axis: int) -> list[int]:
+    axes = [axis for axis, size in enumerate(shape) if size > 1 and axis != batch_axis]
+    return axes + [axis - len(shape) for axis in axes]
 
 
 class _Stored(NamedTuple):
@@ -125,14 +100,15 @@ class Reference:
             self._store(self._scoring.loaded(baseline, Provider()), batches)
 
     def _store(self, run: Scorer, batches: Batches) -> None:
-        examples = sum(sample.size for sample in batches)
+        examples, random = sum(sample.size for sample in batches), np.random.default_rng(0)
         for sample, (inputs, valid) in batches.items():
             self._clock.check()
             logits, _ = run(inputs, sample.size)
             valid = valid if valid.shape == logits.shape[:2] else valid.any(1, keepdims=True).repeat(logits.shape[1], 1)
             counts, most = valid.sum(1), max(_MOST_STORED // (examples * logits.shape[2]), 1)
             shares = np.minimum(most / np.maximum(counts, 1), 1)[:, None]
-            kept = np.diff(np.floor(valid.cumsum(1) * shares + 0.5), prepend=0) > 0
+            phases = random.random(shares.shape)  # Or the same positions would be missed in every example.
+            kept = np.diff(np.floor(valid.cumsum(1) * shares + phases), prepend=0) > 0
             if not np.isfinite((rows := logits[kept]).max(-1)).all():
                 raise InputError(f"its scores are not finite in the batch from example {sample.start:,}")
             with writing_temporary("the baseline's scores"), self._file.open("ab") as file:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple, TypeGuard
 
+import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -44,17 +45,17 @@ class Grid(NamedTuple):
         if not is_any(node, Q, DQ):
             return None
         scale, zero_point = constant(node.inputs[1]), constant(optional(node, 2))
-        if scale is None or zero_point is None or scale.size != 1 or zero_point.dtype.kind not in "iu":
+        if scale is None or zero_point is None or scale.size != 1 or "int" not in zero_point.dtype.name:
             return None
         return cls(float(scale.item()), int(zero_point.item()), scale.dtype, zero_point.dtype)
 
     @property
     def bits(self) -> int:
-        return 8 * self.integer.itemsize
+        return int(ml_dtypes.iinfo(self.integer).bits)
 
     @property
     def ends(self) -> tuple[float, float]:
-        limits = np.iinfo(self.integer.name)
+        limits = ml_dtypes.iinfo(self.integer)
         return self.scale * (limits.min - self.zero_point), self.scale * (limits.max - self.zero_point)
 
     @property
@@ -62,16 +63,21 @@ class Grid(NamedTuple):
         return [np.array(self.scale, self.real), np.array(self.zero_point, self.integer)]
 
     def over(self, low: float, high: float) -> "Grid":
-        limits = np.iinfo(self.integer.name)
+        limits = ml_dtypes.iinfo(self.integer)
         if self.zero_point == 0 and limits.min < 0:  # Some devices take nothing but a symmetric range.
             return self._replace(scale=max(-low, high) / limits.max)
         scale = (high - low) / (limits.max - limits.min)
         return self._replace(scale=scale, zero_point=round(limits.min - low / scale))
 
     def widened(self) -> "Grid":
-        """The same range in 16 bits. It holds each 8-bit value exactly, since 65,535 is 255 times 257."""
-        steps = self.zero_point - np.iinfo(self.integer.name).min
-        return Grid(self.scale / 257, steps * 257, self.real, np.dtype(np.uint16))
+        """The same range in 16 bits. It holds each value exactly, since 65,535 is 255 times 257, and 15 times 4,369."""
+        steps, factor = self.zero_point - ml_dtypes.iinfo(self.integer).min, 65535 // (2**self.bits - 1)
+        return Grid(self.scale / factor, steps * factor, self.real, np.dtype(np.uint16))
+
+
+def bits_of(quantiser: ir.Node) -> int:
+    zero_point = optional(quantiser, 2)
+    return zero_point.dtype.bitwidth if zero_point is not None and zero_point.dtype is not None else 8
 
 
 def paths_from(value: ir.Value) -> Iterator[list[ir.Node]]:

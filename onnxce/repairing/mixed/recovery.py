@@ -16,7 +16,8 @@ from onnxce.repairing.draft import origin
 from onnxce.repairing.examples import Examples, Sample
 from onnxce.repairing.mixed.changes import changes_of, precisions_of
 from onnxce.repairing.mixed.editing import Edited, Editor
-from onnxce.repairing.mixed.measuring import Estimate, Reference, Scoring, estimate
+from onnxce.repairing.mixed.estimates import Estimate, Run
+from onnxce.repairing.mixed.measuring import Reference, Scoring
 from onnxce.repairing.mixed.search import Search
 from onnxce.repairing.mixed.splits import read_splits
 from onnxce.repairing.mixed.tensors import Mix, Tensor, is_short_of_float
@@ -27,7 +28,7 @@ from onnxce.repairing.shapes import deploy
 from onnxce.runtime.providers import Provider
 
 # So that a repair takes at most 60 evaluations of the search data, even if two mixes fail on unseen data.
-_FOR_GROUPS, _FOR_FIRST_MIX, _FOR_LATER_MIX = 44, 7, 4
+_UNTIL_SURVEYED, _UNTIL_FIRST_MIX, _FOR_FIRST_FIT, _FOR_LATER_FIT = 40, 52, 6, 4
 _MARGIN = 0.6  # Of what the search expected of a mix that failed.
 
 
@@ -53,7 +54,8 @@ class Recovery:
         self._cpu = device if device.is_cpu else CPU
         self._trials = Trials(editor, self._splits, self._reference, self._cpu, clock)
         self._as_made: Mix = dict.fromkeys(editor.tensors.raisable, 0)
-        self._search = Search(editor.tensors.raisable, partial(self._trials.of_group, limit=self._limit), self._spare)
+        self._search = Search(editor.tensors.raisable, partial(self._trials.of_group, limit=self._limit))
+        self._given_runs: dict[Sample, Run] = {}
         self._failed: list[Mix] = []
         self._facts: dict[str, Any] = {"unit": self._splits.unit, "mixes": self._trials.records, "changes": []}
         self.model = editor.given
@@ -65,48 +67,51 @@ class Recovery:
         self._given_runs = dict(
             zip(splits.batches, self._reference.runs(given, self._cpu, splits.batches), strict=True)
         )
-        self._trials.record("given", given, before := estimate(self._given_runs.values()))
+        self._trials.record("given", given, before := Estimate.of(self._given_runs.values()))
         self._facts.update(kl_before=before.kl, speed_before=before.speed, before_is_on_cpu=True)
         if before.kl <= self._limit and self._device.is_cpu:  # Nothing was chosen, so all the data is unseen.
-            if before.interval[1] > self._limit:
+            if before.high > self._limit:
                 warn("within_noise", f"the KL is within {self._limit:g}, but its interval is not; more data would tell")
             self._deliver(given, self._as_made, before, before)
         elif before.kl <= self._limit or (self._editor.mask_changes and self._bound(self._as_made) <= self._limit):
             self._confirm(self._as_made)
         else:
             self._failed += [] if self._editor.mask_changes else [self._as_made]
-            self._confirm(self._searched(self._limit, _FOR_FIRST_MIX))
+            self._confirm(self._searched(self._limit, _FOR_FIRST_FIT))
 
     def _searched(self, target: float, tries: int) -> Mix:
         """Even if none is expected to pass, the best gets its chance, unless its own KL is too high."""
         mix = self._as_made
         if mix:
             if not self._search.groups:
-                self._search.survey(self._limit)
-            mix = self._search.fit(target, lambda each: math.inf if each in self._failed else self._bound(each), tries)
-        if mix in self._failed or self._trials.of_mix(mix, self._limit).kl > self._limit:
+                self._search.survey(self._limit, partial(self._spare, _UNTIL_SURVEYED, 0.5))
+            mix = self._search.fit(target, self._bound, tries)
+            mix = self._search.descend(mix, target, self._bound, partial(self._spare, _UNTIL_FIRST_MIX, 0.7))
+        if math.isinf(self._bound(mix)) or self._trials.of_mix(mix, self._limit).kl > self._limit:
             raise UnrepairedError("limit", f"no mix short of the float model is found within a KL of {self._limit:g}")
         return mix
 
-    def _spare(self) -> int:
-        """Half of a time limit is left for whole mixes."""
-        return 0 if self._clock.share_spent > 0.5 else _FOR_GROUPS - self._trials.count
+    def _spare(self, evaluations: int, share_of_time: float) -> int:
+        return 0 if self._clock.share_spent > share_of_time else evaluations - self._trials.count
 
     def _bound(self, mix: Mix) -> float:
-        """The upper end of the interval that the next fold may give, with room for this figure's own error."""
-        found, unseen = self._trials.of_mix(mix, self._limit), self._splits.count(self._splits.folds[0])
-        return found.kl + found.reach * (0.5 + math.sqrt(found.examples / unseen))
+        """The upper end of the interval that the next fold may give."""
+        if mix in self._failed or not is_short_of_float(self._editor.tensors.with_neighbours(mix)):
+            return math.inf
+        return self._trials.of_mix(mix, self._limit).expected_on(self._splits.count(self._splits.folds[0])).high
 
     def _confirm(self, chosen: Mix) -> None:
         """A fold is used once. If the mix fails there, the fold joins the search, and the next mix gets a margin."""
         splits, target = self._splits, _MARGIN * min(self._limit, self._bound(chosen))
+        seen = self._trials.of_mix(chosen, self._limit)
         model, mix = self._for_device(chosen)
         if self.rounds is not None and self.rounds.unmended:
             return
         fold = splits.folds.pop(0)
         self._clock.begin(f"confirming on {splits.count(fold):,} {splits.unit} that the search never saw")
-        found = estimate(self._reference.runs(model, self._device, fold))
-        if found.interval[1] <= self._limit:
+        found = Estimate.of(self._reference.runs(model, self._device, fold))
+        found = found._replace(excess=max(found.excess, seen.excess))
+        if found.high <= self._limit:
             self._deliver(model, mix, self._before(fold), found)
             return
         self._trials.record("unconfirmed", model, found)
@@ -114,7 +119,7 @@ class Recovery:
             raise UnrepairedError("unconfirmed", self._why_unconfirmed(found))
         splits.search += fold
         self._failed.append(chosen)
-        self._confirm(self._searched(target, _FOR_LATER_MIX))
+        self._confirm(self._searched(target, _FOR_LATER_FIT))
 
     def _for_device(self, chosen: Mix) -> tuple[ir.Model, Mix]:
         """A tensor that the device cannot take as it is gets raised further, one level at a time."""
@@ -126,7 +131,7 @@ class Recovery:
             if not is_short_of_float(mix):
                 self.rounds, found = None, f"the device takes {further[0].names[0]!r} and others only in float"
                 raise UnrepairedError("limit", f"{found}, which leaves no mix short of the float model")
-        self._facts["changes"] = [*self._editor.mask_changes, *changes_of(chosen, mix, refused, self._search.groups)]
+        self._facts["changes"] = [*self._editor.mask_changes, *changes_of(chosen, mix, refused, self._search)]
         return (self.rounds or edited).model, mix
 
     def _not_taken(self, edited: Edited, mix: Mix) -> list[Tensor]:
@@ -156,21 +161,23 @@ class Recovery:
             with suppress(ProviderError, UnrepairedError):
                 self._clock.begin("measuring the given model on the device")
                 deploy(copy := self._editor.given.clone(), fold[0].inputs)
-                found = estimate(self._reference.runs(copy, self._device, fold))
+                found = Estimate.of(self._reference.runs(copy, self._device, fold))
                 self._facts["before_is_on_cpu"] = False
                 return found
-        return estimate(self._given_runs[sample] for sample in fold)
+        return Estimate.of(self._given_runs[sample] for sample in fold)
 
     def _deliver(self, model: ir.Model, mix: Mix, before: Estimate, after: Estimate) -> None:
         self.model = model
-        self._facts.update(kl_before=before.kl, kl=after.kl, kl_interval=after.interval, held_out=after.examples)
+        self._facts.update(
+            kl_before=before.kl, kl=after.kl, kl_interval=[after.low, after.high], held_out=after.examples
+        )
         self._facts.update(speed_before=before.speed, speed=after.speed)
         self._facts["precisions"] = precisions_of(self._editor.tensors, mix)
 
     def _why_unconfirmed(self, found: Estimate) -> str:
-        splits, (low, high) = self._splits, found.interval
+        splits, low, high = self._splits, found.low, found.high
         total = splits.count(list(splits.batches))
-        factor = max((found.reach / (self._limit - found.kl)) ** 2 if found.kl < self._limit else 0, 2)
+        factor = max(((high - found.kl) / (self._limit - found.kl)) ** 2 if found.kl < self._limit else 0, 2)
         more = f"give about {min(factor * total, splits.most):,.0f} {splits.unit}"
         last = f"the last mix has a KL of {found.kl:.3g} ({low:.3g} to {high:.3g}) on {found.examples:,} {splits.unit}"
         remedy = more if total < 0.9 * splits.most else "a repair takes no more, so raise --max-kl"

@@ -17,7 +17,7 @@ from onnxce.repairing.examples import Sample, note_batch_size, read_samples
 _MOST_EXAMPLES, _MOST_TOKENS, _LEAST_TOKENS = 1024, 2**14, 512
 # A few close calls make most of a classifier's KL, and fewer examples would often miss them all.
 _LEAST_EXAMPLES, _LEAST_WINDOWS = 32, 4
-_BATCH_SIZE, _MOST_FOLDS, _SEARCH_SHARE = 8, 3, 0.4
+_BATCH_SIZE, _SEARCH_SHARE, _PLENTY = 8, 0.4, 16
 
 # For each, the baseline's inputs, and a mask of the examples or tokens that count.
 Batches = dict[Sample, tuple[Mapping[str, Array], Array]]
@@ -48,6 +48,9 @@ def read_splits(source: Feeding, is_static: bool, on_batch: Callable[[], None]) 
         note_batch_size(size)
     least, most = _LEAST_EXAMPLES, _MOST_EXAMPLES
     if windows is not None:
+        if windows.stride < windows.context:
+            found = f"with a stride of {windows.stride}, the windows that confirm would share text with the search's"
+            raise InputError(f"{found}; leave out --stride")
         length = windows.usual_length or windows.context
         least = min(max(math.ceil(_LEAST_TOKENS / length), _LEAST_WINDOWS), least)
         most = min(max(_MOST_TOKENS // length, 4 * least), most)
@@ -73,11 +76,13 @@ def read_splits(source: Feeding, is_static: bool, on_batch: Callable[[], None]) 
     splits.search = take(max(min(_SEARCH_SHARE * total, most / 4), least))
     if splits.count(splits.search) < max(least - size + 1, 1) or total < 2 * least:
         needed = 2 * size * math.ceil(least / size)
-        found = f"the data has {total:,} different {splits.unit}, and at least {needed:,} are needed"
+        found = f"the data has {total:,} different {splits.unit}"
         remedy = f"; give {needed * length:,} tokens, or a smaller --context" if windows else ""
-        raise InputError(f"{found}: half to search with, and half to confirm with{remedy}")
-    spare = max(splits.count(left) / 4, least)
-    later = [take(spare) for _ in range(_MOST_FOLDS - 1) if splits.count(left) >= 2 * spare]
-    splits.folds = [left, *(fold for fold in later if splits.count(fold) >= least)]
-    left += [sample for fold in later if fold not in splits.folds for sample in fold]
+        raise InputError(f"{found}, and at least {needed:,} are needed to search and then to confirm{remedy}")
+    # The first fold gets most, since a fold that misses the few worst examples looks better than it is.
+    unseen, spares = splits.count(left), list[list[Sample]]()
+    for enough in 2 * least, _PLENTY * least:
+        if unseen >= enough and splits.count(left) >= 2 * max(least, size):
+            spares.append(take(max(unseen / 4, least)))
+    splits.folds = [left, *(fold for fold in spares if splits.count(fold) >= least)]
     return splits

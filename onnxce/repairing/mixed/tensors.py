@@ -21,6 +21,7 @@ from onnxce.repairing.mixed.patterns import (
     Grid,
     IntegerProduct,
     Q,
+    bits_of,
     constant,
     is_any,
     paths_from,
@@ -40,6 +41,11 @@ class Level(NamedTuple):
     rule: str
     precision: str
     cost: float = 0.0
+    scales: str = ""
+
+    @property
+    def form(self) -> str:
+        return f"{self.precision} {self.scales}".strip()
 
 
 @dataclass(eq=False)
@@ -91,10 +97,17 @@ class Tensors:
         self.activations: dict[str, int] = {}
         for node in filter(_can_be_bypassed, model.graph):
             self._add_quantiser(node)
+        if stay := [node.name for node in model.graph if is_any(node, Q) and node.outputs[0] not in self._owners]:
+            note(
+                "stays_quantised",
+                f"{len(stay)} quantisers give integers to other nodes or outputs, so they stay, such as {stay[0]!r}",
+            )
         self.raisable = [tensor for tensor in dict.fromkeys(self._owners.values()) if tensor.top]
         if not self._owners:
             found = "the model has no QDQ pairs, dynamic quantisation or MatMulNBits in its main graph"
-            remedy = "give a quantised model that is not in QOperator form, and its original as --baseline"
+            remedy = (
+                "give the quantiser's own output, not optimised or in QOperator form, and its original as --baseline"
+            )
             raise InputError(f"{found}, so there is nothing to raise; {remedy}")
         self._add_work()
 
@@ -107,14 +120,14 @@ class Tensors:
         is_matrix = sum(size > 1 for size in shape) > 1
         role = "weights" if is_matrix else "small weights" if bits < 32 else "biases"
         has_one_scale = is_matrix and (scales := scales_of(reader)) is not None and scales.size == 1
-        levels = [Level("", f"{bits} bits" + " with one scale" * has_one_scale)]
+        levels = [Level("", f"{bits} bits", scales="with one scale" if has_one_scale else "")]
         if original is not None:
             per_bit = _SIZE_FIRST * original.tensor.size / 8 / self._bytes
             has_channels = opset_of(self._model) >= PER_AXIS_OPSET and reader.op_type != "ConvInteger"
             if is_matrix and bits < 8 and (has_channels or all(each.op_type == "MatMulNBits" for each in readers)):
                 levels.append(Level(TO_8_BITS, "8 bits", (8 - bits) * per_bit))
             elif bits == 8 and has_one_scale and has_channels:
-                levels.append(Level(PER_CHANNEL, "8 bits per channel", _GRID_BITS * per_bit / max(*shape, 8)))
+                levels.append(Level(PER_CHANNEL, "8 bits", _GRID_BITS * per_bit / max(*shape, 8), "per channel"))
             levels.append(Level(TO_FLOAT, "float", max(8 * original.dtype.itemsize - bits, 0) * per_bit))
         kind, name = f"{role} of {_operators(users)}", (original and original.tensor.name) or value.name
         tensor = Tensor(role, (kind, f"{kind} {shape}"), levels, [str(name)], [str(node.name) for node in users])
@@ -133,16 +146,18 @@ class Tensors:
     def _add_quantiser(self, node: ir.Node) -> None:
         """Where a node's result has the very grid of an operand, raising only one of them would gain nothing."""
         value, grid = operand(node), Grid.of(node)
-        maker, bits = value.producer(), grid.bits if grid else 8
+        maker, bits, is_weight = value.producer(), bits_of(node), constant(value) is not None
         same = (each for each in (maker.inputs if maker else ()) if each and grid and Grid.of(each.producer()) == grid)
         if (tensor := next(filter(None, map(self._owners.get, same)), None)) is None:
             users = list(users_of(value))
-            kind = f"outputs of {_making(maker)}" if grid and maker else f"inputs of {_operators(users)}"
+            role, wider = "activations", [Level(WIDEN, "16 bits")] if grid and bits < 16 else []
+            kind = f"outputs of {_making(maker)}" if maker and node.op_type == Q else f"inputs of {_operators(users)}"
+            if is_weight:
+                role, wider, kind = "weights stored in float", [], f"weights of {_operators(users)}"
             shapes = sorted({each.kinds[1] for each in self._weights_of([maker, *users] if maker else users)})
-            wider = [Level(WIDEN, "16 bits")] if grid and bits == 8 else []
             levels = [Level("", f"{bits} bits"), *wider, Level(TO_FLOAT, "float")]
-            tensor = Tensor("activations", (kind, f"{kind} into {_operators(users)} {shapes}"), levels)
-        self.activations[str(node.name)] = bits
+            tensor = Tensor(role, (kind, f"{kind} into {_operators(users)} {shapes}"), levels)
+        self.activations |= {} if is_weight else {str(node.name): bits}
         tensor.quantisers.append(str(node.name))
         # At an input or an output of the graph, one side of the pair has a suffix.
         tensor.names.append(min(CutPoint(node.outputs[0]).names[:2], key=len) if grid else str(value.name))
@@ -194,7 +209,7 @@ def _weight_readers(value: ir.Value) -> list[ir.Node]:
 
 def _can_be_bypassed(node: ir.Node) -> bool:
     """An output that is integers stays so."""
-    if not (is_any(node, DYNAMIC) or (is_any(node, Q) and Grid.of(node))) or node.outputs[0].is_graph_output():
+    if not is_any(node, Q, DYNAMIC) or node.outputs[0].is_graph_output():
         return False
     return all(is_any(user, DQ) or IntegerProduct.of(user) for user in node.outputs[0].consumers())
 

@@ -7,7 +7,8 @@ from typing import Any
 import onnx_ir as ir
 
 from onnxce.repairing.mixed.editing import Editor
-from onnxce.repairing.mixed.measuring import Estimate, Reference, Run, estimate
+from onnxce.repairing.mixed.estimates import Estimate, Run
+from onnxce.repairing.mixed.measuring import Reference
 from onnxce.repairing.mixed.splits import Splits
 from onnxce.repairing.mixed.tensors import Mix
 from onnxce.repairing.running import Clock
@@ -38,7 +39,7 @@ class Trials:
         def is_clear(so_far: Estimate) -> bool:
             is_close = so_far.error < max(_ROUGH_ERROR * so_far.kl, _NEGLIGIBLE * limit)
             has_half = 2 * so_far.examples >= self._splits.count(self._splits.search)
-            return so_far.interval[0] > limit or (is_close and has_half)
+            return so_far.low > limit or (is_close and has_half)
 
         # That rewrite would quantise the float weights between the group's quantisers.
         return self._measured("group", mix, is_clear, without=["WeightBiasQuantization"]).kl
@@ -47,7 +48,7 @@ class Trials:
         """As it would be delivered."""
         if (key := (len(self._splits.search), *mix.values())) not in self._estimates:
             whole = self._editor.tensors.with_neighbours(mix)
-            self._estimates[key] = self._measured("mix", whole, lambda so_far: so_far.interval[0] > 2 * limit)
+            self._estimates[key] = self._measured("mix", whole, lambda so_far: so_far.low > 2 * limit)
         return self._estimates[key]
 
     def _measured(
@@ -58,7 +59,7 @@ class Trials:
         least = max(self._splits.count(search) // 4, self._splits.least // 2)
         for run in self._reference.runs(model, self._cpu, search, without):
             runs.append(run)
-            found = estimate(runs)
+            found = Estimate.of(runs)
             if math.isinf(found.kl) or (found.examples >= least and is_clear(found)):
                 break
         self.record(kind, model, found)
