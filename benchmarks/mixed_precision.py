@@ -1,13 +1,18 @@
 """`repair --baseline` on real models, beside NNCF's accuracy-aware quantisation. `compare` checks each."""
 
+import itertools
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from onnxruntime.quantization import QuantType
+
+import onnxce
 from benchmarks.language_model import FOLDER, TEXT
 from benchmarks.measure import command, require, run_process, show_table
 from models.reviews import reviews, write_reviews
+from tests.repairing import quantised as tiny
 
 MODELS, MAX_KL = FOLDER.parent, 0.05
 OTHER_TEXT = TEXT.with_name("GFDL-1.3")
@@ -90,6 +95,22 @@ def rows(folder: Path, beside: list[tuple[object, ...]]) -> Iterator[tuple[objec
         shutil.rmtree(mixed.parent)
 
 
+def coverage(folder: Path) -> Iterator[tuple[object, ...]]:
+    """Of a tiny model whose calibration clips a few inputs in a hundred. Its true KL is that of 40,000 examples."""
+    baseline, plenty, mixed = tiny.layers(head_scale=1.5), tiny.features(40_000, seed=999), folder / "tiny.onnx"
+    unsigned = dict.fromkeys(("activation_type", "weight_type"), QuantType.QUInt8)
+    model = tiny.static(baseline, tiny.features(64), folder / "int8.onnx", **unsigned)
+    limits = [share * tiny.kl_between(baseline, model, plenty) for share in (0.4, 0.8)]
+    for count in 64, 200, 400:
+        found = []
+        for limit, seed in itertools.product(limits, range(1, 31)):
+            mixed.unlink(missing_ok=True)
+            if result := onnxce.repair(model, tiny.features(count, seed), mixed, baseline=baseline, max_kl=limit):
+                kl = tiny.kl_between(baseline, mixed, plenty)
+                found.append((kl > limit, kl > result.kl_interval[1]))
+        yield count, f"{len(found)} of 60", *map(sum, zip(*found, strict=True))
+
+
 def show() -> None:
     beside: list[tuple[object, ...]] = []
     with TemporaryDirectory() as scratch:
@@ -97,4 +118,6 @@ def show() -> None:
             "Model, KL before, Limit, Confirmed (95% interval), On other data, Size, Speed, Activations, Large weights"
         )
         show_table("Mixed precision", [*headings.split(", "), "Evaluations", "Time"], rows(Path(scratch), beside))
+        headings = "Examples", "Confirmed", "Truly over the limit", "Truly above the interval"
+        show_table("Confirmations on a hard case", headings, coverage(Path(scratch)))
     show_table(f"At a limit of {MAX_KL}", ("Model", "Tool", "KL on other data", "Size", "Time", "Peak memory"), beside)

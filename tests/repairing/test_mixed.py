@@ -162,6 +162,16 @@ QUANTISED = {
     "relu6": (lambda: layers(clip=1.5), features, lambda model, data: static(model, data, per_channel=True)),
     "a16w8": (layers, features, lambda model, data: static(model, data, **A16)),
     "a8w4": (layers, features, lambda model, data: static(model, data, weight_type=QuantType.QInt4)),
+    "a4w8": (
+        layers,
+        features,
+        lambda model, data: static(model, data, activation_type=QuantType.QUInt4, weight_type=QuantType.QUInt8),
+    ),
+    "pairs per channel": (
+        layers,
+        features,
+        lambda model, data: static(model, data, per_channel=True, extra_options={"AddQDQPairToWeight": True}),
+    ),
     "pairs": (layers, features, lambda model, data: static(model, data, extra_options={"AddQDQPairToWeight": True})),
     "convolutions": (convolutions, features, lambda model, data: static(model, data, **U8)),
     "dynamic": (layers, features, lambda model, _: dynamic(model)),
@@ -226,6 +236,8 @@ def test_a_language_model_has_the_kl_that_compare_gives(monkeypatch):
     assert repaired(model, baseline, text, want / 2, context=128).kl < want / 2
     with pytest.raises(InputError, match=r"4 different windows, and at least 8 .* 4,096 tokens, or a smaller"):
         repaired(model, baseline, {"input_ids": ids[None, :2048]}, want, context=512)
+    with pytest.raises(InputError, match="would share text"):
+        repaired(model, baseline, text, want, context=128, stride=2)
 
 
 @pytest.mark.parametrize("is_static", [False, True])
@@ -262,8 +274,14 @@ def test_a_model_within_the_limit_comes_back_unchanged(cli):
     assert Path("out.onnx").read_bytes() == model.read_bytes() and result["evaluations"] == 1
     want = onnxce.compare(DIGITS / "model.onnx", model, data=DIGITS / "test.npz").candidates[0].kl
     assert result["kl"] == result["kl_before"] == pytest.approx(want, rel=0.01)
-    outcome = cli("repair", model, DIGITS / "test.npz", *flags, "--max-kl", 1.05 * want)
-    assert "is unchanged" in outcome.out and "its interval is not" in outcome.err
+    assert "is unchanged" in cli("repair", model, DIGITS / "test.npz", *flags).out
+
+
+def test_a_model_that_is_within_the_limit_only_by_noise_is_raised():
+    models, data = (DIGITS / "int4.onnx", DIGITS / "model.onnx"), DIGITS / "test.npz"
+    limit = 1.05 * onnxce.compare(*models[::-1], data=data).candidates[0].kl
+    result = repaired(*models, data, limit)
+    assert result.changes and result.kl_interval[1] <= limit
 
 
 @pytest.fixture
@@ -298,6 +316,43 @@ def test_a_mix_that_fails_on_unseen_data_is_not_delivered(runs):
     assert result and failed and result.kl_interval[1] <= limit < failed[0]["kl"] and result.evaluations <= 60
     assert result.held_out == len(last_fold) and not set(last_fold) & {row for rows in searched for row in rows}
     assert kl_between(baseline, "out.onnx", data) < limit
+
+
+def test_a_confirmed_mix_is_within_its_limit_where_the_calibration_was_too_narrow():
+    """A few inputs in a hundred are clipped, and make most of the KL."""
+    baseline, plenty = layers(head_scale=1.5), features(20_000, seed=99)
+    model = static(baseline, features(64), **U8)
+    limit, ratios = 0.4 * kl_between(baseline, model, plenty), []
+    for seed in range(1, 7):
+        result = repaired(model, baseline, features(200, seed), limit)
+        ratios += [kl_between(baseline, "out.onnx", plenty) / limit] if result else []
+    assert len(ratios) >= 5 and max(ratios) < 1
+
+
+def test_a_fault_that_only_a_fused_kernel_has_is_found():
+    """The CPU may round the 16-bit input of a quantised Gemm to 8 bits, which it does for no group alone."""
+    baseline = attention(outlier=400)
+    result = repaired(static(baseline, sentences(64), **A16), baseline, sentences(400, seed=1), 0.01)
+    assert result.precisions["weights"]["8 bits"] >= 4 and kl_between(baseline, "out.onnx", sentences(999, 2)) < 0.01
+
+
+def test_every_position_is_sampled(monkeypatch):
+    baseline = language_model()
+    places = next(each for each in baseline.graph.initializer if each.name == "places")
+    model = onnx.load(four_bits(baseline))
+    spoilt = onnx.numpy_helper.to_array(places) * (np.arange(512) > 0)[:, None]
+    next(each for each in model.graph.initializer if each.name == "places").raw_data = spoilt.tobytes()
+    text = {"input_ids": np.random.default_rng(0).integers(0, 300, (1, 8192))}
+    whole = repaired(model, baseline, text, 1, context=16).kl
+    monkeypatch.setattr(measuring, "_MOST_STORED", 512 * 4 * 300)
+    assert repaired(model, baseline, text, 1, context=16).kl == pytest.approx(whole, rel=0.2)
+
+
+def test_outputs_that_are_not_judged_are_named():
+    baseline = layers()
+    baseline.graph.output.append(tensor("h1", "f4", ["n", WIDTH]))
+    result = repaired(four_bits(baseline), baseline, features(64), 1)
+    assert any("only 'logits'" in each["message"] and "h1" in each["message"] for each in result.findings)
 
 
 def test_with_no_unseen_data_left_nothing_is_delivered(runs):
@@ -349,6 +404,7 @@ def test_bad_input_is_named(cli):
         ((model, data, *baseline, "--batch-size", 350), ["at least 700"]),
         ((model, data, "--max-kl", 0.1), ["max_kl 0.1", "--baseline"]),
         ((model, data), ["--provider", "--baseline"]),
+        ((model, data, *baseline, "--axis", 0), ["no classes on axis 0"]),
         ((model, data, *baseline, "--max-kl", 0), ["max_kl must be positive"]),
         ((model, data, *baseline, "--reproducer", "folder"), ["--provider"]),
         ((model, data, "--baseline", "other.onnx"), ["not in the baseline"]),
@@ -416,10 +472,10 @@ def test_a_move_that_qnn_refuses_is_not_made(qnn):
         **U8,
     )
     data = sentences(128) | {"attention_mask": np.ones((128, 8), "i8")}
-    assert raised(repaired(model, baseline, data, 0.03))["table"] == "per_channel"
-    result = repaired(model, baseline, data, 0.03, "qnn", batch_size=16)
+    assert raised(repaired(model, baseline, data, 0.1))["table"] == "per_channel"
+    result = repaired(model, baseline, data, 0.1, "qnn", batch_size=16)
     assert result and raised(result)["table"] == "to_float" and not result.before_is_on_cpu
-    assert any("refuses" in change["cause"] for change in result.changes) and on_qnn(data, baseline) < 0.03
+    assert any("refuses" in change["cause"] for change in result.changes) and on_qnn(data, baseline) < 0.1
 
 
 def test_qnn_gets_no_dynamic_quantisation_that_overflows_and_no_float_model(qnn):

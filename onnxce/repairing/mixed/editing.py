@@ -98,6 +98,8 @@ class Edited:
     def _widen(self, quantiser: ir.Node) -> None:
         grid = Grid.of(quantiser)
         assert grid is not None
+        if is_standard((clipped := self._clipped(quantiser)).producer(), "Clip"):
+            quantiser.replace_input_with(0, clipped)
         quantiser.outputs[0].type, numbers = None, self._widened(grid)
         for node in quantiser, *quantiser.outputs[0].consumers():
             node.domain, self.made[str(node.name)] = self._domain(_16_BIT_OPSET), self._tensor

@@ -21,7 +21,7 @@ class Run(NamedTuple):
 class Estimate(NamedTuple):
     """A mean over positions, with its standard error over `examples`, and how many of those ran in a second.
 
-    `excess` is how far the worst example lies above the mean.
+    `excess` is what the worst example adds to the mean.
     """
 
     kl: float
@@ -37,7 +37,7 @@ class Estimate(NamedTuple):
         examples, speed = int(np.count_nonzero(counted)), len(sums[0]) / float(np.median(seconds))
         if (ratio := ratio_of_sums(summed, counted)) is None:
             return cls(float(summed.sum() / counted.sum()), math.inf, examples, math.inf, speed)
-        excess = (summed - ratio[0] * counted).max() * examples / counted.sum()
+        excess = (summed - ratio[0] * counted).max() / counted.sum()
         return cls(*ratio, examples, float(excess), speed)
 
     @property
@@ -47,8 +47,7 @@ class Estimate(NamedTuple):
     @property
     def high(self) -> float:
         """As in Fay and Feuer's gamma interval, it allows for one more example as bad as the worst."""
-        unseen = self.excess / self.examples
-        return self._end(self.kl + unseen, math.hypot(self.error, unseen), 1)
+        return self._end(self.kl + self.excess, math.hypot(self.error, self.excess), 1)
 
     def _end(self, mean: float, error: float, side: int) -> float:
         """A gamma distribution's quantile, by Wilson and Hilferty, with Student's t in place of the normal."""

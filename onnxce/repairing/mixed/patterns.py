@@ -70,9 +70,10 @@ class Grid(NamedTuple):
         return self._replace(scale=scale, zero_point=round(limits.min - low / scale))
 
     def widened(self) -> "Grid":
-        """The same range in 16 bits. It holds each value exactly, since 65,535 is 255 times 257, and 15 times 4,369."""
-        steps, factor = self.zero_point - ml_dtypes.iinfo(self.integer).min, 65535 // (2**self.bits - 1)
-        return Grid(self.scale / factor, steps * factor, self.real, np.dtype(np.uint16))
+        """In 16 bits, with each of its values, over twice the range: unseen data often goes beyond the calibration."""
+        steps, factor = self.zero_point - ml_dtypes.iinfo(self.integer).min, 2 ** (15 - self.bits)
+        below = 2**14 if steps else 0  # A range from 0 may stand for a Relu.
+        return Grid(self.scale / factor, steps * factor + below, self.real, np.dtype(np.uint16))
 
 
 def bits_of(quantiser: ir.Node) -> int:

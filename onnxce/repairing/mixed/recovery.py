@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from onnxce.errors import ProviderError, RefusedError
 from onnxce.evaluation.feeding import Feeding
-from onnxce.findings import warn
 from onnxce.loss import Loss
 from onnxce.repairing.draft import origin
 from onnxce.repairing.examples import Examples, Sample
@@ -69,11 +68,9 @@ class Recovery:
         )
         self._trials.record("given", given, before := Estimate.of(self._given_runs.values()))
         self._facts.update(kl_before=before.kl, speed_before=before.speed, before_is_on_cpu=True)
-        if before.kl <= self._limit and self._device.is_cpu:  # Nothing was chosen, so all the data is unseen.
-            if before.high > self._limit:
-                warn("within_noise", f"the KL is within {self._limit:g}, but its interval is not; more data would tell")
+        if before.high <= self._limit and self._device.is_cpu:  # Nothing was chosen, so all the data is unseen.
             self._deliver(given, self._as_made, before, before)
-        elif before.kl <= self._limit or (self._editor.mask_changes and self._bound(self._as_made) <= self._limit):
+        elif before.high <= self._limit or (self._editor.mask_changes and self._bound(self._as_made) <= self._limit):
             self._confirm(self._as_made)
         else:
             self._failed += [] if self._editor.mask_changes else [self._as_made]
