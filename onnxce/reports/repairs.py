@@ -1,5 +1,6 @@
 """The result of a repair as rows of text."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from onnxce.reports.figures import Figures, Row, describe_placement, file_size, first_of, number
@@ -74,15 +75,8 @@ def _against_baseline(result: Figures) -> Iterator[Row]:
         ends = " to ".join(number(end, 3) for end in result["kl_interval"])
         speed = f"{result['speed']:,.1f} {result['unit']} a second"
         yield "after", f"KL {number(result['kl'], 3)} (95% interval {ends}); {size}; {speed}"
-        for name, counts in result["precisions"].items():
-            if counts:
-                yield (
-                    name,
-                    ", ".join(
-                        f"{count:,} in {precision}"
-                        for precision, count in sorted(counts.items(), key=lambda pair: -pair[1])
-                    ),
-                )
+        for name, counts in (pair for pair in result["precisions"].items() if pair[1]):
+            yield name, ", ".join(f"{count:,} in {precision}" for precision, count in Counter(counts).most_common())
     else:
         yield "best", f"KL {number(result['kl'], 3)}, which is rough and not confirmed; about {size}"
     yield "search", f"{result['evaluations']} evaluation{'s' * (result['evaluations'] > 1)}, {result['seconds']:,.0f} s"
