@@ -2,6 +2,7 @@
 
 import itertools
 import shutil
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,16 +15,17 @@ from benchmarks.measure import command, require, run_process, show_table
 from models.reviews import reviews, write_reviews
 from tests.repairing import quantised as tiny
 
-MODELS, MAX_KL = FOLDER.parent, 0.05
+MODELS = FOLDER.parent
 OTHER_TEXT = TEXT.with_name("GFDL-1.3")
 
-# Each has its baseline, and its limit. None stands for half of its KL.
-JOBS = {
-    "sst2-qdq": ("sst2/onnx", MAX_KL),
-    "distilgpt2-qdq": ("distilgpt2", MAX_KL),
-    "distilgpt2-int8": ("distilgpt2", None),
-    "distilgpt2-int4": ("distilgpt2", None),
-}
+# Each model with its baseline, and its limit. None stands for half of its KL.
+JOBS = [
+    ("sst2-qdq", "sst2/onnx", 0.05),
+    ("sst2-qdq", "sst2/onnx", 0.003),
+    ("distilgpt2-qdq", "distilgpt2", 0.05),
+    ("distilgpt2-int8", "distilgpt2", None),
+    ("distilgpt2-int4", "distilgpt2", None),
+]
 
 
 def unseen_reviews(count: int) -> list[tuple[str, int]]:
@@ -42,56 +44,33 @@ def checked(baseline: Path, model: Path, data: Path) -> dict:
     return command("compare", baseline, model, *reading, "--no-check").result["candidates"][0]
 
 
+def listed(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count} in {precision}" for precision, count in Counter(counts).most_common()) or "-"
+
+
 def rows(folder: Path, beside: list[tuple[object, ...]]) -> Iterator[tuple[object, ...]]:
     sentences = unseen_reviews(640 + 1000)
     tables = write_reviews(folder / "search.csv", sentences[:640]), write_reviews(folder / "other.csv", sentences[640:])
-    for name, (original, limit) in JOBS.items():
-        model, baseline, mixed = (
-            MODELS / name / "model.onnx",
-            MODELS / original / "model.onnx",
-            folder / name / "m.onnx",
-        )
+    for name, original, limit in JOBS:
+        model, baseline = (MODELS / each / "model.onnx" for each in (name, original))
         data, other = tables if name.startswith("sst2") else (TEXT, OTHER_TEXT)
-        mixed.parent.mkdir()
+        (mixed := folder / name / "model.onnx").parent.mkdir()
         max_kl = limit or checked(baseline, model, data)["kl"] / 2
         run = command("repair", model, data, "--baseline", baseline, "--max-kl", max_kl, "-o", mixed)
         require((result := run.result)["passed"], f"{name} is not repaired: {result['remaining']}")
-        kl, size = checked(baseline, mixed, other)["kl"], result["size"] / result["size_before"]
-        kept = {
-            key: ", ".join(f"{count} in {bits}" for bits, count in each.items())
-            for key, each in result["precisions"].items()
-        }
+        kl, size = checked(baseline, mixed, other)["kl"], result["size"]
         figures = f"{result['kl_before']:.3g}", f"{max_kl:.3g}", described(result), f"{kl:.2g}"
-        cost = f"{result['size'] / 1e6:.1f} MB ({size:.2f}x)", f"{result['speed'] / result['speed_before']:.2f}x"
-        yield (
-            name,
-            *figures,
-            *cost,
-            kept["activations"] or "-",
-            kept["weights"],
-            result["evaluations"],
-            f"{run.seconds:.0f} s",
+        sizes, speed = (
+            f"{size / 1e6:.1f} MB ({size / result['size_before']:.2f}x)",
+            result["speed"] / result["speed_before"],
         )
+        kept = map(listed, result["precisions"].values())
+        yield name, *figures, sizes, f"{speed:.2f}x", *kept, result["evaluations"], f"{run.seconds:.0f} s"
         if name == "sst2-qdq":  # NNCF 3.4 stops with an error at the tied head of distilgpt2.
-            beside.append(
-                (
-                    name,
-                    "onnxce",
-                    f"{kl:.2g}",
-                    f"{result['size'] / 1e6:.1f} MB",
-                    f"{run.seconds:.0f} s",
-                    f"{run.peak_mib:,.0f} MiB",
-                )
-            )
             theirs = run_process("-m", "benchmarks.nncf_peer", baseline, data, max_kl, peer := folder / "nncf.onnx")
-            size, seconds = peer.stat().st_size, theirs.seconds
-            ratios = (
-                f"{size / 1e6:.1f} MB ({size / result['size']:.2f}x)",
-                f"{seconds:.0f} s ({seconds / run.seconds:.1f}x)",
-            )
-            beside.append(
-                (name, "NNCF", f"{checked(baseline, peer, other)['kl']:.2g}", *ratios, f"{theirs.peak_mib:,.0f} MiB")
-            )
+            kls = f"{kl:.2g}, {checked(baseline, peer, other)['kl']:.2g}"
+            ratios = peer.stat().st_size / size, theirs.seconds / run.seconds, theirs.peak_mib / run.peak_mib
+            beside.append((max_kl, kls, *(f"{each:.2f}x" for each in ratios)))
         shutil.rmtree(mixed.parent)
 
 
@@ -120,4 +99,5 @@ def show() -> None:
         show_table("Mixed precision", [*headings.split(", "), "Evaluations", "Time"], rows(Path(scratch), beside))
         headings = "Examples", "Confirmed", "Truly over the limit", "Truly above the interval"
         show_table("Confirmations on a hard case", headings, coverage(Path(scratch)))
-    show_table(f"At a limit of {MAX_KL}", ("Model", "Tool", "KL on other data", "Size", "Time", "Peak memory"), beside)
+    headings = "Limit", "KL on other data: onnxce, NNCF", "NNCF's size", "NNCF's time", "NNCF's peak memory"
+    show_table("The sentiment model, with NNCF as a ratio to onnxce", headings, beside)

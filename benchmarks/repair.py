@@ -104,7 +104,8 @@ def quantised(folder: Path) -> Iterator[tuple[object, ...]]:
     flags = "--provider", "qnn", "--batch-size", 4, "--length", 16, "--max-kl", 0.05
     run = command("repair", model, data, "--baseline", baseline, *flags, "-o", repaired)
     require((result := run.result)["passed"], f"it is not repaired: {result['remaining']}")
-    (checked,) = command("compare", baseline, repaired, "--data", other, *flags).result["candidates"]
+    check = command("compare", baseline, repaired, "--data", other, "--baseline-provider", "cpu", *flags)
+    (checked,) = check.result["candidates"]
     require(checked["passed"], f"on other data the KL is {checked['kl']}: {checked['findings']}")
     changes = ", ".join(f"`{each['rule']}`" for each in result["changes"])
     yield changes, f"{result['kl_before']:.3g}", described(result), f"{checked['kl']:.2g}", f"{run.seconds:.0f} s"
