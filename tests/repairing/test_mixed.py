@@ -17,6 +17,7 @@ from onnxce.graph.model_files import write_model
 from onnxce.repairing import running
 from onnxce.repairing.mixed import measuring
 from onnxce.repairing.mixed.editing import Editor
+from onnxce.repairing.mixed.masks import mend_masks
 from onnxce.repairing.repair import _opened
 from tests.repairing.quantised import (
     WIDTH,
@@ -103,6 +104,24 @@ def test_a_mask_of_any_form_is_mended_at_no_cost(form, mask, options):
     padded = sentences(50, seed=3)
     other = padded | {"input_ids": np.where(padded["attention_mask"], padded["input_ids"], 7)}
     np.testing.assert_allclose(outputs_of("out.onnx", other), outputs_of("out.onnx", padded), atol=1e-3)
+
+
+def test_scores_that_are_large_without_a_mask_keep_their_range():
+    weights = {"w": normal(np.random.default_rng(0), WIDTH, 4, scale=3000), "b": np.arange(4, dtype="f4")}
+    nodes = [node("MatMul", "x w", "raw"), node("Add", "raw b", "scores"), node("Softmax", "scores", "y")]
+    baseline = build(nodes, [tensor("x", "f4", ["n", WIDTH])], [tensor("y", "f4", ["n", 4])], weights)
+    assert mend_masks(_opened(static(baseline, features(64), **U8))) == []
+
+
+def test_an_output_of_integers_stays_so():
+    baseline = layers(loud_column=60)
+    model = onnx.load(static(baseline, features(256, seed=1), **U8))
+    (last,) = (each for each in model.graph.node if each.output == ["logits"])
+    model.graph.node.remove(last)
+    model.graph.output[0].CopyFrom(tensor(last.input[0], "u1", ["n", 8]))
+    result = repaired(model, baseline, features(200), 0.02)
+    assert result.kl < 0.02 < result.kl_before and "stays_quantised" in codes(result)
+    assert outputs_of("out.onnx", features(2)).dtype == np.uint8
 
 
 def convolutions():

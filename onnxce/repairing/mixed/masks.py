@@ -56,7 +56,7 @@ def mend_masks(model: ir.Model) -> list[dict[str, Any]]:
     """Edits the model, and gives the record of that change if there is one."""
     masks, op = _Masks(model.graph), Builder(model.graph, opset_of(model), "onnxce/")
     size = max((high - low for low, high in masks.quantisers.values()), default=0)
-    if not size:  # There is no mask, or nothing says how large the scores are.
+    if not (masks.constants and size):  # The scores may be large in their own right, or their range is unknown.
         return []
     size = math.ceil(size + _DEPTH)
     for reader, place in dict.fromkeys(masks.constants):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import onnx_ir as ir
 
 from onnxce.diagnosis.tensors import CutPoint
-from onnxce.errors import InputError
+from onnxce.errors import InputError, brief
 from onnxce.findings import note
 from onnxce.graph.builder import is_standard, operand, opset_of
 from onnxce.graph.model_files import weight_bytes
@@ -100,7 +100,7 @@ class Tensors:
         if stay := [node.name for node in model.graph if is_any(node, Q) and node.outputs[0] not in self._owners]:
             note(
                 "stays_quantised",
-                f"{len(stay)} quantisers give integers to other nodes or outputs, so they stay, such as {stay[0]!r}",
+                f"a quantiser whose integers are an output or an operand stays: {brief(stay)}",
             )
         self.raisable = [tensor for tensor in dict.fromkeys(self._owners.values()) if tensor.top]
         if not self._owners:
