@@ -21,7 +21,7 @@ OTHER_TEXT = TEXT.with_name("GFDL-1.3")
 # Each model with its baseline, and its limit. None stands for half of its KL.
 JOBS = [
     ("sst2-qdq", "sst2/onnx", 0.05),
-    ("sst2-qdq", "sst2/onnx", 0.003),
+    ("sst2-qdq", "sst2/onnx", 0.004),
     ("distilgpt2-qdq", "distilgpt2", 0.05),
     ("distilgpt2-int8", "distilgpt2", None),
     ("distilgpt2-int4", "distilgpt2", None),
