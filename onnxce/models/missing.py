@@ -55,6 +55,11 @@ def check_missing_values(
     return [model.finding("missing", "note", f"missing values reach {model.name} as NaN")]
 
 
+def first_missing_value(batch: Batch) -> str | None:
+    examples = np.flatnonzero(np.any([_with_nan(array) for array in batch.inputs.values()], axis=0))
+    return _describe(batch, int(examples[0])) if examples.size else None
+
+
 def _with_missing_values(batch: Batch, valid: Array) -> Array:
     """Which of the examples that count have a NaN in an input. One in their labels is refused."""
     counts, missing = valid.reshape(len(batch), -1).any(axis=1), np.zeros(len(batch), bool)

@@ -13,6 +13,7 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.evaluation.feeding import Fed, Feeding
 from onnxce.findings import Findings, note, report
+from onnxce.models.missing import first_missing_value
 
 MAX_BYTES = 2**29
 _MOST_HELD_OUT = 8
@@ -27,6 +28,12 @@ class Sample:
     mask: Array | None
     start: int
     digests: Sequence[bytes]
+    missing: str | None = None
+
+    def refuse_missing_value(self) -> None:
+        """For a batch on which a model gives NaN."""
+        if self.missing:
+            raise InputError(f"{self.missing}: a missing value, for which the model gives NaN")
 
 
 @dataclass
@@ -87,11 +94,8 @@ def read_samples(
                     f"{name!r} has shape {shapes[name]} in the first batch, and {array.shape} from example {start:,} on"
                 )
                 raise InputError(f"{found}; a model is repaired for one shape, so see --length")
-        yield (
-            Sample(fed.inputs[-1], size, fed.mask, start, [_digest(batch, at) for at in range(len(batch))]),
-            fed,
-            filled,
-        )
+        digests = [_digest(batch, at) for at in range(len(batch))]
+        yield Sample(fed.inputs[-1], size, fed.mask, start, digests, first_missing_value(batch)), fed, filled
     report(*findings)
 
 

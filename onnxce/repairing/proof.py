@@ -60,6 +60,7 @@ class Original:
         for name, array in outputs.items():
             is_by_token = sample.mask is not None and array.ndim == 3 and array.shape[:2] == sample.mask.shape
             if np.isnan((array[sample.mask] if is_by_token else array).max(initial=0)):
+                sample.refuse_missing_value()
                 found = f"on the CPU, the model's output {name!r} has NaN in the batch from example {sample.start:,}"
                 raise InputError(f"{found}, so there is nothing to repair it to; start from its float32 original")
         return {str(value.name): CutPoint(value).real(outputs[str(value.name)]) for value in self._slicer.outputs}

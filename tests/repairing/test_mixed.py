@@ -497,6 +497,14 @@ def test_a_move_that_qnn_refuses_is_not_made(qnn):
     assert any("refuses" in change["cause"] for change in result.changes) and on_qnn(data, baseline) < 0.1
 
 
+def test_an_empty_cell_that_spoils_the_baseline_is_named():
+    baseline, cells = layers(), features(128)["x"].astype(str)
+    cells[70, 3] = ""
+    np.savetxt("data.csv", cells, "%s", ",", header=",".join(f"f{at}" for at in range(WIDTH)), comments="")
+    with pytest.raises(InputError, match=r"column 'f3' has '' at row 70 \(line 72\): a missing value"):
+        repaired(dynamic(baseline), baseline, "data.csv", 0.01)
+
+
 def test_qnn_gets_no_dynamic_quantisation_that_overflows_and_no_float_model(qnn):
     baseline = layers(loud_column=60)
     result = repaired(dynamic(baseline), baseline, features(128), 0.01, "qnn", batch_size=16)

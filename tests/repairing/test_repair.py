@@ -304,6 +304,13 @@ def test_a_model_that_gives_nan_on_the_cpu_is_refused():
         repaired(*faulty.one("Sqrt"))
 
 
+def test_a_missing_value_that_gives_nan_is_named():
+    model, data = faulty.one("Tanh")
+    (values := data["x"].copy())[2].flat[0] = np.nan
+    with pytest.raises(onnxce.InputError, match="NaN in x at row 2: a missing value"):
+        repaired(model, {"x": values})
+
+
 @pytest.mark.system
 @pytest.mark.extended
 def test_a_model_over_two_gigabytes():

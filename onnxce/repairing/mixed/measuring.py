@@ -110,6 +110,7 @@ class Reference:
             phases = random.random(shares.shape)  # Or the same positions would be missed in every example.
             kept = np.diff(np.floor(valid.cumsum(1) * shares + phases), prepend=0) > 0
             if not np.isfinite((rows := logits[kept]).max(-1)).all():
+                sample.refuse_missing_value()
                 raise InputError(f"its scores are not finite in the batch from example {sample.start:,}")
             with writing_temporary("the baseline's scores"), self._file.open("ab") as file:
                 self._stored[sample] = _Stored(logits.shape, kept.nonzero(), counts, file.tell())
