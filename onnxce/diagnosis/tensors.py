@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.dtypes import Array, is_float, largest, smallest
-from onnxce.graph.builder import dtype_of, is_standard, operand
+from onnxce.graph.builder import dtype_of, is_any, is_standard, operand
 from onnxce.graph.cutting import Part, depending_on
 
 _QUANTISED = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
@@ -27,22 +27,18 @@ def is_cut_point(value: ir.Value) -> bool:
         return True
     if value.dtype not in (*_FLOATS, *_QUANTISED) or value.shape is None or 0 in value.shape:
         return False
-    return not (_is_operator(value.producer(), "DequantizeLinear") or _is_only_quantised(value))
-
-
-def _is_operator(node: ir.Node | None, operator: str) -> bool:
-    return node is not None and node.op_type == operator  # Microsoft's domain has the quantisers too.
+    return not (is_any(value.producer(), "DequantizeLinear") or _is_only_quantised(value))
 
 
 def _is_only_quantised(value: ir.Value) -> bool:
-    others = [user for user in value.consumers() if not _is_operator(user, "QuantizeLinear")]
+    others = [user for user in value.consumers() if not is_any(user, "QuantizeLinear")]
     if others and not _is_dequantising(value.producer()):
         return False
     return all(is_standard(user, "Relu", "Clip") and not is_cut_point(user.outputs[0]) for user in others)
 
 
 def _is_dequantising(node: ir.Node | None) -> bool:
-    return node is not None and any(each and _is_operator(each.producer(), "DequantizeLinear") for each in node.inputs)
+    return node is not None and any(each and is_any(each.producer(), "DequantizeLinear") for each in node.inputs)
 
 
 def _describe(node: ir.Node) -> dict[str, str]:
@@ -64,7 +60,7 @@ class CutPoint:
 
     @cached_property
     def _quantiser(self) -> ir.Node | None:
-        return self.value.producer() if _is_operator(self.value.producer(), "QuantizeLinear") else None
+        return self.value.producer() if is_any(self.value.producer(), "QuantizeLinear") else None
 
     @cached_property
     def _grid(self) -> tuple[float, float] | None:
@@ -85,7 +81,7 @@ class CutPoint:
         """Those that it may have in the model before quantising."""
         if self._quantiser is None or self._grid is None:
             return [str(self.value.name)]
-        after = [user.outputs[0] for user in self.value.consumers() if _is_operator(user, "DequantizeLinear")]
+        after = [user.outputs[0] for user in self.value.consumers() if is_any(user, "DequantizeLinear")]
         return [str(each.name) for each in (operand(self._quantiser), *after, self.value)]
 
     def describe(self) -> dict[str, str]:

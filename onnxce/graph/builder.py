@@ -30,8 +30,17 @@ def is_standard(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
     return node is not None and node.domain in ("", "ai.onnx") and (not operators or node.op_type in operators)
 
 
+def is_any(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
+    """Of any domain, since Microsoft's has the quantisers too."""
+    return node is not None and node.op_type in operators
+
+
+def optional(node: ir.Node, position: int) -> ir.Value | None:
+    return node.inputs[position] if position < len(node.inputs) else None
+
+
 def operand(node: ir.Node, position: int = 0) -> ir.Value:
-    if position >= len(node.inputs) or (value := node.inputs[position]) is None:
+    if (value := optional(node, position)) is None:
         raise UnsupportedError(f"the {node.op_type} node {node.name!r} lacks its input {position}")
     return value
 

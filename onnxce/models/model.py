@@ -23,7 +23,7 @@ from onnxce.graph.builder import all_values, is_standard, opset_of, shape_of
 from onnxce.graph.classical import is_classical, own_label
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import readers_of, take_branch, widest_tensor
-from onnxce.graph.model_files import ModelLike, all_nodes, read_model, weight_files
+from onnxce.graph.model_files import ModelLike, all_nodes, read_model, weight_bytes, weight_files
 from onnxce.graph.own_loss import label_inputs, remove_own_loss
 from onnxce.graph.own_options import losses_of
 from onnxce.graph.precompiled import compiled_parts
@@ -157,10 +157,9 @@ class Model:
 
         types = {value.dtype for value in all_values(parsed.graph)}
         is_quantised = any("Quantize" in node.op_type or "NBits" in node.op_type for node in nodes)
-        weights = map(ir.convenience.get_const_tensor, all_values(parsed.graph))
         self.has_float16 = ir.DataType.FLOAT16 in types
         self.is_coarse = is_quantised or self.has_float16 or ir.DataType.BFLOAT16 in types
-        self.is_small = sum(tensor.nbytes for tensor in weights if tensor is not None) < _SMALL_WEIGHT_BYTES
+        self.is_small = weight_bytes(parsed) < _SMALL_WEIGHT_BYTES
         # Whether an example's figures depend on the others in its batch.
         self.mixes_examples = any(node.op_type in PER_BATCH_QUANTISERS for node in nodes)
         self.has_training_norm = any(map(_is_training_norm, nodes))

@@ -13,7 +13,7 @@ from onnxce.dtypes import working_type
 from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.softmax.sigmoid import Sigmoid
-from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of
+from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of, optional
 from onnxce.graph.host import is_used
 from onnxce.rewrites import Match, Replacement
 from onnxce.rewrites.remedy import Remedy, is_static, sizes_of
@@ -22,10 +22,6 @@ from onnxce.targets import Target
 # erf x is the tanh of this odd polynomial to 4e-5, up to where both are 1.
 _ERF_TERMS, _ERF_REACH = (1.12812, 0.104136, -0.0018139), 4.0
 _CUBE_REACH = 10.0
-
-
-def _optional(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
 
 
 def _wide(op: Ops, values: ir.Value) -> ir.Value:
@@ -50,18 +46,18 @@ def _normalised(op: Ops, node: ir.Node, values: ir.Value, scale: int, bias: ir.V
 
 
 def _norm(op: Ops, node: ir.Node) -> list[ir.Value]:
-    return [_normalised(op, node, operand(node), 1, _optional(node, 2))]
+    return [_normalised(op, node, operand(node), 1, optional(node, 2))]
 
 
 def _skip_norm(op: Ops, node: ir.Node) -> list[ir.Value | None]:
     """Its fourth output is the sum."""
     is_centred = node.op_type == "SkipLayerNormalization"
-    total = _plus(op, op.Add(operand(node), operand(node, 1)), _optional(node, 4 if is_centred else 3))
-    return [_normalised(op, node, total, 2, _optional(node, 3) if is_centred else None), None, None, total]
+    total = _plus(op, op.Add(operand(node), operand(node, 1)), optional(node, 4 if is_centred else 3))
+    return [_normalised(op, node, total, 2, optional(node, 3) if is_centred else None), None, None, total]
 
 
 def _gelu(op: Ops, node: ir.Node) -> list[ir.Value]:
-    x = _plus(op, operand(node), _optional(node, 1))
+    x = _plus(op, operand(node), optional(node, 1))
     if node.op_type == "FastGelu" or node.attributes.get_string("approximate") == "tanh":
         near = op.Clip(x, min=-_CUBE_REACH, max=_CUBE_REACH)  # Beyond it the tanh is 1, and the cube overflows.
         step = op.Tanh(op.Mul(op.Mul(near, math.sqrt(2 / math.pi)), op.Add(op.Mul(op.Mul(near, near), 0.044715), 1.0)))
@@ -93,7 +89,7 @@ def reduced_axes(node: ir.Node) -> list[int]:
     """That a reduction works along."""
     rank = len(sizes_of(operand(node)))
     axes = node.attributes.get_ints("axes", ())
-    if (given := _optional(node, 1)) is not None:
+    if (given := optional(node, 1)) is not None:
         if (tensor := ir.convenience.get_const_tensor(given)) is None:
             raise UnsupportedError("its axes are not a constant")
         axes = tensor.numpy().ravel().tolist()
@@ -131,7 +127,7 @@ def _split(op: Ops, node: ir.Node) -> list[ir.Value]:
 
 
 def _gemm(op: Ops, node: ir.Node) -> list[ir.Value]:
-    given, bias = node.attributes, _optional(node, 2)
+    given, bias = node.attributes, optional(node, 2)
     sides = zip(node.inputs, ("transA", "transB"), strict=False)
     product = op.MatMul(*(op.Transpose(value, perm=[1, 0]) if given.get_int(flag) else value for value, flag in sides))
     bias = bias and op.times(bias, given.get_float("beta", 1.0))

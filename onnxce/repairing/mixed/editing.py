@@ -10,7 +10,7 @@ import onnx_ir as ir
 from onnxce.diagnosis.tensors import CutPoint
 from onnxce.dtypes import Array
 from onnxce.files import writing_temporary
-from onnxce.graph.builder import Builder, is_standard, operand, opset_of
+from onnxce.graph.builder import Builder, is_any, is_standard, operand, opset_of, optional
 from onnxce.graph.host import drop_unused, is_used
 from onnxce.graph.model_files import weight_bytes
 from onnxce.repairing.mixed.masks import mend_masks
@@ -23,8 +23,6 @@ from onnxce.repairing.mixed.patterns import (
     IntegerProduct,
     Q,
     constant,
-    is_any,
-    optional,
     paths_from,
     users_of,
 )

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from onnxce.graph.builder import Builder, is_standard, operand, opset_of
+from onnxce.graph.builder import Builder, is_any, is_standard, operand, opset_of
 from onnxce.graph.host import REARRANGING, drop_unused
-from onnxce.repairing.mixed.patterns import DQ, Grid, Q, constant, is_any
+from onnxce.repairing.mixed.patterns import DQ, Grid, Q, constant
 
 _MASK = 9000  # Older models mask with -10,000, which rounding may move.
 _DEPTH = 12  # So far below the lowest score, a position has no weight to speak of.

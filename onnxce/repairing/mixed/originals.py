@@ -10,10 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
-from onnxce.graph.builder import operand
+from onnxce.graph.builder import operand, optional
 from onnxce.graph.cutting import Cutter
 from onnxce.graph.model_files import weights_of
-from onnxce.repairing.mixed.patterns import DQ, IN_BLOCKS, constant, optional, scales_of
+from onnxce.repairing.mixed.patterns import DQ, IN_BLOCKS, constant, scales_of
 from onnxce.repairing.running import Loaded
 
 _COMPARED, _LEAST_ROWS = 2**14, 8  # Numbers from the start of a weight, in whole rows.

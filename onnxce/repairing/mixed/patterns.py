@@ -1,14 +1,14 @@
 """The forms in which ONNX Runtime's quantisers write a tensor."""
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
 from onnxce.dtypes import Array
-from onnxce.graph.builder import is_standard, operand
+from onnxce.graph.builder import is_any, is_standard, operand, optional
 from onnxce.graph.host import REARRANGING
 
 Q, DQ, DYNAMIC = "QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"
@@ -18,18 +18,9 @@ WITH_BIAS = ("Conv", "ConvTranspose", "Gemm")
 PER_AXIS_OPSET = 13
 
 
-def is_any(node: ir.Node | None, *operators: str) -> TypeGuard[ir.Node]:
-    """Of any domain, since Microsoft's has the quantisers too."""
-    return node is not None and node.op_type in operators
-
-
 def constant(value: ir.Value | None) -> Array | None:
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else tensor.numpy()
-
-
-def optional(node: ir.Node, position: int) -> ir.Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
 
 
 class Grid(NamedTuple):

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from onnxce.diagnosis.tensors import CutPoint
 from onnxce.errors import InputError, brief
 from onnxce.findings import note
-from onnxce.graph.builder import is_standard, operand, opset_of
+from onnxce.graph.builder import is_any, is_standard, operand, opset_of
 from onnxce.graph.model_files import weight_bytes
 from onnxce.repairing.mixed.originals import FloatWeight, Originals
 from onnxce.repairing.mixed.patterns import (
@@ -23,7 +23,6 @@ from onnxce.repairing.mixed.patterns import (
     Q,
     bits_of,
     constant,
-    is_any,
     paths_from,
     scales_of,
     users_of,
