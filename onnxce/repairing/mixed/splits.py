@@ -68,8 +68,8 @@ def read_splits(source: Feeding, is_static: bool, on_batch: Callable[[], None]) 
 
     def take(count: float) -> list[Sample]:
         """Never so many that fewer than `least` are left."""
-        taken: list[Sample] = []
-        while left and splits.count(taken) < count and splits.count(left[:-1]) >= least:
+        taken, examples, spare = list[Sample](), 0, splits.count(left) - least
+        while left and examples < count and (examples := examples + splits.count(left[-1:])) <= spare:
             taken.append(left.pop())
         return taken
 
