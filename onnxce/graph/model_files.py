@@ -138,12 +138,17 @@ def serialize_in_place(model: ir.Model) -> tuple[bytes, str | None]:
     return _serialize(model, places), folder
 
 
+def load_weights(model: ir.Model) -> None:
+    """Reads its external weights in."""
+    _replace_external(model, lambda tensor: ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name))
+
+
 def serialize_whole(model: ir.Model) -> bytes:
     """The model's bytes, with its external weights read in."""
     size = sum(tensor.nbytes for tensor in external_tensors(model))
     if size > MAX_MODEL_BYTES:
         raise InputError(f"the model's {size:,} bytes of weights do not fit in one ModelProto; give an output path")
-    _replace_external(model, lambda tensor: ir.Tensor(tensor.numpy().copy(), tensor.dtype, name=tensor.name))
+    load_weights(model)
     return _serialize(model, {})
 
 

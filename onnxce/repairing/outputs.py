@@ -16,7 +16,7 @@ from onnxce.diagnosis.subgraph import FailingSubgraph, check_reproducer, write_r
 from onnxce.errors import InputError
 from onnxce.files import PathLike, Snapshot, check_output, check_outputs, write_atomically
 from onnxce.findings import note
-from onnxce.graph.model_files import external_tensors, remove_source_traces, serialize_whole, weight_bytes, write_model
+from onnxce.graph.model_files import external_tensors, load_weights, remove_source_traces, weight_bytes, write_model
 from onnxce.repairing.faults import CutOut
 from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
@@ -69,11 +69,10 @@ class Outputs:
             return self.model.stat().st_size
         remove_source_traces(model := model.clone())
         if len(self._model_files) < 2 and weight_bytes(model) < _MOST_IN_ONE_FILE:
-            serialize_whole(model)  # One file stays one, whatever it has from the baseline.
+            load_weights(model)  # One file stays one, whatever it has from the baseline.
         has_data = any(external_tensors(model))
-        return len(write_model(model, self.model, self._read)) + (
-            os.path.getsize(f"{self.model}.data") if has_data else 0
-        )
+        size = len(write_model(model, self.model, self._read))
+        return size + (os.path.getsize(f"{self.model}.data") if has_data else 0)
 
     def write_reproducer(self, fault: CutOut, original: Original, facts: Mapping[str, Any]) -> None:
         """Nodes that the device does not run have the CPU's outputs alone."""
