@@ -1,10 +1,11 @@
 """An ONNX language model for lm-evaluation-harness: its log-likelihood and multiple-choice tasks, on any provider."""
 
+import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from onnxce.errors import InputError, UnsupportedError, blaming, import_extra
+from onnxce.errors import InputError, UnsupportedError, blaming, choose, import_extra
 from onnxce.evaluation.likelihoods import Likelihoods, Request
 from onnxce.evaluation.options import Options
 from onnxce.files import PathLike
@@ -24,7 +25,7 @@ class Model(_LM):  # type: ignore[misc]
     """Text is tokenised, cut and scored as by the harness's `hf` back end.
 
     Args:
-        model: An `onnx.ModelProto` or a path.
+        model: An `onnx.ModelProto`, a path, or a folder of onnxruntime-genai.
         provider: Where to run. Nothing falls back to the CPU, unless a `Provider` allows it.
         tokenizer: A tokenizer.json, its folder or a hub name; by default the one beside the model.
         context: The most tokens that the model reads at once; by default its limit, or else 2,048.
@@ -49,6 +50,7 @@ class Model(_LM):  # type: ignore[misc]
         self._likelihoods = Likelihoods(model, options, tokenizer, context)
         assets, self.max_length = self._likelihoods.assets, self._likelihoods.context
         self._tokenizer, self._opening = assets.tokenizer, assets.opening_id
+        self._template: str | None = None
         sample = []
         with suppress(InputError):  # Another script's tokenizer may not know these words.
             sample = self._with_bos(self._tokenizer.encode(_SAMPLE))
@@ -89,17 +91,26 @@ class Model(_LM):  # type: ignore[misc]
         runs = "it runs the tasks whose output_type is loglikelihood, loglikelihood_rolling or multiple_choice"
         raise UnsupportedError(f"{found}; {runs}")
 
-    def chat_template(self, chat_template: bool | str = False) -> None:
-        if chat_template:
-            self.apply_chat_template([])
+    def chat_template(self, chat_template: bool | str = False) -> object:
+        """The harness records it. A name chooses among a tokenizer's several."""
+        self._template = chat_template if isinstance(chat_template, str) else None
+        if not chat_template:
+            return None
+        own = self._tokenizer.with_template.chat_template
+        if not isinstance(own, dict):
+            self._template = None
+            return own
+        return own[choose("chat template", self._template or "default", own)]
 
-    def apply_chat_template(self, chat_history: Sequence[Any], add_generation_prompt: bool = True) -> NoReturn:
-        raise UnsupportedError("onnxce applies no chat template; leave out apply_chat_template")
+    def apply_chat_template(self, chat_history: Sequence[Any], add_generation_prompt: bool = True) -> str:
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        return self._tokenizer.chat(chat_history, chat_template=self._template, **ending)
 
     @property
-    def tokenizer_name(self) -> NoReturn:
-        """The harness asks for it only to apply a chat template."""
-        self.apply_chat_template([])
+    def tokenizer_name(self) -> str:
+        """The harness keeps the requests that it has built under this name, so it changes with the template."""
+        template = repr((self._tokenizer.with_template.chat_template, self._template))
+        return hashlib.sha256(f"{self._tokenizer.behaviour}{template}".encode()).hexdigest()[:16]
 
     def get_model_info(self) -> dict[str, Any]:
         """The harness adds this to the `config` of its results."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from onnxce.checks.check import Check, gap, gaps, tolerance_of
+from onnxce.checks.check import Check, gap, gaps, has_moved, tolerance_of
 from onnxce.data.batch import Batch
 from onnxce.dtypes import Array, is_float
 from onnxce.errors import ProviderError
@@ -22,6 +22,7 @@ _TRIED_ALONE = 2
 _LEAST_PIXELS, _BRIGHT = 16, 32
 _IN_TRAINING = "export it in inference mode, as after model.eval()"
 _TOKENS_TRIED = 30
+_UNMOVED = 1e-6
 
 
 def _examples_alone(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
@@ -181,8 +182,25 @@ def _compared(both: Batch, runner: Runner) -> Iterator[Finding]:
             yield model.finding("training_mode", "wrong", cause)
         else:
             cause = f"{model.name} is not causal: {found}, so it sees what it is to predict"
-            example = "a masked language model, such as BERT, has no perplexity of this kind"
+            example = "a masked language model, such as BERT, is scored by `onnxce perplexity --masked`"
             yield model.finding("not_causal", "wrong", f"{cause}; {example}")
+
+
+def _has_later_tokens(batch: Batch) -> bool:
+    """Whether its first example has some text after the token that is hidden."""
+    return batch.mask is not None and batch.valid[0].any() and batch.mask[0].sum() > batch.valid[0].argmax() + 2
+
+
+def _both_ways(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
+    """A causal model's tokenizer may have a mask token too."""
+    one = scores[0].batch.take([0])
+    is_later = np.arange(one.valid.shape[1]) > one.valid.argmax()
+    inputs = {**one.inputs, str(one.with_role("tokens")): np.where(is_later, np.abs(one.tokens - 1), one.tokens)}
+    before, after = runner.score(one), runner.score(replace(one, inputs=inputs))
+    for model in runner.models:
+        if not has_moved(before[model.index], 0, after[model.index], 0, _UNMOVED):
+            found = f"{model.name} does not see the tokens after a masked one, so it is not a masked language model"
+            yield model.finding("causal", "wrong", f"{found}; leave out --masked")
 
 
 def _forgotten_shift(scores: Sequence[Scores], runner: Runner) -> Iterator[Finding]:
@@ -201,4 +219,5 @@ def _forgotten_shift(scores: Sequence[Scores], runner: Runner) -> Iterator[Findi
 
 
 CAUSALITY = Check(_causality, _can_show_it)
+BOTH_WAYS = Check(_both_ways, _has_later_tokens)
 FORGOTTEN_SHIFT = Check(_forgotten_shift)

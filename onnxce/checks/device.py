@@ -24,7 +24,7 @@ from onnxce.models.non_finite import NAMES_AND_MENDS
 from onnxce.models.runner import Runner
 from onnxce.models.scorer import Scorer
 from onnxce.models.scores import LOSS, Scores
-from onnxce.models.sessions import for_inputs
+from onnxce.models.sessions import for_inputs, last_step
 from onnxce.runtime.providers import ExactCpu
 
 UNCHECKED = "device_unchecked"
@@ -71,8 +71,14 @@ class DeviceCheck:
         model, started = self.model, time.perf_counter()
         got, scorer = scores[model.index], runner.scorers[model.index]
         loss, filled, where = scorer.scoring.loss, scorer.filled(got.batch), scorer.provider.short_name
+        # A baseline that agrees with a precompiled model vouches for it. One that does not may be another model.
+        reference = runner.scorers[0] if model.is_precompiled else scorer
         try:
-            want = scores[0] if self._has_original else scorer.score_on_cpu(filled)
+            want = (
+                scores[0]
+                if self._has_original
+                else reference.score_on_cpu(got.batch if model.is_precompiled else filled)
+            )
         except (ProviderError, InputError) as error:  # Bad data has been refused on the device.
             self._fails_on_cpu = True
             message = f"{model.name} is unchecked on {where}, since it fails on the CPU: {error}"
@@ -80,10 +86,17 @@ class DeviceCheck:
             return
         assert got.logits is not None and want.logits is not None
         right = want.logits[np.minimum(np.arange(len(filled)), len(want.logits) - 1)]
-        if self._has_original and loss.input_kind == "probs" != runner.scorers[0].model.input_kind:
+        if model.is_precompiled and loss.input_kind == "probs" != runner.scorers[0].model.input_kind:
             right = _probabilities(right, loss)  # A precompiled model may hide the Softmax that it ends in.
         value = ir.Value(name=model.logits_name)
         departure = Expected({value: right}, value, True, len(filled), filled.mask, loss).departure({value: got.logits})
+        if model.is_precompiled and not self._has_original and departure.is_fault(None):
+            self._fails_on_cpu = True
+            found = f"{model.name} is unchecked on {where}, since it is precompiled, and departs from the baseline"
+            yield model.finding(
+                UNCHECKED, "unverified", f"{found}; if that is its original, add --baseline-provider cpu"
+            )
+            return
         self.coverage += Coverage(1, got.count, (departure.kl or 0.0) * got.count if got.count else 0, departure.error)
         self.seconds += time.perf_counter() - started
         if self._has_seen_fault:
@@ -115,6 +128,8 @@ def _probabilities(logits: Array, loss: Loss) -> Array:
 
 
 def _search(scorer: Scorer, batch: Batch, severity: float) -> FailingSubgraph | None:
+    if scorer.model.cache.is_stepped:
+        batch = last_step(scorer.model.file.parsed, scorer.model.feeder, batch)
     inputs, cpu = scorer.model.feeder.inputs(batch), ExactCpu(threads=scorer.provider.threads, spin=False)
     edited, logits = for_inputs(scorer.model, scorer.scoring, inputs)
     edited.graph.outputs.clear()

@@ -157,14 +157,14 @@ def evaluate(
 def perplexity(
     *,
     model: Model,
-    data: Annotated[list[Path], Argument(help="Text files, tables with a column of text, or token ids.")],
+    data: Annotated[list[Path], Argument(help="Text files, tables with a column of text or chats, or token ids.")],
     baseline: Baseline = None,
     reading: ReadingFlags,
     windows: TextFlags,
     scoring: ScoringFlags,
     rows: RowFlags,
 ) -> None:
-    """Measure a causal language model's perplexity."""
+    """Measure a language model's perplexity."""
     scoring.run(onnxce.perplexity, [model], baseline, data, {"data": data} | windows.keywords(reading) | rows.given())
 
 

@@ -187,7 +187,8 @@ class TextFlags(Flags):
     context: Annotated[int | None, text("Tokens in a window (default 512, or the model's length).", "N")] = None
     stride: Annotated[int | None, text("Tokens between windows (default: half the context).", "N")] = None
     documents: Annotated[bool, Option("--documents", help="Score each row alone, in place of joining them.")] = False
-    prompt: Annotated[str | None, text("Read this column before each row's text, unscored.", "COLUMN")] = None
+    prompt: Annotated[str | None, text("A column read before each row's text, or by an encoder.", "COLUMN")] = None
+    masked: Annotated[bool, Option("--masked", help="Hide each token in turn, for a model such as BERT.")] = False
     bos: Annotated[bool | None, text("Begin each sequence with the BOS token (default: as the tokenizer does).")] = None
     bos_id: Annotated[int | None, text("Begin each sequence with this token.", "N")] = None
     bos_each_window: Annotated[bool | None, text("Begin every window with it (default: the same).")] = None

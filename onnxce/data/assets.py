@@ -148,9 +148,22 @@ class Assets:
         return _first(*own, self.bos_id, self._stated_id("eos"))
 
     @property
+    def mask_id(self) -> int:
+        if (found := self._named_id("mask", ("[MASK]", "<mask>"))) is None:
+            _ = self.tokenizer  # That there is none is the better message.
+            raise InputError("--masked needs a masked language model, but the tokenizer has no mask token")
+        return found
+
+    @property
+    def decoder_start_id(self) -> int:
+        if (found := self._stated_id("decoder_start")) is None:
+            raise InputError("no config.json beside the model gives the decoder_start_token_id that its decoder needs")
+        return found
+
+    @property
     def most_positions(self) -> int | None:
         _ = self.tokenizer_if_any  # The files beside it may state the limit.
-        return self._folder.size("context_length") or self._embedded_positions
+        return self._folder.size("context_length", "max_target_positions") or self._embedded_positions
 
     @cached_property
     def _embedded_positions(self) -> int | None:

@@ -13,10 +13,11 @@ from onnxce.findings import Finding
 
 
 class Past(NamedTuple):
-    """A language model's cache after `length` tokens of one example, by the names of its inputs."""
+    """A language model's cache after `length` tokens, by the names of its inputs. Empty slots hold `filler`."""
 
     arrays: Mapping[str, Array]
     length: int
+    filler: int = 0
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,11 @@ class Batch:
     mask: Array | None = None  # False at the padding.
     truncated: int = 0  # How many texts were cut.
     past: Past | None = None  # What every example goes on from.
+    first_step: int | None = None  # For a check: a model that reads in steps takes only so many tokens in its first.
+    words: Array | None = None  # At each token that has a word's label, the number of that word.
     # Of windows:
     first_token: Array | None = None  # The number, in its sequence, of the token that is each window's first label.
-    continues: Array | None = None  # Which windows are not the first of their sequence.
+    continues: Array | None = None  # Which examples go with the one before, as a document's windows do.
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -55,6 +58,11 @@ class Batch:
     @property
     def tokens(self) -> Array:
         return self.inputs[str(self.with_role("tokens"))]
+
+    @property
+    def is_token(self) -> Array:
+        """The mask, also where nothing is known of any padding."""
+        return np.ones(self.tokens.shape, bool) if self.mask is None else self.mask
 
     def labels_or(self, ignored: int) -> Array:
         """The labels, with this number wherever one does not count."""
@@ -88,6 +96,8 @@ class Batch:
         inputs = {name: cut(array) for name, array in self.inputs.items()}
         mask = None if self.mask is None else self.mask[:, places]
         labels, valid = cut(self.labels), cut(self.valid)
+        if self.label_spec.are_spans:  # They count from the row's start.
+            labels, valid = self.labels - np.arange(self.tokens.shape[1])[places][0], self.valid
         return replace(self, inputs=inputs, labels=labels, valid=valid, mask=mask, lengths={}, label_lengths=None)
 
     def unpadded(self) -> "Batch":
@@ -101,6 +111,8 @@ class Batch:
 
     def position(self, example: int, index: Sequence[int]) -> list[int]:
         """Where in its row of the file the label at this index of an example lies."""
+        if self.words is not None:
+            return [int(self.words[example, index[0]])]
         return list(index) if self.first_token is None else [int(self.first_token[example]) + index[0]]
 
     def describe(self, example: int, index: Sequence[int]) -> str:

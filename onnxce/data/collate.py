@@ -16,6 +16,7 @@ ROLES = {
     "token_type_ids": "zeros",
     "segment_ids": "zeros",
 }
+DECODER_TOKENS = "decoder_input_ids"  # Of an encoder-decoder model.
 
 
 def roles_of(specs: Mapping[str, TensorSpec]) -> dict[str, str]:

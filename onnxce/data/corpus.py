@@ -44,6 +44,12 @@ class Corpus:
         self.scored_tokens = self.words = self.joined_rows = 0
         self.text_bytes: int | None = None
         self.findings = Findings()
+        self.are_chats = False
+        self.prompts: Corpus | Column | None = None  # An encoder's, as tokens or as features.
+
+    def beside(self) -> "Corpus":
+        """An empty one, on the same spool."""
+        return Corpus(self._spool, self._assets, None)
 
     def read(self, sequence: int, start: int, stop: int) -> tuple[Array, Array]:
         """Some ids, and which of them are scored."""
@@ -51,7 +57,7 @@ class Corpus:
         tokens = np.frombuffer(self._spool.read(_TOKEN.itemsize * (min(stop, self.lengths[sequence]) - start)), _TOKEN)
         return tokens["id"], tokens["is_scored"]
 
-    def _add(self, pieces: Iterable[tuple[Array | Sequence[int], bool]], skipped: int = 0) -> None:
+    def add(self, pieces: Iterable[tuple[Array | Sequence[int], bool]], skipped: int = 0) -> None:
         """One sequence, from runs of ids that are scored or are not."""
         self._offsets.append(self._spool.seek(0, 2))
         length, first_scored, had_bos = 0, None, False
@@ -71,6 +77,11 @@ class Corpus:
         self.skipped.append(skipped + had_bos)
         self.first_scored.append(length if first_scored is None else first_scored)
         self.had_bos.append(had_bos)
+
+    def measure(self, scored: str) -> None:
+        """Count a text that is scored after a prompt."""
+        self.text_bytes = (self.text_bytes or 0) + _bytes(scored)
+        self.words += len(scored.split())
 
     def add_plain_text(self, path: Path) -> None:
         def pieces() -> Iterator[str]:
@@ -99,7 +110,7 @@ class Corpus:
             self.joined_rows = column.stored.shape[0] if column.stored.shape[0] > 1 else 0
 
     def _add_text(self, pieces: Iterable[str]) -> None:
-        self._add((ids, True) for ids in self._assets.tokenizer.stream(self._measured(pieces)))
+        self.add((ids, True) for ids in self._assets.tokenizer.stream(self._measured(pieces)))
 
     def _measured(self, pieces: Iterable[str]) -> Iterator[str]:
         """Words are what lies between runs of spaces, even nothing at either end, as in lm-evaluation-harness."""
@@ -118,9 +129,8 @@ class Corpus:
                 given, scored = self._assets.tokenizer.split(prompt, row, opening) if row else ([], [])
             except InputError as error:
                 raise column.error(number, row, error) from None
-            self._add([(given, False), (scored, True)])
-            self.text_bytes += _bytes(prompt[len(prompt.rstrip()) :] + row) if row else 0
-            self.words += len(row.split())
+            self.add([(given, False), (scored, True)])
+            self.measure(row and prompt[len(prompt.rstrip()) :] + row)
             if _WORD_THEN_WORD.fullmatch(prompt[-1:] + row[:1]):
                 joined = prompt[-20:] + row[:20]
                 found = f"nothing is put between a prompt and its text, so row {number} reads {joined!r}"
@@ -141,7 +151,7 @@ class Corpus:
                     self.findings.add("masked", "note", f"tokens that {mask.name} leaves out do not count")
             kept = unpadded(row[places], self._assets, self.findings, mask is not None, spec.padding.keeps_ends)
             places = places[kept]
-            self._add([(row[places], True)], skipped=int(places[0]) if len(places) else 0)
+            self.add([(row[places], True)], skipped=int(places[0]) if len(places) else 0)
             recent.append(row[places])
             if len(recent) == SAMPLE_ROWS:
                 self._seek_padding(recent, is_masked=mask is not None)
@@ -163,7 +173,7 @@ class Corpus:
         self._seek_padding([ends[kept]], is_masked=False)
         stop = length - len(ends) + kept.stop
         pieces = (read(start, min(start + _IDS_AT_ONCE, stop)) for start in range(kept.start, stop, _IDS_AT_ONCE))
-        self._add(((piece, True) for piece in pieces), skipped=kept.start)
+        self.add(((piece, True) for piece in pieces), skipped=kept.start)
 
     def _seek_padding(self, rows: list[Array], is_masked: bool) -> None:
         """A mask of ones may have been made for padded rows, but it is also how a user says that they are text."""
@@ -197,11 +207,15 @@ def _pieces(row: str) -> Iterator[str]:
     return (row[start : start + _PIECE] for start in range(0, len(row), _PIECE))
 
 
-def texts_of(column: Column) -> Iterator[str]:
+def cells_of(column: Column) -> Iterator[object]:
     length = column.stored.shape[0]
     for start in range(0, length, _ROWS_AT_ONCE):
-        for number, cell in enumerate(column.stored.rows(start, min(start + _ROWS_AT_ONCE, length)).tolist(), start):
-            try:
-                yield text(cell)
-            except BadCellError as why:
-                raise column.error(number, cell, why) from None
+        yield from column.stored.rows(start, min(start + _ROWS_AT_ONCE, length)).tolist()
+
+
+def texts_of(column: Column) -> Iterator[str]:
+    for number, cell in enumerate(cells_of(column)):
+        try:
+            yield text(cell)
+        except BadCellError as why:
+            raise column.error(number, cell, why) from None

@@ -1,6 +1,7 @@
 """Reading some rows of a table as a batch. All choices are the spec's."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnxce.data.collate import lengths_of, mask_of, pad, shifted, token_inputs,
 from onnxce.data.labels import Labels
 from onnxce.data.padding import kept_by_mask, mask_without_pad, trimmed_mask
 from onnxce.data.readers.images import name_in, upright
+from onnxce.data.spans import on_first_tokens, with_answers, with_positions
 from onnxce.data.spec import TableSpec
 from onnxce.data.table import Column, Table, Values, as_matrix, number, text
 from onnxce.dtypes import Array, convert
@@ -36,6 +38,8 @@ class Examples:
         batch = self.inputs(start, stop)
         if not self.spec.labels.columns:
             return batch
+        if self.spec.labels.are_spans:
+            return self._with_spans(batch, start, stop)
         batch = self.labelled(batch)
         if self.spec.labels.are_per_token and batch.mask is not None and batch.mask.shape == batch.labels.shape:
             return self._without_padding(batch, batch.mask)
@@ -113,6 +117,8 @@ class Examples:
         return {"text": np.array([" | ".join(part[:_SHOWN_CHARACTERS] for part in each) for each in texts], object)}
 
     def _texts(self, names: tuple[str, ...], start: int, stop: int) -> list[tuple[str, ...]]:
+        if self.spec.inputs.are_words:
+            return [(" ".join(words),) for words in self._words(start, stop)]
         parts = (column.regular(column.read(start, stop, text, object), start) for column in map(self.column, names))
         return list(zip(*parts, strict=True))
 
@@ -154,7 +160,9 @@ class Examples:
         missing = {other: inputs.roles[other] for other in inputs.made if other not in batch.inputs}
         if missing and ids.ndim != 2:
             raise InputError(f"{next(iter(missing))!r} cannot be made for {name!r} of shape {ids.shape}")
-        mask = self._mask(batch, findings, is_needed=any(role != "zeros" for role in missing.values()))
+        mask = self._mask(
+            batch, findings, is_needed=self.spec.labels.are_spans or any(role != "zeros" for role in missing.values())
+        )
         if mask is not None and mask.shape != ids.shape:
             mask = None
         if missing:
@@ -200,7 +208,12 @@ class Examples:
         spec, column, start = self.spec.labels, self.labels.columns[0], int(batch.rows[0])
         values = self.labels.as_written(start, start + len(batch))
         lengths = None
-        if batch.lengths and column.stored.may_vary and not (spec.is_soft or spec.are_gathered):
+        if self.spec.inputs.are_words and spec.are_per_token:
+            words = self._words(start, start + len(batch))
+            _require_lengths(column, lengths_of(values), lengths_of(words), batch, "word")
+            batch, values = on_first_tokens(batch, words, values, self._offsets, spec.ignore_index)
+            lengths = batch.lengths[str(batch.with_role("tokens"))]
+        elif batch.lengths and column.stored.may_vary and not (spec.is_soft or spec.are_gathered):
             own = lengths_of(values)
             if name := next((name for name, theirs in batch.lengths.items() if (theirs == own).all()), None):
                 values, lengths = pad(values, batch.inputs[name].shape[1], spec.ignore_index), own
@@ -212,6 +225,19 @@ class Examples:
             valid &= labels != label
         labels = self.labels.renumbered(labels, valid, start)
         return replace(batch, labels=labels, valid=valid, label_lengths=lengths, label_spec=spec)
+
+    def _offsets(self, texts: Sequence[str]) -> Array:
+        return self._assets.tokenizer.offsets(texts, most=self.spec.padding.max_tokens)
+
+    def _words(self, start: int, stop: int) -> Values:
+        return self.column(self.spec.inputs.text[0]).read(start, stop, text, object)
+
+    def _with_spans(self, batch: Batch, start: int, stop: int) -> Batch:
+        spec, columns = self.spec, self.labels.columns
+        batch = replace(batch, label_spec=spec.labels)
+        if len(columns) == 1:
+            return with_answers(batch, columns[0], self._texts(spec.inputs.text, start, stop), self._offsets)
+        return with_positions(batch, columns, spec.labels.ignore_index, spec.padding.max_tokens)
 
     def _without_padding(self, batch: Batch, is_token: Array) -> Batch:
         """Labels do not count at the padding, nor where they stand for it."""
@@ -233,10 +259,10 @@ class Examples:
         return replace(batch, labels=labels, valid=valid & counts, findings=findings)
 
 
-def _require_lengths(column: Column, found: Array, wanted: Array, batch: Batch) -> None:
+def _require_lengths(column: Column, found: Array, wanted: Array, batch: Batch, unit: str = "token") -> None:
     """Padding would hide that they differ."""
     if (differs := found != wanted).any():
-        why = f", where the input has {wanted[differs.argmax()]}; it needs one for each token"
+        why = f", where the input has {wanted[differs.argmax()]}; it needs one for each {unit}"
         raise _other_length(column, found, differs, int(batch.rows[0]), why)
 
 

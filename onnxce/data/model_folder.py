@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from onnxce.files import MAX_SETTINGS_BYTES, reading
 
-_GENAI = "genai_config.json"
-CONFIGS = (_GENAI, "config.json")
+GENAI = "genai_config.json"
+CONFIGS = (GENAI, "config.json")
 _FILES = (*CONFIGS, "tokenizer_config.json")
 
 
@@ -27,10 +27,10 @@ class ModelFolder:
 
     @classmethod
     def beside(cls, model: Path | None) -> Self:
-        """A hub repository has its model in onnx/, and the other files one folder up."""
+        """A hub repository has its model in onnx/, and the other files one folder up. A model may be a folder."""
         if model is None:
             return cls()
-        folder = Path(os.path.abspath(model.parent))
+        folder = Path(os.path.abspath(model if model.is_dir() else model.parent))
         return cls(folder, folder.parent) if folder.name.lower().startswith("onnx") else cls(folder)
 
     def file(self, *names: str) -> Path | None:
@@ -63,7 +63,7 @@ class ModelFolder:
     def _content(self, path: Path) -> object:
         if path not in self._read and path.is_file():
             self._read[path] = content = read_json(path)
-            model = content.get("model") if path.name == _GENAI and isinstance(content, dict) else None
+            model = content.get("model") if path.name == GENAI and isinstance(content, dict) else None
             if isinstance(model, dict) and model.get("bos_token_id") == 1:  # Also written for a model without one.
                 del model["bos_token_id"]
         return self._read.get(path)

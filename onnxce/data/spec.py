@@ -42,6 +42,8 @@ class Signature:
     classes: Classes | None  # Those that its own file names.
     spellings: Spellings  # The categories that it knows with spaces around them.
     folder: ModelFolder
+    most_tokens: int | None = None  # That its cache holds, if that has a set number of slots.
+    has_spans: bool = False  # Whether it scores the start and the end of an answer.
 
     @property
     def stated_classes(self) -> Classes | None:
@@ -104,9 +106,11 @@ class TextOptions:
     prompt: str | None = None
     bos_each_window: bool | None = None
     pad_id: int | None = None
+    masked: bool = False
 
     def __post_init__(self) -> None:
         flag("documents", self.documents)
+        flag("masked", self.masked)
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,7 @@ class InputSpec:
     tensors: Specs = field(default_factory=dict)
     columns: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     text: tuple[str, ...] = ()  # The column, or the pair, that is tokenised.
+    are_words: bool = False  # Whether that column has a list of words in each row.
     image: str | None = None  # The column that holds images, or their paths.
     roles: Mapping[str, str] = field(default_factory=dict)
     mask_column: str | None = None  # Where no model takes a mask, the data's still says what is padding.
@@ -159,6 +164,7 @@ class LabelSpec:
     shift: bool = False
     are_next_tokens: bool = False
     repeat_input: bool = False
+    are_spans: bool = False  # Whether they are an answer's first token and its last, or SQuAD's answers in one column.
 
     @property
     def by_value(self) -> bool:
@@ -212,8 +218,21 @@ class TextSpec:
     prompt: str | None = None
     are_documents: bool = False  # Whether each row of text is a sequence of its own.
     are_ids: bool = False
+    are_chats: bool = False
+    tools: str | None = None  # The column of the tools that a chat may call.
     mask: str | None = None
     padding: PaddingSpec = field(default_factory=PaddingSpec)
+
+
+@dataclass(frozen=True)
+class EncoderSpec:
+    """What an encoder-decoder model takes of each prompt. Features have one input, and no `roles`."""
+
+    inputs: Specs
+    roles: Mapping[str, str]
+    most_tokens: int | None = None
+    padded_length: int | None = None
+    pad_id: int = 0
 
 
 @dataclass(frozen=True)
@@ -229,6 +248,8 @@ class WindowSpec:
     bos_each_window: bool = False
     has_prompts: bool = False
     usual_length: int | None = None  # The windows' mean, where sequences differ in length.
+    are_documents: bool = False
+    encoder: EncoderSpec | None = None
 
     @property
     def span(self) -> int:

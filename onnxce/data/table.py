@@ -1,5 +1,6 @@
 """A file or a mapping of arrays, opened as named columns, whose cells become numbers or text."""
 
+import json
 import math
 import os
 import re
@@ -68,6 +69,20 @@ def text(cell: object) -> str:
     return cell
 
 
+def nested(cell: object) -> Any:
+    """As Python's lists and mappings. A spreadsheet's cell holds JSON, and Parquet has null for a missing key."""
+
+    def plain(part: object) -> object:
+        if isinstance(part, Mapping):
+            return {key: plain(value) for key, value in part.items() if value is not None}
+        return list(map(plain, part)) if isinstance(part, list | tuple | np.ndarray) else part
+
+    try:
+        return plain(json.loads(cell.strip() or "null") if isinstance(cell, str) else cell)
+    except (ValueError, RecursionError):
+        raise BadCellError("not JSON") from None
+
+
 class Column(NamedTuple):
     name: str
     stored: StoredArray
@@ -76,6 +91,12 @@ class Column(NamedTuple):
     def has_cells(self) -> bool:
         """Whether its values are Python's objects or text, and not numbers of one type."""
         return self.stored.dtype.kind in "OSU"
+
+    @property
+    def first_item(self) -> object:
+        """Of the first row, if that is a list of cells."""
+        has_one = self.has_cells and len(self.stored.shape) == 2 and 0 not in self.stored.shape
+        return self.stored.rows(0, 1)[0][0] if has_one else None
 
     def error(self, row: int, value: object, why: object) -> InputError:
         return InputError(f"column {self.name!r} has {brief(value)} at {self.stored.where(row)}: {why}")

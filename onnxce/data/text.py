@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from onnxce.data.assets import Assets
+from onnxce.data.chats import add_chats
 from onnxce.data.corpus import Corpus
 from onnxce.data.dataset import Dataset, Source
 from onnxce.data.infer import text as infer
+from onnxce.data.masked import SAME_TOKENS, MaskedWindows
+from onnxce.data.pairs import Pairs, add_pairs
 from onnxce.data.readers import files_of, sources_of
 from onnxce.data.readers.frames import Frame, TableLike, as_frames
 from onnxce.data.spec import DataSpec, Signature, TextOptions, WindowSpec
@@ -36,12 +39,12 @@ def open_text(
     given = _sources(data)
     if options.column is not None and not any(map(infer.has_columns, given)):
         raise InputError(f"column {options.column!r} was given, but no file is a table")
-    bos, in_each_window = infer.infer_bos(assets, options.bos, options.bos_each_window)
-    spec = replace(infer.infer_windows(models, assets, options, is_static), bos=bos, bos_each_window=in_each_window)
-    are_documents = options.documents or spec.has_prompts
+    spec = infer.infer_windows(models, assets, options, is_static)
+    bos, in_each_window = (None, False) if spec.encoder else infer.infer_bos(assets, options)
     snapshots = [Snapshot(files_of(source)) for source in given]
-    with temporary_file("the tokens") as spool:
-        files = [_read(source, Corpus(spool, assets, bos), options, assets) for source in given]
+    with ExitStack() as resources:
+        spool = resources.enter_context(temporary_file("the tokens"))
+        files = [_read(source, Corpus(spool, assets, bos), options, spec, assets, resources) for source in given]
         has_text = [each.text_bytes is not None for each in files]
         if assets.pad_id_is_given and all(has_text):
             raise InputError(f"pad_id {assets.pad_id} was given, but the data is text, which has no padding")
@@ -49,16 +52,27 @@ def open_text(
         if any(has_text) or (seeks_bos and assets.tokenizer_if_any is not None):
             _ = assets.tokenizer  # It decides the figures, so it is among the files that are used.
 
-        spec = infer.with_usual_length(spec, files)
-        windows = [Windows(spec, each) for each in files]
-        totals = _totals(files, are_documents)
+        are_chats = any(each.are_chats for each in files)
+        if are_chats and not all(each.are_chats for each in files):
+            raise InputError("some of the files hold chats and others do not; score the two kinds apart")
+        if are_chats and not (options.bos or options.bos_each_window or any(any(each.had_bos) for each in files)):
+            bos, in_each_window = None, False  # The template decides.
+        if are_chats or spec.encoder:  # Each is read whole, if the model can.
+            longest = max((max(each.lengths, default=0) for each in files), default=0) + (bos is not None)
+            spec = replace(infer.infer_windows(models, assets, options, is_static, max(longest, 2)), are_documents=True)
+        if not options.masked:
+            spec = replace(spec, bos=bos, bos_each_window=in_each_window)
+        spec, are_documents = infer.with_lengths_of_data(spec, files, is_static), spec.are_documents
+        windows = [_windows(spec, each, options, assets) for each in files]
+        totals = _totals(files, spec, options.masked)
         if not any(windows):
             why = f"a sequence needs two tokens or more, and the data has {totals['tokens']} in all"
-            raise InputError(f"nothing was scored: {why}")
+            raise InputError(f"nothing was scored: {'no chat has a turn of the assistant' if are_chats else why}")
         findings = Findings()
         findings.merge(found for each in files for found in each.findings if checks or found.code != "padding")
         findings.merge(_about_rows(spec, files, windows))
-        findings.merge(_about_bos(spec, files, windows, assets.added_bos))
+        if not (are_chats or spec.encoder or options.masked):
+            findings.merge(_about_bos(spec, files, windows, assets.added_bos))
         report(*findings)
 
         settings = {
@@ -75,10 +89,13 @@ def open_text(
             "pad_id": assets.pad_id if findings.has("pad_token") else None,
             "first token": findings.has("has_bos") or None,
             "kind of file": any(map(infer.is_delimited, given)) or None,
+            "masked": options.masked or None,
+            "chat template": assets.tokenizer.with_template.chat_template if are_chats else None,
+            "encoder": spec.encoder and [spec.encoder.most_tokens, assets.decoder_start_id],
         }
         whole = DataSpec(
             settings=settings,
-            labels=NEXT_TOKENS,
+            labels=SAME_TOKENS if options.masked else NEXT_TOKENS,
             batch_size=max(min(_TOKENS_A_BATCH // (spec.usual_length or spec.context), _MAX_WINDOWS_A_BATCH), 1),
             unit="document" if are_documents else "window",
             windows=spec,
@@ -104,8 +121,18 @@ def _sources(data: TextData) -> list[infer.Text]:
     return [StoredArray.holding(items)]
 
 
-def _read(source: infer.Text, corpus: Corpus, options: TextOptions, assets: Assets) -> Corpus:
+def _windows(spec: WindowSpec, corpus: Corpus, options: TextOptions, assets: Assets) -> Windows:
+    if options.masked:
+        return MaskedWindows(spec, corpus, assets)
+    return Pairs(spec, corpus) if spec.encoder else Windows(spec, corpus)
+
+
+def _read(
+    source: infer.Text, corpus: Corpus, options: TextOptions, spec: WindowSpec, assets: Assets, resources: ExitStack
+) -> Corpus:
     if not infer.has_columns(source):
+        if spec.encoder is not None:
+            raise InputError(f"an encoder-decoder model needs a table with two columns, which {name_of(source)} is not")
         if options.prompt is not None:
             raise InputError(f"prompt {options.prompt!r} names a column, but {name_of(source)} is not a table")
         options = replace(options, column=None)
@@ -114,21 +141,34 @@ def _read(source: infer.Text, corpus: Corpus, options: TextOptions, assets: Asse
         if options.documents:
             corpus.findings.add("one_document", "note", "a text file is one document; a table has one in each row")
         return corpus
-    with blaming(name_of(source)), closing(infer.as_table(source, options.column)) as table:
-        findings = Findings()
-        corpus.add_table(table, infer.infer_text(table, options, assets, findings))
+    with blaming(name_of(source)), ExitStack() as reading:
+        table, findings = reading.enter_context(closing(infer.as_table(source, options.column))), Findings()
+        columns = infer.infer_text(table, options, spec.encoder, assets, findings)
+        if spec.encoder is not None:
+            add_pairs(corpus, table, columns, spec.encoder, assets)
+            if not spec.encoder.roles:
+                resources.push(reading.pop_all())
+        elif columns.are_chats:
+            tools = None if columns.tools is None else table.column(columns.tools)
+            add_chats(corpus, table.column(columns.column), tools, assets.tokenizer)
+        else:
+            corpus.add_table(table, columns)
         corpus.findings.merge(findings)
     return corpus
 
 
-def _totals(files: Sequence[Corpus], are_documents: bool) -> dict[str, Any]:
+def _totals(files: Sequence[Corpus], spec: WindowSpec, is_masked: bool) -> dict[str, Any]:
     is_text = all(each.text_bytes is not None for each in files)
     totals = {
         "tokens": sum(each.scored_tokens for each in files),
         "bytes": sum(each.text_bytes or 0 for each in files) if is_text else None,
         "joined_rows": sum(each.joined_rows for each in files) or None,
     }
-    if are_documents:
+    if is_masked:
+        totals["masked"] = True
+    if spec.encoder is not None:  # There are no windows to describe.
+        totals |= {"context": None, "stride": None}
+    if spec.are_documents:
         totals["documents"] = sum(len(each.lengths) for each in files)
         totals["words"] = sum(each.words for each in files) if totals["bytes"] else None
     return totals
@@ -141,6 +181,11 @@ def _about_rows(spec: WindowSpec, files: Sequence[Corpus], windows: Sequence[Win
         yield Finding("short", "note", f"{short:,} of the sequences have no token to score")
     if cut := sum(np.count_nonzero(each.origins * each.counts) for each in windows):
         yield Finding("cut", "warning", f"{cut:,} of the prompts lose their start, to fit in --context {spec.context}")
+    if long := sum(
+        np.count_nonzero(own.counts > 1) for each, own in zip(files, windows, strict=True) if each.are_chats
+    ):
+        found = f"{long:,} of the chats are longer than --context {spec.context}"
+        yield Finding("cut", "warning", f"{found}, so their later turns are scored without their start")
 
 
 def _about_bos(

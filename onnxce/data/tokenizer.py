@@ -4,14 +4,15 @@ import hashlib
 import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from onnxce.data.model_folder import ModelFolder
-from onnxce.data.tokenizer_files import FILE_NAME, Bare, Encoded, Pretrained, load_backend
+from onnxce.data.tokenizer_files import FILE_NAME, SETTINGS, TEMPLATE, Bare, Encoded, Pretrained, load_backend
 from onnxce.dtypes import Array
 from onnxce.errors import InputError, brief
 from onnxce.files import Snapshot
@@ -42,12 +43,49 @@ class Tokenizer:
         self.backend, self.snapshot = backend, snapshot
         self._lock = threading.Lock()  # transformers changes its truncation for each call.
 
-    def _encoded(self, texts: Sequence[str], special: bool, most: int | None = None) -> Encoded:
+    @contextmanager
+    def _asking(self, what: str = "the tokenizer cannot encode this text") -> Iterator[None]:
         try:
             with self._lock:
-                return self.backend.encode(texts, special, most)
+                yield
         except Exception as error:  # It raises plain Exception.
-            raise InputError(f"the tokenizer cannot encode this text: {error}") from None
+            raise InputError(f"{what}: {error}") from None
+
+    def _encoded(self, texts: Sequence[str], special: bool, most: int | None = None) -> Encoded:
+        with self._asking():
+            return self.backend.encode(texts, special, most)
+
+    def offsets(self, texts: Sequence[str], special: bool = True, most: int | None = None) -> Array:
+        """For each token, where it starts and ends in the last of the texts. Any other token has -1 for both."""
+        with self._asking("the tokenizer cannot say where its tokens lie in this text"):
+            offsets, owners = self.backend.offsets(texts, special, most)
+        is_own = np.array([owner == len(texts) - 1 for owner in owners], bool)
+        return np.where(is_own[:, None], np.array(offsets, np.int64).reshape(-1, 2), -1)
+
+    def target(self, text: str) -> list[int]:
+        """As the labels of an encoder-decoder model, with their special tokens."""
+        with self._asking():
+            return self.backend.target(text)
+
+    @cached_property
+    def with_template(self) -> Pretrained:
+        folder = Path(self.snapshot.files[0]).parent
+        backend = self.backend if isinstance(self.backend, Pretrained) else None
+        if backend is None and any(map(Path.is_file, (folder / SETTINGS, folder / TEMPLATE))):
+            backend = Pretrained(folder, None)
+        if backend is None or not backend.chat_template:
+            raise InputError(f"the tokenizer in {folder} has no chat template; give one that has, with --tokenizer")
+        return backend
+
+    def chat(self, messages: Sequence[Any], **options: Any) -> str:
+        """`options` are those of transformers' `apply_chat_template`."""
+        backend = self.with_template
+        with self._asking("the chat template cannot write it"):
+            return backend.chat(messages, **options)
+
+    @cached_property
+    def added_ids(self) -> set[int]:
+        return self.with_template.added_ids()
 
     def encode(self, text: str, special: bool = False) -> list[int]:
         return self._encoded([text], special)[0]
@@ -134,8 +172,14 @@ class Tokenizer:
     @cached_property
     def added_bos(self) -> int | None:
         """The token that it puts before every text, when it is asked for special tokens."""
+        return next(iter(self.frame[0]), None)
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that it puts before a text, and those after it."""
         plain, special = self.encode("a"), self.encode("a", special=True)
-        return special[0] if special[: len(plain)] != plain else None
+        start = next(place for place in range(len(special) + 1) if special[place:][: len(plain)] in (plain, []))
+        return special[:start], special[start + len(plain) :]
 
     def special_id(self, folder: ModelFolder, key: str, usual: Sequence[str]) -> int | None:
         names = (name for name in (self.backend.special(key, folder), *usual) if isinstance(name, str))

@@ -13,12 +13,12 @@ from onnxce.data.pretrained import NEEDS_TRANSFORMERS, downloaded, from_pretrain
 from onnxce.errors import InputError, OnnxceError, import_extra
 from onnxce.files import PathLike, reading
 
-FILE_NAME, SETTINGS = "tokenizer.json", "tokenizer_config.json"
+FILE_NAME, SETTINGS, TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 MAX_TOKENIZER_BYTES = 2**28
 
 _VOCABULARIES = ("vocab.txt", "vocab.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model")
 _AMENDMENTS = (SETTINGS, "special_tokens_map.json", "added_tokens.json")
-ALL_FILES = (FILE_NAME, *_VOCABULARIES, *_AMENDMENTS, "merges.txt", "chat_template.jinja")
+ALL_FILES = (FILE_NAME, *_VOCABULARIES, *_AMENDMENTS, "merges.txt", TEMPLATE)
 # Settings that cannot change a text's tokens, beyond the special tokens that they name.
 _HARMLESS = re.compile(
     r".*_tokens?(_decoder|_map_file)?|.*(_class|_file|_template|max_len|max_length|name_or_path)|backend|errors|extra_ids"
@@ -27,6 +27,7 @@ _HARMLESS = re.compile(
 _IN_FILE = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}
 
 Encoded = tuple[list[int], list[int]]  # Ids, and their types.
+Offsets = tuple[list[tuple[int, int]], list[int | None]]  # Each token's characters, and which text of a pair has them.
 
 
 def locate_tokenizer(given: PathLike | None, folder: ModelFolder) -> tuple[Path, str | None]:
@@ -82,6 +83,14 @@ class Pretrained:
         encoded = self._tokenizer(*texts, add_special_tokens=special, **cutting, **wanted)
         return encoded["input_ids"], encoded.get("token_type_ids", [])
 
+    def offsets(self, texts: Sequence[str], special: bool, most: int | None) -> Offsets:
+        cutting = {"truncation": most is not None, "max_length": most, "verbose": False}
+        encoded = self._tokenizer(*texts, add_special_tokens=special, return_offsets_mapping=True, **cutting)
+        return encoded["offset_mapping"], encoded.sequence_ids()
+
+    def target(self, text: str) -> list[int]:
+        return list(self._tokenizer(text_target=text, verbose=False)["input_ids"])
+
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
@@ -90,6 +99,16 @@ class Pretrained:
 
     def require_whole(self) -> None:
         pass
+
+    @property
+    def chat_template(self) -> object:
+        return self._tokenizer.chat_template
+
+    def chat(self, messages: Sequence[Any], **options: Any) -> str:
+        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
+
+    def added_ids(self) -> set[int]:
+        return set(self._tokenizer.added_tokens_decoder)
 
 
 class Bare:
@@ -117,11 +136,21 @@ class Bare:
             loaded.enable_truncation(most, direction=self.truncation_side)
         return loaded
 
-    def encode(self, texts: Sequence[str], special: bool, most: int | None = None) -> Encoded:
+    def _encoding(self, texts: Sequence[str], special: bool, most: int | None) -> Any:
         tokenizer = self._tokenizer if most is None else self._cutting_at(most)
         is_pair_in_one = len(texts) == 2 and not hasattr(tokenizer, "enable_truncation")  # From version 1.0.
-        encoded = tokenizer.encode(*([tuple(texts)] if is_pair_in_one else texts), add_special_tokens=special)
+        return tokenizer.encode(*([tuple(texts)] if is_pair_in_one else texts), add_special_tokens=special)
+
+    def encode(self, texts: Sequence[str], special: bool, most: int | None = None) -> Encoded:
+        encoded = self._encoding(texts, special, most)
         return list(encoded.ids), list(encoded.type_ids) if special else []
+
+    def offsets(self, texts: Sequence[str], special: bool, most: int | None) -> Offsets:
+        encoded = self._encoding(texts, special, most)
+        return encoded.offsets, encoded.sequence_ids
+
+    def target(self, text: str) -> list[int]:
+        return self.encode([text], special=True)[0]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=False))

@@ -90,7 +90,7 @@ class Windows:
 
     def part(self, start: int, stop: int) -> partial[Iterator[Batch]]:
         """It carries its tokens, so that no worker needs the text or the tokenizer."""
-        return partial(_batches, [self._window(number) for number in range(start, stop)], self._spec)
+        return partial(batches_of, [self._window(number) for number in range(start, stop)], self._spec)
 
     def _window(self, number: int) -> Window:
         spec, lead = self._spec, self._lead
@@ -105,10 +105,12 @@ class Windows:
         if index:  # The window before has scored all that it held.
             valid[: max(spec.span - spec.stride - 1, 0)] = False
         first_token = start + 1 - lead + self._corpus.skipped[row]
-        return Window(ids, shifted(ids), valid, row, first_token, bool(index)).cut(0, spec.context)
+        return Window(ids, shifted(ids), valid, row, first_token, bool(index) and spec.are_documents).cut(
+            0, spec.context
+        )
 
 
-def _batches(windows: Sequence[Window], spec: WindowSpec, size: int, _: OpenTables) -> Iterator[Batch]:
+def batches_of(windows: Sequence[Window], spec: WindowSpec, size: int, _: OpenTables) -> Iterator[Batch]:
     """A text's last window goes in a batch of its own, so that nothing is padded unless that saves time."""
     if spec.padded_length is not None:
         groups = of_like_length(windows, size, np.inf, np.inf)

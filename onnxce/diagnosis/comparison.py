@@ -44,6 +44,12 @@ class Comparison:
         with blaming("the reference" if self._ours is self._theirs else "the baseline"):
             want, _ = self._theirs.run_whole(reference)
         got, self.placement = self._ours.run_whole(device)
+        if self._ours is not self._theirs:  # Each lays out its cache in its own way.
+            self._outputs = {
+                ours: theirs
+                for ours, theirs in self._outputs.items()
+                if not _is_other_cache(ours, got[ours], want[theirs])
+            }
         for value, match in self._outputs.items():
             if value is not match and got[value].shape != want[match].shape:
                 found = f"the output {value.name!r} has shape {got[value].shape}"
@@ -105,6 +111,10 @@ class Comparison:
             if all(np.isnan(array).all() for array in self._expected.values.values()):
                 raise InputError(f"the reference's outputs are all NaN, so there is nothing to compare with{where}")
             warn("nan", f"the reference itself has NaN in {spoilt[0]!r}, and those values are not compared{where}")
+
+
+def _is_other_cache(value: ir.Value, got: Array, want: Array) -> bool:
+    return str(value.name).startswith("present") and (got.shape, got.dtype) != (want.shape, want.dtype)
 
 
 def _paired_outputs(ours: GraphSlicer, theirs: GraphSlicer) -> MatchedTensors:

@@ -14,13 +14,13 @@ from onnxce.errors import InputError
 from onnxce.graph.builder import declare, is_standard
 from onnxce.graph.cutting import Cutter, Part, depending_on
 from onnxce.graph.host import drop_unused_inputs, fix_shapes, inline_functions_with
-from onnxce.graph.model_files import all_nodes, serialize_in_place
+from onnxce.graph.model_files import all_nodes
 from onnxce.graph.own_loss import own_losses
 from onnxce.graph.scores import find_scores
 from onnxce.graph.shapes import infer_shapes
 from onnxce.graph.signature import input_specs
 from onnxce.loss import Loss
-from onnxce.runtime.engine import Engine
+from onnxce.runtime.pipeline import Pipeline, serialize_stages
 from onnxce.runtime.providers import Provider
 
 Arrays = dict[ir.Value, Array]
@@ -33,16 +33,16 @@ class CompiledParts:
     """The latest parts that a device has compiled, as far as memory allows, since a search comes back to them."""
 
     def __init__(self) -> None:
-        self._engines: dict[tuple[Provider, bytes], tuple[Engine, int]] = {}
+        self._engines: dict[tuple[Provider, bytes], tuple[Pipeline, int]] = {}
 
-    def engine(self, model: ir.Model, provider: Provider) -> Engine:
+    def engine(self, model: ir.Model, provider: Provider) -> Pipeline:
         weights = (value.const_value for value in model.graph.initializers.values())
         size = _SESSION_BYTES + sum(each.nbytes for each in weights if each is not None)
-        serialized, folder = serialize_in_place(model)
+        stages = serialize_stages(model)
         if provider.is_cpu or size > _KEPT_BYTES:
-            return Engine(serialized, provider, folder, runs_once=True)
-        if (key := (provider, hashlib.sha256(serialized).digest())) not in self._engines:
-            self._engines[key] = Engine(serialized, provider, folder, runs_once=True), size
+            return Pipeline(stages, provider, runs_once=True)
+        if (key := (provider, hashlib.sha256(b"".join(each.model for each in stages)).digest())) not in self._engines:
+            self._engines[key] = Pipeline(stages, provider, runs_once=True), size
         while sum(size for _, size in self._engines.values()) > _KEPT_BYTES:
             del self._engines[next(iter(self._engines))]
         return self._engines[key][0]

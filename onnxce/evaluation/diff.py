@@ -19,9 +19,10 @@ from onnxce.evaluation.feeding import Fed, feeding, given_options, refuse_option
 from onnxce.evaluation.options import refuse_comparing_with_itself
 from onnxce.files import PathLike
 from onnxce.findings import as_keys, collected, collecting, note
-from onnxce.graph.model_files import ModelLike, files_of_model, read_model
+from onnxce.graph.model_files import ModelLike
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.graph.signature import input_specs
+from onnxce.models.folders import open_model
 from onnxce.results import DiffResult, Result
 from onnxce.runtime.engine import versions
 from onnxce.runtime.providers import Provider, ProviderLike, as_provider, as_reference, find_backend
@@ -65,11 +66,11 @@ def diff(
     row = whole_number("row", row, 0)
     source = Path(data) if isinstance(data, str | os.PathLike) else as_frames(data)
     backends = [find_backend(each) for each in (device, reference)]
-    opened = [read_model(model)]
-    files = files_of_model(model, opened[0])
+    first_model, files = open_model(model, with_encoder="prompt" in given)
+    opened = [first_model]
     if baseline is not None:
         with blaming("the baseline"):
-            opened.append(read_model(baseline))
+            opened.append(open_model(baseline, with_encoder="prompt" in given)[0])
     elif compiled_parts(opened[0]):
         raise InputError("the model is precompiled, so the CPU cannot run it; give its original as --baseline")
     if reproducer is not None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxce.checks.behaviour import ALONE, BATCH_AXIS, CAUSALITY, CLASS_AXIS, FORGOTTEN_SHIFT, PIXELS
+from onnxce.checks.cache import CACHE
 from onnxce.checks.check import Check
 from onnxce.checks.padding import FIXED_PADDING, OWN_PADDING
 from onnxce.data.assets import Assets
@@ -20,7 +21,7 @@ from onnxce.findings import collecting
 from onnxce.graph.builder import fixed
 from onnxce.loss import Loss, require_loss
 from onnxce.metrics import usual_metrics
-from onnxce.metrics.accuracy import ClassNames, PerClass, PerLabel
+from onnxce.metrics.accuracy import ClassNames, PerClass, PerLabel, Spans
 from onnxce.metrics.confusion import Auroc, Confusion
 from onnxce.metrics.metric import Metric
 from onnxce.metrics.plausibility import AgainstChance, Truncation
@@ -100,6 +101,7 @@ def _checked(loss: Loss) -> Loss:
 def _metrics(model: Model, spec: DataSpec, checks_labels: bool) -> list[Metric]:
     labels, loss = spec.labels, model.loss
     metrics = [PerClass(labels.classes.names if labels.classes else ()), Confusion(), Auroc()]
+    metrics = [Spans()] if labels.are_spans else metrics
     if labels.count or (loss.binary and any(_are_many_labels(model, table.labels.shape) for table in spec.tables)):
         metrics.append(PerLabel(labels.names.names if labels.names else ()))
     if max_tokens := next(filter(None, (table.padding.max_tokens for table in spec.tables)), None):
@@ -121,7 +123,7 @@ def _are_many_labels(model: Model, shape: tuple[int, ...]) -> bool:
 
 def _checks(loss: Loss, reading: TableOptions) -> list[Check]:
     """What the user has stated is not checked."""
-    checks = [ALONE, FIXED_PADDING, OWN_PADDING, PIXELS, CAUSALITY]
+    checks = [ALONE, FIXED_PADDING, OWN_PADDING, PIXELS, CACHE, CAUSALITY]
     if reading.shift is None:
         checks.append(FORGOTTEN_SHIFT)
     if reading.batch_axis is None:

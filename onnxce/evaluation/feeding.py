@@ -28,10 +28,13 @@ from onnxce.evaluation.batching import fixed_or_asked
 from onnxce.evaluation.options import MAX_BATCH_SIZE
 from onnxce.graph.builder import shape_of
 from onnxce.graph.own_loss import LABEL_NAMES, own_losses
+from onnxce.graph.precompiled import compiled_parts
 from onnxce.graph.scores import find_scores
 from onnxce.graph.signature import input_specs
 from onnxce.loss import WEIGHTS, Loss
+from onnxce.models.cache import padded_places
 from onnxce.models.feeder import Feeder, fitted
+from onnxce.models.sessions import last_step
 from onnxce.npy_files import open_npy
 
 # Enough to show a fault that spares the first example. The logits of more would outweigh the model.
@@ -69,12 +72,22 @@ class Feeding:
             if not self._is_settled:
                 are_real = any(feeder.takes_floats for feeder in self.feeders)
                 self.feeders, self._is_settled = [each.settled(batch, are_real) for each in self.feeders], True
+            steps = self._steps(batch)
             inputs = [
-                feeder.inputs_as_declared(batch) | _for_own_loss(model, feeder, batch, self.data)
-                for model, feeder in zip(self.models, self.feeders, strict=True)
+                feeder.inputs_as_declared(step) | _for_own_loss(model, feeder, step, self.data)
+                for model, feeder, step in zip(self.models, self.feeders, steps, strict=True)
             ]
         is_time_first = batch.with_role("tokens") in self.feeders[0].signature.batch_axes
-        return Fed(inputs, len(batch), None if is_time_first else batch.mask)
+        return Fed(inputs, len(batch), None if is_time_first else steps[0].mask)
+
+    def _steps(self, batch: Batch) -> list[Batch]:
+        """What each model gets in one run. Only models that take the same steps can be compared on a later one."""
+        widths = {feeder.cache.width if feeder.cache.is_stepped else None for feeder in self.feeders}
+        if widths == {None}:
+            return [batch] * len(self.models)
+        if len(widths) == 1 and not any(map(compiled_parts, self.models)):
+            return [last_step(model, feeder, batch) for model, feeder in zip(self.models, self.feeders, strict=True)]
+        return [batch.cut(padded_places(0, min(filter(None, widths)), batch))] * len(self.models)
 
 
 def as_data(data: Any) -> Any:
@@ -175,7 +188,8 @@ def _is_text(data: Given, model: ir.Model, signature: Signature, options: Mappin
         return bool(_OF_TEXT & options.keys())
     specs = input_specs(model.graph)
     has_token_labels = any(len(specs[name].shape or ()) == 2 for name in _label_inputs(model))
-    return is_running_text(data, signature, has_token_labels or len(signature.logits or ()) == 3, "column" in options)
+    column = next(iter(TableOptions(column=options.get("column")).columns), None)
+    return is_running_text(data, signature, has_token_labels or len(signature.logits or ()) == 3, column)
 
 
 def _for_own_loss(model: ir.Model, feeder: Feeder, batch: Batch, data: object) -> dict[str, Array]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from onnxce.checks.behaviour import CAUSALITY
+from onnxce.checks.cache import CACHE
 from onnxce.checks.check import gap, tolerance_of
 from onnxce.checks.device import UNCHECKED, DeviceCheck
 from onnxce.data.assets import Assets
@@ -27,7 +28,7 @@ from onnxce.evaluation.worker import Threads
 from onnxce.files import PathLike
 from onnxce.findings import WAIVED, Finding, collecting, note, report, warn
 from onnxce.graph.model_files import ModelLike
-from onnxce.models.feeder import CACHE_SWITCH
+from onnxce.models.cache import CACHE_SWITCH
 from onnxce.models.measurements import prediction
 from onnxce.models.model import Model
 from onnxce.models.runner import Runner
@@ -94,11 +95,12 @@ class Likelihoods:
         takes_any_length = not options.is_static and not model.fixed_length
         takes_parts = takes_any_length and (model.fixed_batch_size or 1) == 1 and not model.mixes_examples
         # How many continuations run at once after the cache, if it is used. The first that could use it settle that.
-        self._after_cache = self._batch_size if model.presents and takes_parts and not model.why_apart else 0
+        cache = model.cache
+        self._after_cache = self._batch_size if cache.presents and takes_parts and not model.why_apart else 0
         self._tried_past, self._tried_lengths = 0, set[int | None]()
 
         first, later = copy(model), copy(model)
-        first.kept = frozenset(model.presents.values() if self._after_cache else ())
+        first.kept = frozenset(cache.presents.values()) if self._after_cache else model.kept
         later.has_past = True
         self._runner, self._device_check = runner(first), DeviceCheck(first)
         self._scorer = self._runner.scorers[0]
@@ -165,7 +167,8 @@ class Likelihoods:
         for group in by_context.values():
             # A lone token takes other kernels, whose rounding a quantised model magnifies, so two at least are left.
             shared = min(int(np.count_nonzero(~group[0].valid)), len(group[-1].tokens) - 2)
-            if (len(group) - 1) * shared >= _LEAST_TOKENS_SAVED and self._cache_works(_Work(group, shared)):
+            repays = (len(group) - 1) * shared >= _LEAST_TOKENS_SAVED
+            if repays and self._model.cache.has_room(len(group[0].tokens)) and self._cache_works(_Work(group, shared)):
                 yield _Work(group, shared)
             else:
                 alone += group
@@ -194,8 +197,9 @@ class Likelihoods:
         if not self._options.check or self._inputs.padded_length in self._tried_lengths:
             return
         scores = self._checked(windows)
-        if CAUSALITY.suits is None or CAUSALITY.suits(scores.batch):
-            report(*CAUSALITY.run([scores], self._runner))
+        for check in (CACHE, CAUSALITY):
+            if check.suits is None or check.suits(scores.batch):
+                report(*check.run([scores], self._runner))
         self._tried_lengths.add(self._inputs.padded_length)
 
     def _check_more(self, windows: list[Window], results: dict[int, Likelihood]) -> None:

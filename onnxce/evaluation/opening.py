@@ -15,6 +15,7 @@ from onnxce.findings import Finding, note, stop
 from onnxce.graph.model_files import ModelLike
 from onnxce.graph.own_options import own_options
 from onnxce.loss import Loss, describe_options
+from onnxce.models.folders import needs_encoder
 from onnxce.models.model import Model, ModelFile, Role
 
 Openable = ModelLike | ModelFile
@@ -38,11 +39,16 @@ def with_candidates(baseline: Openable, candidates: Mapping[str, Openable]) -> S
     return {role: candidates[role.name] for role in roles} | {_BASELINE._replace(is_primary=True): baseline}
 
 
-def open_models(sources: Sources, options: Options, loss: Loss, batch_axis: int | None = None) -> list[Model]:
+def open_models(
+    sources: Sources, options: Options, loss: Loss, batch_axis: int | None = None, with_encoder: bool = False
+) -> list[Model]:
+    """`with_encoder` joins a decoder's file to the encoder beside it."""
     files = {}
     for role, source in sources.items():
         with role.blamed():
             files[role] = source if isinstance(source, ModelFile) else ModelFile(source)
+            if with_encoder and files[role].path and needs_encoder(files[role].parsed):
+                files[role] = ModelFile(str(files[role].path), with_encoder=True)
     loss = _with_own_options(files, options, loss)
     models = []
     for role, file in files.items():

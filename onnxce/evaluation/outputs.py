@@ -23,6 +23,7 @@ from onnxce.evaluation.job import ShardResult, State
 from onnxce.evaluation.options import Options
 from onnxce.files import check_outputs, replacing, writing
 from onnxce.findings import Finding, record, warn
+from onnxce.graph.spans import span_of
 from onnxce.models.measurements import prediction
 from onnxce.models.scores import LOSS, Scores
 from onnxce.results import Result
@@ -160,7 +161,7 @@ class SavedLosses(Saved):
     def rows_of(scores: Scores, file: int) -> Array:
         """Rows of one length keep their shape. Of others, and of windows, only the scored places are saved."""
         batch, losses = scores.batch, scores.outputs[LOSS].astype("<f8")
-        if batch.first_token is not None:
+        if batch.first_token is not None or batch.words is not None:
             return np.asarray(losses[scores.valid])
         if batch.label_lengths is None or batch.label_lengths.min() == losses.shape[1]:
             return losses
@@ -192,7 +193,9 @@ class SavedPredictions(Saved):
     def rows_of(scores: Scores, file: int) -> Array:
         records = np.empty(scores.count, _RECORD)
         examples, within = np.nonzero(scores.valid.reshape(len(scores.valid), -1))
-        if scores.batch.first_token is not None:
+        if scores.batch.words is not None:
+            within = scores.batch.words[examples, within]
+        elif scores.batch.first_token is not None:
             within = within + scores.batch.first_token[examples]
         positions = within if scores.valid.ndim > 1 else -1
         columns = file, scores.batch.rows[examples], positions, scores.label, scores.of(prediction)
@@ -238,6 +241,8 @@ class SavedPredictions(Saved):
         columns["file"] = self._names(records["file"])
         for name in ("label", "prediction") if classes else ():
             columns[name] = arrow.array(classes).take(records[name])
+        for name in ("label", "prediction") if result.get("spans") else ():
+            columns[name] = arrow.FixedSizeListArray.from_arrays(span_of(records[name]).ravel(), 2)
         for name in ("confidence", "loss") if result["loss"] is None else ():  # A model's margins give neither.
             columns[name] = arrow.nulls(len(records), arrow.float64())
         if labels := result.get("per_label"):

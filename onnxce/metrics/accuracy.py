@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxce.dtypes import Array
+from onnxce.graph.spans import span_of
 from onnxce.metrics.metric import Figures, Metric, Record, binned, total
 from onnxce.models.measurements import confidence, prediction, rank
 from onnxce.models.scores import Scores
@@ -154,6 +155,20 @@ class ClassNames(Metric):
             if figures.get(key) and isinstance(figures[key][0], dict):
                 figures[key] = list(map(named, figures[key]))
         return figures
+
+
+@dataclass
+class Spans(Metric):
+    """Writes each span as its first token and its last."""
+
+    name = "spans"
+
+    def finish(self, figures: Figures) -> Figures:
+        def written(record: Record) -> Record:
+            return record | {key: span_of(record[key]).tolist() for key in record.keys() & _NAME_KEYS}
+
+        records = {key: list(map(written, figures[key])) for key in ("worst_rows", "disagreements") if key in figures}
+        return figures | records | {self.name: True}
 
 
 def _overlaps(counts: Array, right: Array, predictions: Array) -> Figures:

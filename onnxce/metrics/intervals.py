@@ -35,7 +35,7 @@ class Intervals(Metric):
 
     def update(self, scores: Scores) -> None:
         sums, continues = _by_example(scores), scores.batch.continues
-        if self.unit == "document" and continues is not None:
+        if continues is not None:
             starts = np.flatnonzero(~continues)
             self.unit_lead = sums[:, : min(starts, default=None)].sum(axis=1)
             sums = np.add.reduceat(sums, starts, axis=1)

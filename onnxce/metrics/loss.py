@@ -71,14 +71,15 @@ class Perplexity(Metric):
 
     def finish(self, figures: Figures) -> Figures:
         tokens, size, words = self.totals["tokens"], self.totals["bytes"], self.totals.get("words")
+        size = None if "masked" in self.totals else size  # Its losses are no code's lengths.
         # Unscored tokens are taken to cost the mean; leaving them free would flatter the model.
         loss = figures["loss"] * tokens
         own = {
             self.name: _exp(figures["loss"]),
             "bits_per_byte": loss / size / math.log(2) if size else None,
             "unscored": tokens - figures["count"],
-            **self.totals,
             **{key: getattr(self.windows, key) for key in ("context", "stride", "bos", "bos_each_window")},
+            **self.totals,
         }
         if "documents" in self.totals:
             own["word_perplexity"] = _exp(loss / words) if words else None

@@ -27,7 +27,8 @@ class _KindOfScores(Metric):
     may_stop: bool
 
     def applies_to(self, model: Model) -> bool:
-        return model.loss.binary == self.is_binary and not (model.activation or model.gives_margins or model.is_copy)
+        is_known = model.activation or model.gives_margins or model.signature.has_spans
+        return model.loss.binary == self.is_binary and not (is_known or model.is_copy)
 
     def _found(self, model: Model, message: str, is_certain: bool = True) -> Finding:
         stops = is_certain and self.may_stop and model.kind_is_assumed

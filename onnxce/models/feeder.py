@@ -1,9 +1,7 @@
-"""Turning a batch into the inputs that one model takes, a language model's cache among them."""
+"""Turning a batch into the inputs that one model takes."""
 
-import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from copy import copy
-from itertools import zip_longest
 
 import numpy as np
 import onnx_ir as ir
@@ -20,23 +18,19 @@ from onnxce.graph.builder import fixed
 from onnxce.graph.classical import class_labels, spaced_categories
 from onnxce.graph.quantised import input_grids
 from onnxce.graph.signature import TensorSpec, axis_first, batch_axis, input_specs, logits_batch_axis
+from onnxce.graph.spans import IS_TOKEN, which_are_tokens
 from onnxce.loss import Shape
+from onnxce.models.cache import Cache, is_of_cache
 
 # Each is the number of tokens in a row, or a vector of their places. Only the last counts those in the cache too.
 _OF_LENGTH = ("num_logits_to_keep", "logits_to_keep", "cache_position")
 _JUST_OUTSIDE, _FAR_OUTSIDE = 1.1, 4  # As multiples of a quantised input's range. Calibration may clip outliers.
 _POSITION_ROWS = 3
-CACHE_SWITCH = "use_cache_branch"  # Of Optimum's merged decoder.
-
-_KEYS_OR_VALUES = re.compile(r"past(_key_values|_key|_value)?[._]\d+")
-# A convolution's or a recurrent layer's. Unlike keys and values, it does not grow.
-_STATE = re.compile(r"past(?=.*[._]\d)[._](.*[._])?(conv|recurrent|ssm|state)s?([._]|$)")
-_PREFIX = re.compile(r"^(past|present)(_key_values)?")
 
 
 def data_inputs(specs: Mapping[str, TensorSpec]) -> dict[str, TensorSpec]:
     """Without those of a language model that onnxce makes itself."""
-    return {name: spec for name, spec in specs.items() if name not in (CACHE_SWITCH, *_OF_LENGTH) and not is_past(name)}
+    return {name: spec for name, spec in specs.items() if name not in (*_OF_LENGTH, IS_TOKEN) and not is_of_cache(name)}
 
 
 class Feeder:
@@ -65,8 +59,12 @@ class Feeder:
             self.specs[name] = self.specs[name]._replace(shape=axis_first(shape, axis))
             if not has_position_rows(name, self.specs[name]):
                 logits_axis = logits_batch_axis(logits, shape[axis], axis)
-        self._data, self.grids = data_inputs(self.specs), input_grids(model)
-        self._past = {name: empty_cache(name, spec, folder) for name, spec in self.specs.items() if is_past(name)}
+        self._data = data_inputs(self.specs)
+        self.grids = {name: grid for name, grid in input_grids(model).items() if not is_of_cache(name)}
+        self.cache = cache = Cache(model, self.specs, self._data, folder)
+        if cache.is_stepped:  # The data has rows of any length, of which the model gets a step at a time.
+            rows = {name: spec for name, spec in self._data.items() if name != cache.mask}
+            self._data = {name: _of_any_length(spec, cache.takes_one_row) for name, spec in rows.items()}
         real = np.dtype(np.float32)  # The data of a quantised input may be real numbers.
         as_real = {name: spec._replace(dtype=real) for name, spec in self._data.items() if name in self.grids}
         self.own_classes = own = class_labels(model)
@@ -79,6 +77,8 @@ class Feeder:
             classes=Classes.stated(own, "the model") if own else Classes.in_metadata(model.metadata_props),
             spellings=spaced_categories(model),
             folder=folder,
+            most_tokens=cache.most_tokens,
+            has_spans=IS_TOKEN in self.specs,
         )
         if length is not None:
             self.signature = self.signature.at_length(length)
@@ -120,7 +120,10 @@ class Feeder:
         return bool(reach >= _FAR_OUTSIDE)
 
     def inputs(self, batch: Batch) -> dict[str, Array]:
-        inputs = {}
+        """Of one run. For a model that reads in steps, a batch that is not one of them stands for its first."""
+        if self.cache.is_stepped and batch.past is None:
+            batch = self.cache.first_step(batch)
+        inputs = self.cache.inputs(batch)
         for name, spec in self._data.items():
             values = batch.inputs[name]
             if name in self.quantised and (self._are_real or values.dtype != spec.dtype):
@@ -128,17 +131,10 @@ class Feeder:
                 values = self.grids[name].steps(values).clip(limits.min, limits.max)
             if values.ndim == 2 and spec.shape and has_position_rows(name, spec):
                 values = np.repeat(values[:, None], fixed(spec.shape[1]) or _POSITION_ROWS, axis=1)
-            deployed = spec._replace(shape=self.signature.inputs[name].shape)
+            deployed = spec if self.cache.is_stepped else spec._replace(shape=self.signature.inputs[name].shape)
             inputs[name] = fitted(name, values, deployed, int(batch.rows[0]))
-        for name, shape in self._past.items():
-            if batch.past is None:
-                sizes = [len(batch) if size is None else size for size in shape]
-                inputs[name] = np.zeros(sizes, self.specs[name].dtype)
-            else:
-                past = batch.past.arrays[name]
-                inputs[name] = past if len(batch) == 1 else np.repeat(past, len(batch), shape.index(None))
-        if CACHE_SWITCH in self.specs:
-            inputs[CACHE_SWITCH] = np.full(1, batch.past is not None, self.specs[CACHE_SWITCH].dtype)
+        if IS_TOKEN in self.specs:
+            inputs[IS_TOKEN] = which_are_tokens(batch.is_token).astype(self.specs[IS_TOKEN].dtype)
         return inputs | {name: self._of_length(name, batch) for name in _OF_LENGTH if name in self.specs}
 
     def inputs_as_declared(self, batch: Batch) -> dict[str, Array]:
@@ -159,6 +155,11 @@ class Feeder:
         return np.full([1] * len(shape or ()), length, dtype)
 
 
+def _of_any_length(spec: TensorSpec, takes_one_row: bool) -> TensorSpec:
+    rows, *inner, _ = spec.shape if spec.shape and len(spec.shape) > 1 else (None, None)
+    return spec._replace(shape=(1 if takes_one_row else rows, *inner, None))
+
+
 def fitted(name: str, values: Array, spec: TensorSpec, first_row: int = 0) -> Array:
     if not spec.fits(values.shape):
         raise InputError(f"a batch of {name!r} has shape {values.shape}, but the model takes {spec.shape}")
@@ -173,48 +174,3 @@ def _batch_axes(specs: Mapping[str, TensorSpec], logits: Shape | None, asked: in
         raise InputError(f"batch_axis is {asked}, but no input can have its batch there: {brief(shapes)}")
     rows_first = (name for name, shape in shapes.items() if shape and has_position_rows(name, specs[name]))
     return axes | {name: 1 for name in rows_first if (shapes[name] or ())[0] in (_POSITION_ROWS, _POSITION_ROWS + 1)}
-
-
-def is_past(name: str) -> bool:
-    return bool(_KEYS_OR_VALUES.match(name) or _STATE.match(name))
-
-
-def let_cache_grow(model: ir.Model) -> None:
-    """onnxruntime-genai gives Gemma's sliding windows a ring buffer, which cannot be empty. It only saves memory."""
-    for node in model.graph:
-        if node.op_type == "GroupQueryAttention":
-            node.attributes.pop("sliding_window_cache", None)
-
-
-def presents_of(inputs: Iterable[str], outputs: Iterable[str]) -> dict[str, str]:
-    """The output that each input of the cache is next to be given, or nothing unless all have one."""
-    by_ending = {_PREFIX.sub("", name): name for name in outputs if name.startswith("present")}
-    endings = {name: _PREFIX.sub("", name) for name in inputs if is_past(name)}
-    is_whole = by_ending.keys() >= {*endings.values()}
-    return {name: by_ending[ending] for name, ending in endings.items()} if is_whole else {}
-
-
-def empty_cache(name: str, spec: TensorSpec, folder: ModelFolder) -> tuple[int | None, ...]:
-    """The shape of this input's zeros before the first token, with None for the batch."""
-    shape, is_state = spec.shape or (), _STATE.match(name) is not None
-    if not (2 if is_state else 3) <= len(shape) <= 5:
-        raise InputError(f"cannot make an empty cache for the input {name!r} of shape {spec.shape}")
-    sizes: dict[int, int | None] = {0: None}
-    if not is_state:
-        sizes = {0: 2, 1: None} if len(shape) == 5 else sizes  # GPT-2's old form has keys and values in front.
-        named = (axis for axis in range(len(sizes), len(shape)) if re.search("past|seq", str(shape[axis]).lower()))
-        sizes[length := next(named, len(shape) - 2)] = 0
-        if fixed(shape[length]):
-            raise InputError(
-                f"the input {name!r} has a fixed cache length of {shape[length]}, so the model cannot begin a text "
-                "with an empty cache; export it with a cache of any length, or with none"
-            )
-    others, folder = [axis for axis in range(len(shape)) if axis not in sizes], folder.and_above()
-    is_attention = len(others) == 2 and not is_state
-    stated = {"number of heads": folder.heads, "head size": folder.head_size} if is_attention else {}
-    for axis, what in zip_longest(others, stated):
-        sizes[axis] = fixed(shape[axis]) or (stated[what]() if what else folder.size(str(shape[axis])))
-        if sizes[axis] is None:
-            found = f"the input {name!r} has shape {spec.shape}, and no genai_config.json or config.json"
-            raise InputError(f"{found} beside the model gives its {what or f'size {shape[axis]!r}'}")
-    return tuple(sizes[axis] for axis in range(len(shape)))

@@ -13,9 +13,9 @@ import onnx_ir as ir
 
 from onnxce.data.batch import Batch
 from onnxce.data.collate import roles_of
-from onnxce.data.model_folder import ModelFolder
+from onnxce.data.model_folder import GENAI, ModelFolder
 from onnxce.data.spec import fixed_size
-from onnxce.errors import blaming
+from onnxce.errors import ProviderError, blaming
 from onnxce.files import Snapshot
 from onnxce.findings import Finding, Severity, report
 from onnxce.graph.activations import tail_of
@@ -23,15 +23,19 @@ from onnxce.graph.builder import all_values, is_standard, opset_of, shape_of
 from onnxce.graph.classical import is_classical, own_label
 from onnxce.graph.head import PER_BATCH_QUANTISERS
 from onnxce.graph.host import readers_of, take_branch, widest_tensor
-from onnxce.graph.model_files import ModelLike, all_nodes, read_model, weight_bytes, weight_files
+from onnxce.graph.model_files import ModelLike, all_nodes, weight_bytes
 from onnxce.graph.own_loss import label_inputs, remove_own_loss
 from onnxce.graph.own_options import losses_of
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.graph.scores import ScoredTensor, find_scores, what_was_taken
 from onnxce.graph.signature import put_batch_first
+from onnxce.graph.spans import add_span_logits, gives_spans
+from onnxce.graph.stages import stage_of, stages_in
 from onnxce.loss import Loss
 from onnxce.models.attach import check_host
-from onnxce.models.feeder import CACHE_SWITCH, Feeder, data_inputs, let_cache_grow, presents_of
+from onnxce.models.cache import CACHE_SWITCH, let_cache_grow
+from onnxce.models.feeder import Feeder, data_inputs
+from onnxce.models.folders import open_model
 from onnxce.models.score_kind import needs_a_run, settled_by_a_run, what_the_run_showed
 from onnxce.runtime.providers import Provider
 from onnxce.targets.target import FIRST_OPSET
@@ -71,22 +75,27 @@ class Role(NamedTuple):
 
 
 class ModelFile:
-    """Holds the parsed model until a session takes over. A pickled copy reads the file again, where it then is."""
+    """Holds the parsed model until a session takes over. A pickled copy reads its files again, where they then are."""
 
-    def __init__(self, source: ModelLike) -> None:
+    def __init__(self, source: ModelLike, with_encoder: bool = False) -> None:
         self.path = Path(source) if isinstance(source, str | os.PathLike) else None
-        self.snapshot = Snapshot([self.path] if self.path else [])
-        self._source = source
-        self._parsed: ir.Model | None = None
-        self.snapshot.add(weight_files(self.parsed))
+        self.snapshot = Snapshot([self.path] if self.path and not self.path.is_dir() else [])
+        self._source, self._with_encoder = source, with_encoder
+        self._parsed: ir.Model | None
+        self._parsed, files = self._open()
+        self.snapshot.add(files[len(self.snapshot.files) :])
+
+    def _open(self) -> tuple[ir.Model, list[Path]]:
+        model, files = open_model(self._source, self._with_encoder)
+        if not _why_apart(model):
+            check_host(model)
+        return model, files
 
     @property
     def parsed(self) -> ir.Model:
         """Not to be edited; `clone` shares its weights."""
         if self._parsed is None:
-            self._parsed = read_model(self._source)
-            if not _why_apart(self._parsed):
-                check_host(self._parsed)
+            self._parsed, _ = self._open()
         return self._parsed
 
     @property
@@ -132,7 +141,9 @@ class Model:
     ) -> None:
         self.file, self.role, self.provider, self.loss = file, role, provider, loss
         self._asked_logits = logits
-        parsed, nodes = file.parsed, list(file.parsed.graph.all_nodes())
+        self._gives_spans = logits is None and gives_spans(file.parsed)
+        parsed = self._clone() if self._gives_spans else file.parsed
+        nodes = list(parsed.graph.all_nodes())
 
         scores = find_scores(parsed, logits, loss, role.logits_flag)
         report(*(finding._replace(model=role.index) for finding in what_was_taken(parsed, scores, role.name)))
@@ -147,7 +158,9 @@ class Model:
         self.feeder = Feeder(parsed, ModelFolder.beside(file.path), declared, labels, batch_axis, length)
         self.signature = self.feeder.signature
         self.declared_logits = self.signature.logits
-        self.presents = presents_of(self.feeder.specs, (str(value.name) for value in parsed.graph.outputs))
+        self.cache = self.feeder.cache
+        if self.cache.is_stepped:
+            self.kept = frozenset(self.cache.presents.values())
         self.fixed_batch_size = fixed_size(self.signature.inputs, 0)
         roles = roles_of(data_inputs(self.feeder.specs))
         tokens = {name: spec for name, spec in self.signature.inputs.items() if roles.get(name) == "tokens"}
@@ -168,10 +181,24 @@ class Model:
         self.has_trees = any(node.op_type.startswith("TreeEnsemble") for node in nodes)
         self.is_precompiled = bool(compiled_parts(parsed))
         self.why_apart = _why_apart(parsed)
+        self.ends_on_cpu = (last := stage_of(parsed)) is not None and last.on_cpu
+        report(*self._about_placement(parsed))
 
         branch, in_branch = self._copy() if CACHE_SWITCH in self.feeder.specs else (parsed, scores)
         self.classes_are_last = tail_of(branch, in_branch.given).classes_are_last
         self._needs_a_run = needs_a_run(branch, in_branch, loss)
+
+    def _about_placement(self, parsed: ir.Model) -> Iterator[Finding]:
+        if self.is_precompiled and self.provider.is_cpu:
+            made_for = compiled_parts(parsed)[0].attributes.get_string("source") or "a device"
+            found = f"{self.name} is precompiled for {made_for}, so the CPU cannot run it"
+            raise ProviderError(f"{found}; name its device with --provider")
+        if not (on_cpu := [stage.name for stage in stages_in(parsed) if stage.on_cpu]):
+            return
+        taken = f"{self.name}'s stages {', '.join(on_cpu)} run on the CPU, as they do when it is deployed"
+        if self.provider.is_cpu:
+            taken = f"{self.name}'s {GENAI} puts stages on a device; all run on the CPU here, see --provider"
+        yield self.finding("stages", "note", taken)
 
     @property
     def index(self) -> int:
@@ -212,9 +239,15 @@ class Model:
         edited.graph.outputs.append(logits)
         return widest_tensor(edited)
 
-    def _copy(self) -> tuple[ir.Model, ScoredTensor]:
+    def _clone(self) -> ir.Model:
         edited = self.file.parsed.clone()
-        take_branch(edited, CACHE_SWITCH, self.has_past)
+        if self._gives_spans:
+            add_span_logits(edited, self.loss)
+        return edited
+
+    def _copy(self) -> tuple[ir.Model, ScoredTensor]:
+        edited = self._clone()
+        take_branch(edited, CACHE_SWITCH, self.has_past or self.cache.is_stepped)
         let_cache_grow(edited)
         scores = find_scores(edited, self._asked_logits, self.loss, self.role.logits_flag)
         return edited, scores._replace(factor=self.factor)
@@ -250,6 +283,6 @@ def _is_training_norm(node: ir.Node) -> bool:
 
 def _why_apart(model: ir.Model) -> str | None:
     """Why the loss must be a graph of its own. Converting an old opset could change what the model computes."""
-    if compiled_parts(model):
+    if any(stage_of(node) == stage_of(model) for node in compiled_parts(model)):
         return "it is precompiled"
     return f"its opset is older than {FIRST_OPSET}" if opset_of(model) < FIRST_OPSET else None

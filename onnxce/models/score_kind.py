@@ -19,7 +19,7 @@ from onnxce.graph.host import forget_shapes, origin
 from onnxce.graph.scores import ScoredTensor
 from onnxce.graph.signature import TensorSpec
 from onnxce.loss import Loss
-from onnxce.runtime.engine import ModelAlone
+from onnxce.runtime.pipeline import ModelAlone
 from onnxce.runtime.providers import Provider
 
 _MADE_UP_SIZES = (4, 64)  # A convolution may need the larger.

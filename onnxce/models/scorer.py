@@ -17,17 +17,19 @@ from onnxce.errors import DeviceError, InputError, ProviderError, blaming
 from onnxce.findings import DEVICE, Finding, stop
 from onnxce.graph.builder import fixed
 from onnxce.graph.signature import named_sizes
+from onnxce.models.cache import padded_places
 from onnxce.models.label_shape import Sizes, checked_label, refuse_other_shape, upsampled_shape
 from onnxce.models.measurements import kl, log_prob, mass, peak
 from onnxce.models.missing import check_missing_values
 from onnxce.models.model import Model
 from onnxce.models.non_finite import broken_positions, cause_in_model, cause_on_device
-from onnxce.models.scores import LABEL, LOSS, Scores, with_own_answers
+from onnxce.models.scores import LABEL, LOSS, Scores, of_whole_spans, with_own_answers
 from onnxce.models.scoring_graph import GRID, LOGITS, Scoring
 from onnxce.models.sessions import SIZES, Sessions, dry_run
 from onnxce.runtime.providers import ExactCpu
 
 KL, LOG_PROB = kl.__name__, log_prob.__name__
+_HIDDEN = "hidden"
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Run:
     kept: dict[str, Array] = field(default_factory=dict)  # Outputs of the model's own, by their names there.
     seconds: float = 0.0
     findings: list[Finding] = field(default_factory=list)
+    past: Past | None = None  # The cache after it, if it ran in steps.
 
 
 class Scorer:
@@ -58,6 +61,9 @@ class Scorer:
         self.scoring = replace(scoring, loss=loss, gives_logits=scoring.gives_logits or bool(model.own_label))
         self._fixed_size = model.fixed_batch_size or (batch_size if scoring.is_static else None)
         self._least_size = 1
+        if scoring.is_static and model.cache.is_stepped and model.cache.grows:
+            found = f"{model.name}'s cache grows with each step, and target {scoring.target.name!r} needs static shapes"
+            raise InputError(f"{found}; export it with a cache of fixed length, or for a whole prompt")
         self._dry_run: tuple[list[Sizes], Sizes] | None = None  # The shapes of one example, and of its logits.
         self._sessions: Sessions | None = None
         self._loaded_for: object = None
@@ -85,8 +91,8 @@ class Scorer:
 
     def past_after(self, batch: Batch) -> Past:
         """The cache after one row of tokens, of a model that keeps it."""
-        kept = self._run(batch, None, [LOGITS], self.model.kept).kept
-        return Past({name: kept[output] for name, output in self.model.presents.items()}, batch.labels.shape[1])
+        run, presents = self._run(batch, None, [LOGITS], self.model.kept), self.model.cache.presents
+        return run.past or Past({name: run.kept[output] for name, output in presents.items()}, batch.labels.shape[1])
 
     def filled(self, batch: Batch) -> Batch:
         """As the model gets it."""
@@ -123,6 +129,29 @@ class Scorer:
                 self._least_size = min(self._batch_size, 2)
 
     def _run(self, given: Batch, baseline: Array | None, unwanted: Collection[str], kept: Collection[str]) -> Run:
+        if not self.model.cache.is_stepped:
+            return self._run_once(given, baseline, unwanted, kept)
+        batch, length, steps = self.filled(given), given.tokens.shape[1], list[Run]()
+        outputs: dict[str, Array] = {}
+
+        def run_step(step: Batch, places: range) -> dict[str, Array]:
+            width = step.tokens.shape[1]
+            log_p = None if baseline is None else baseline[:, padded_places(places.start, width, given)]
+            run = self._run_once(step, log_p, unwanted, self.model.kept)
+            for name, values in (run.outputs if run.hidden is None else {_HIDDEN: run.hidden}).items():
+                values = values.reshape(len(values), width, *[-1] * (name in (LOGITS, LOG_PROB, _HIDDEN)))
+                if name not in outputs:  # It stays 0 where there is only padding.
+                    outputs[name] = np.zeros((len(values), length, *values.shape[2:]), values.dtype)
+                outputs[name][:, places.start : places.stop] = values[:, : len(places)]
+            steps.append(Run(given, run.sessions, run.shape, run.labels, None, seconds=run.seconds))
+            return run.kept
+
+        past = self.model.cache.drive(given, len(batch), run_step)
+        shape, seconds = (len(batch), length, steps[-1].shape[-1]), sum(step.seconds for step in steps)
+        labels, hidden = checked_label(self.scoring.loss, batch, shape), outputs.pop(_HIDDEN, None)
+        return Run(given, steps[-1].sessions, shape, labels, baseline, hidden, outputs, seconds=seconds, past=past)
+
+    def _run_once(self, given: Batch, baseline: Array | None, unwanted: Collection[str], kept: Collection[str]) -> Run:
         loss, batch = self.scoring.loss, self.filled(given)
         inputs = self.model.feeder.inputs(batch)
         with self._loading:
@@ -134,7 +163,7 @@ class Scorer:
         run = Run(given, sessions, shape, labels, baseline)
         if self.scoring.in_tiles:
             started = time.perf_counter()
-            run.hidden = sessions.run_body(inputs)
+            run.hidden, run.kept = sessions.run_body(inputs, kept)
             run.seconds = time.perf_counter() - started
             refuse_other_shape(loss, batch, shape, (*run.hidden.shape[:-1], shape[-1]))
             if self._classes is None:  # So that a stale number of classes fails here, and not in a tile.
@@ -197,6 +226,8 @@ class Scorer:
             self._refuse_undefined_kl(run, np.isnan(outputs[KL]) & valid)
         classes = self.scoring.classes(run.shape)
         scores = Scores(batch, valid, outputs, classes, soft_label, baseline, logits, run.seconds, run.findings)
+        if self.model.signature.has_spans:
+            return of_whole_spans(scores)
         if self.model.own_label is None:
             return scores
         return with_own_answers(scores, run.kept[self.model.own_label][: len(batch)], self.model)
@@ -205,7 +236,10 @@ class Scorer:
         """The model alone is run again, to see what is wrong with its scores."""
         loss, (example, *index) = self.scoring.loss, place
         with self._loading:
-            scores = dry_run(self.model, self.scoring, self.model.feeder.inputs(self.filled(batch)))
+            if self.model.cache.is_stepped:
+                scores = self._cpu_reference.run(batch, None, keeps_logits=True).outputs[LOGITS]
+            else:
+                scores = dry_run(self.model, self.scoring, self.model.feeder.inputs(self.filled(batch)))
         scores = scores if loss.binary else np.moveaxis(scores, axis, -1)
         scores = scores[example] if self.scoring.upsample else scores[place]
         own = {name: array[example] for name, array in batch.inputs.items()}
@@ -280,7 +314,7 @@ class Scorer:
         """The shape of one example's logits, from the model alone."""
 
         def shape_in(size: int) -> Sizes:
-            inputs = self.model.feeder.inputs(batch.filled(size))
+            inputs = self.model.feeder.inputs(replace(batch, past=None).filled(size))
             shape = _logits_alone(self.model, replace(self.scoring, trusts_shapes=False), inputs).shape
             if shape[:1] != (size,):
                 rule = "the batch must come first, or be on the axis that --batch-axis gives"

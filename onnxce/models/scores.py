@@ -12,7 +12,8 @@ from onnxce.dtypes import Array
 from onnxce.errors import InputError
 from onnxce.exporters.losses.categorical import Measurement
 from onnxce.findings import Finding
-from onnxce.models.measurements import confidence, prediction, rank
+from onnxce.graph.spans import as_class
+from onnxce.models.measurements import confidence, peak, prediction, rank
 from onnxce.models.model import Model
 from onnxce.models.score_kind import places_of
 
@@ -83,6 +84,20 @@ class Scores:
             | {key: shown[example] for key, shown in self.batch.shown.items()}
             for example, *index in self.indices(numbers).tolist()
         ]
+
+
+def of_whole_spans(scores: Scores) -> Scores:
+    """Each example's start and end become one position. It has the mean of their losses, and is right if both are."""
+
+    def of_both(name: str, values: Array) -> Array:
+        if name in (LABEL, prediction.__name__):
+            return as_class(values)
+        if name in (rank.__name__, peak.__name__):
+            return np.asarray(values.max(axis=1))
+        return np.asarray(values.prod(axis=1) if name == confidence.__name__ else values.mean(axis=1))
+
+    outputs = {name: of_both(name, values) for name, values in scores.outputs.items()}
+    return replace(scores, valid=scores.valid[:, 0], outputs=outputs, classes=scores.classes**2)
 
 
 def with_own_answers(scores: Scores, answers: Array, model: Model) -> Scores:

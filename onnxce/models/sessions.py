@@ -1,23 +1,25 @@
 """A model and its loss, loaded on a provider: as one body, or as a body and a tail."""
 
 import gc
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 import onnx_ir as ir
 
+from onnxce.data.batch import Batch
 from onnxce.dtypes import Array
 from onnxce.exporters.schedule.plan import FUSED
 from onnxce.graph.builder import Builder, declare, dtype_of, fixed, opset_of, shape_of
 from onnxce.graph.head import Head, NoHeadError, find_head
 from onnxce.graph.host import drop_unused_inputs, fix_shapes, fold_empty_inputs, forget_shapes
-from onnxce.graph.model_files import serialize_in_place
+from onnxce.models.feeder import Feeder
 from onnxce.models.label_shape import Sizes
 from onnxce.models.model import Model
 from onnxce.models.scoring_graph import Scoring, ScoringGraph, scores_alone
-from onnxce.runtime.engine import Engine, ModelAlone
+from onnxce.runtime.pipeline import ModelAlone, Pipeline, serialize_stages
+from onnxce.runtime.providers import ExactCpu
 
 SIZES = "onnxce/upsampled_sizes"
 Inputs = Mapping[str, Array]
@@ -35,7 +37,9 @@ class Sessions:
         self, model: Model, scoring: Scoring, inputs: Inputs, given: Sizes, shape: Sizes, baseline_dtype: str | None
     ) -> None:
         edited, logits = for_inputs(model, scoring, inputs)
-        provider = scoring.provider
+        provider, is_static, self._in_place = scoring.provider, scoring.is_static, model.cache.in_place
+        if model.ends_on_cpu:
+            scoring = scoring if provider.is_cpu else scoring.on(ExactCpu())
         self._body: ModelAlone | None = None  # None while the loss is a part of it.
         head = None
         if scoring.in_tiles:
@@ -55,36 +59,37 @@ class Sessions:
             logits = _upsampled(edited, logits, given, shape, scoring.is_static)
         self.graph = ScoringGraph(edited, logits, shape, scoring, baseline_dtype)
         self._head, self._is_apart = head or self.graph.head, bool(model.why_apart)
-        if scoring.check and not provider.is_cpu:
+        if scoring.check and not scoring.provider.is_cpu:
             from onnxce.models.loss_check import check_loss  # It brings the verifier with it.
 
             loss_alone = replace(scoring, gives_logits=False, measurements=())
             check_loss(loss_alone, shape, self.graph.config.dtype, self.graph.config.opset)
-        self._taken = drop_unused_inputs(edited)
-        serialized, folder = serialize_in_place(edited)
-        if not scoring.is_static:  # No other shape will need a graph of its own.
+        drop_unused_inputs(edited)
+        stages = serialize_stages(edited)
+        if not is_static:  # No other shape will need a graph of its own.
             model.file.release()
         edited = logits = found = None  # type: ignore[assignment]
         if not model.is_small:
             gc.collect()  # A graph refers to itself, and may hold the weights.
-        self._with_loss = Engine(serialized, provider, folder, shares_arena=scoring.in_tiles)
+        self._with_loss = Pipeline(stages, provider, shares_arena=scoring.in_tiles)
 
     def run(self, inputs: Inputs, unwanted: Collection[str], kept: Collection[str]) -> dict[str, Array]:
         """From the inputs to the loss. `unwanted` outputs stay on the device. `kept` are the model's own."""
         wanted = [output for name, output in self.graph.outputs.items() if name not in unwanted]
         if self._body is None:
-            return self._with_loss.run([*wanted, *kept], {name: inputs[name] for name in self._taken})
-        own = self._body.outputs(inputs, kept)
-        return own | self.run_tail(own[self._body.logits], inputs, wanted)
+            return self._with_loss.run([*wanted, *kept], inputs, self._in_place)
+        rows, own = self.run_body(inputs, kept)
+        return own | self.run_tail(rows, inputs, wanted)
 
-    def run_body(self, inputs: Inputs) -> Array:
+    def run_body(self, inputs: Inputs, kept: Collection[str]) -> tuple[Array, dict[str, Array]]:
+        """What the tail takes, and the outputs that are `kept`."""
         assert self._body is not None
-        return self._body.run(inputs)
+        own = self._body.outputs(inputs, kept, self._in_place)
+        return own[self._body.logits], {name: own[name] for name in kept}
 
     def run_tail(self, rows: Array, others: Inputs, wanted: list[str] | None = None) -> dict[str, Array]:
-        inputs = {**others, self._tail_input: rows}
         wanted = list(self.graph.outputs.values()) if wanted is None else wanted
-        return self._with_loss.run(wanted, {name: inputs[name] for name in self._taken})
+        return self._with_loss.run(wanted, {**others, self._tail_input: rows})
 
     def run_info(self) -> dict[str, Any]:
         """Where and how they run."""
@@ -115,6 +120,7 @@ def _head_of(logits: ir.Value, may_fuse: bool) -> tuple[Head | None, str]:
 def _from_head_on(edited: ir.Model, logits: ir.Value, may_fuse: bool, classes: int) -> tuple[ir.Model, ir.Value]:
     """The model with a last input for a matrix of the body's rows, and the logits of those."""
     head, _ = _head_of(logits, may_fuse)
+    edited.graph.outputs.clear()
     op = Builder(edited.graph, opset_of(edited), "onnxce/")
     if head is None:
         return edited, op.Identity(op.input(op.unique("rows"), dtype_of(logits), (None, classes)))
@@ -139,6 +145,24 @@ def _upsampled(model: ir.Model, logits: ir.Value, given: Sizes, shape: Sizes, is
 def dry_run(model: Model, scoring: Scoring, inputs: Inputs) -> Array:
     """The logits of the model alone."""
     return ModelAlone(*for_inputs(model, scoring, inputs), scoring.provider).run(inputs)
+
+
+def last_step(model: ir.Model, feeder: Feeder, batch: Batch) -> Batch:
+    """With the cache that the CPU has filled before it, since a first step hardly reads its cache."""
+    edited, steps = model.clone(), deque[Batch](maxlen=1)
+    presents = [value for value in edited.graph.outputs if value.name in feeder.cache.presents.values()]
+    if not presents:
+        return feeder.cache.first_step(batch)
+    edited.graph.outputs.clear()
+    edited.graph.outputs.extend(presents)
+    on_cpu = ModelAlone(edited, presents[0], ExactCpu())
+
+    def run(step: Batch, _: range) -> dict[str, Array]:
+        steps.append(step)
+        return on_cpu.outputs(feeder.inputs_as_declared(step), [str(value.name) for value in presents[1:]])
+
+    feeder.cache.drive(batch, len(batch), run)
+    return steps[0]
 
 
 def for_inputs(model: Model, scoring: Scoring, inputs: Inputs) -> tuple[ir.Model, ir.Value]:

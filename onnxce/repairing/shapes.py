@@ -13,7 +13,7 @@ from onnxce.graph.builder import declare, fed_inputs, is_standard, operand, opse
 from onnxce.graph.cutting import Cutter, depending_on
 from onnxce.graph.host import drop_unused, fix_shapes, fold_empty_inputs, forget_shapes, is_used, take_branch
 from onnxce.graph.shapes import infer_shapes
-from onnxce.models.feeder import CACHE_SWITCH
+from onnxce.models.cache import CACHE_SWITCH
 from onnxce.repairing.running import computed
 from onnxce.rewrites.remedy import is_static, sizes_of
 

@@ -4,7 +4,7 @@ import ctypes
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property, partial
 from importlib import metadata
@@ -15,14 +15,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
-import onnx_ir as ir
 import onnxruntime as ort
 
 from onnxce.dtypes import Array
 from onnxce.errors import ProviderError, RefusedError, brief
 from onnxce.files import writing_temporary
-from onnxce.graph.host import drop_unused_inputs
-from onnxce.graph.model_files import serialize_in_place
 from onnxce.runtime.native_output import silenced
 from onnxce.runtime.plugins import short_name
 from onnxce.runtime.providers import CPU, KNOWN, Backend, ExactCpu, Provider, find_backend
@@ -48,8 +45,9 @@ class Engine:
         without: Sequence[str] = (),
         runs_once: bool = False,
         shares_arena: bool = False,
+        takes_turns: bool = False,
     ) -> None:
-        """`without` names rewrites that ONNX Runtime is not to make."""
+        """`without` names rewrites that ONNX Runtime is not to make. One that `takes_turns` frees its cores at once."""
         ort.set_default_logger_severity(_FATAL_ONLY)
         self.backend = backend = find_backend(provider)
         if isinstance(provider, ExactCpu):  # It runs cut-out graphs, which this rewrite breaks if an input divides 1.
@@ -58,6 +56,7 @@ class Engine:
         options = self._options(provider.allow_fallback)
         options.enable_cpu_mem_arena = not runs_once  # An output would keep all of the arena alive.
         options.add_session_config_entry("session.use_env_allocators", str(int(shares_arena)))
+        options.add_session_config_entry("session.force_spinning_stop", str(int(takes_turns)))
         self._trace: TemporaryDirectory[str] | None = None
         self._ran_on_cpu = 0
         if backend.full_name != CPU and provider.allow_fallback:
@@ -177,9 +176,14 @@ class Engine:
             events = json.load(file)
         self._ran_on_cpu = len({event["name"] for event in events if event.get("args", {}).get("provider") == CPU})
 
-    def run(self, outputs: Sequence[str], inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(
+        self, outputs: Sequence[str], inputs: Mapping[str, Array], buffers: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """Some outputs may have `buffers` to be written into."""
         try:
-            if self._has_bfloat16:
+            if buffers:
+                results = self._run_into(outputs, inputs, buffers)
+            elif self._has_bfloat16:
                 values = {name: _to_ort_value(array) for name, array in inputs.items()}
                 results = [_to_array(value) for value in self._session.run_with_ort_values(outputs, values)]
             else:
@@ -189,6 +193,21 @@ class Engine:
         if self._trace is not None:
             self._read_trace(self._trace)
         return dict(zip(outputs, results, strict=True))
+
+    def _run_into(
+        self, outputs: Sequence[str], inputs: Mapping[str, Array], buffers: Mapping[str, Array]
+    ) -> list[Array]:
+        binding, values = self._session.io_binding(), {name: _to_ort_value(array) for name, array in inputs.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        for name in outputs:
+            if name in buffers:
+                binding.bind_ortvalue_output(name, _to_ort_value(buffers[name]))
+            else:
+                binding.bind_output(name)
+        self._session.run_with_iobinding(binding)
+        results = zip(outputs, binding.get_outputs(), strict=True)
+        return [buffers[name] if name in buffers else _to_array(value) for name, value in results]
 
 
 def renew_shared_arena() -> None:
@@ -257,25 +276,3 @@ def versions(providers: Iterable[str] = ()) -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):  # As in a clone that was not installed.
             found[package.replace("_", "-")] = metadata.version(package)
     return found | {"onnxruntime": runtime_version()}
-
-
-class ModelAlone:
-    def __init__(
-        self,
-        edited: ir.Model,
-        logits: ir.Value,
-        provider: Provider,
-        shares_arena: bool = False,
-        without: Sequence[str] = (),
-    ) -> None:
-        if not logits.is_graph_output():
-            edited.graph.outputs.append(logits)
-        self._taken, self.logits = drop_unused_inputs(edited), str(logits.name)
-        serialized, folder = serialize_in_place(edited)
-        self.engine = Engine(serialized, provider, folder, without, shares_arena=shares_arena)
-
-    def run(self, inputs: Mapping[str, Array]) -> Array:
-        return self.outputs(inputs)[self.logits]
-
-    def outputs(self, inputs: Mapping[str, Array], others: Collection[str] = ()) -> dict[str, Array]:
-        return self.engine.run([self.logits, *others], {name: inputs[name] for name in self._taken})

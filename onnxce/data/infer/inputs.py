@@ -65,6 +65,7 @@ def infer_inputs(
             tensors={**model.inputs, **spec.tensors},
             columns=columns,
             text=text,
+            are_words=holds_words(table, text),
             image=spec.image or own.image,
             roles={**roles, **spec.roles} if are_tokens else spec.roles,
             by_order=spec.by_order or own.by_order,
@@ -136,13 +137,21 @@ def _text_columns(table: Table, others: Sequence[str], are_chosen: bool, tensor:
     """The column, or pair of columns, to tokenise; none if they may as well be numbers for the input itself."""
     named = [each for each in others if _spelling(each) == "text" and not are_chosen]
     names = named + [each for each in others if _spelling(each) == "text_pair"] if named else list(others)
+    asking = [each for role in ("question", "context") for each in others if _spelling(each) == role]
+    if len(asking) == 2 and not (named or are_chosen):
+        names = named = asking
     width = fixed(tensor.shape[1]) if tensor.shape and len(tensor.shape) > 1 else None
     most = 2 if are_chosen or named else 1
     if not 0 < len(names) <= most or (width == len(names) and not named):
         return ()
     columns = list(map(table.column, names))
     is_text = all(each.has_cells and len(each.stored.shape) == 1 for each in columns)
-    return tuple(names) if is_text and not table.is_folder else ()
+    return tuple(names) if (is_text or holds_words(table, names)) and not table.is_folder else ()
+
+
+def holds_words(table: Table, names: Sequence[str]) -> bool:
+    """Whether this is one column, with a list of words in each row."""
+    return len(names) == 1 and isinstance(table.column(names[0]).first_item, str)
 
 
 def _require_fit(table: Table, columns: Sequence[str], name: str, tensor: TensorSpec) -> None:

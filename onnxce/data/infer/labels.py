@@ -17,7 +17,7 @@ from onnxce.data.labels import ANSWERS, AS_THEY_ARE
 from onnxce.data.padding import SAMPLE_ROWS
 from onnxce.data.spec import LabelSpec, Signature, TableOptions
 from onnxce.data.table import BadCellError, Column, Table, text
-from onnxce.errors import InputError, match_name
+from onnxce.errors import InputError, flag_of, match_name
 from onnxce.findings import note, stop
 from onnxce.graph.builder import fixed
 from onnxce.graph.own_loss import LABEL_NAMES
@@ -33,6 +33,11 @@ def labels_of_models(models: Sequence[Signature], options: TableOptions, loss: L
     """What is known of the labels before any file is opened."""
     if options.label_offset and loss.soft_label:
         raise InputError(f"label_offset {options.label_offset} moves class numbers, but the labels are soft")
+    if models[0].has_spans:
+        for name in ("classes", "label_offset", "shift", "upsample"):
+            if getattr(options, name):
+                raise InputError(f"{flag_of(name)} was given, but the labels are the places of an answer's tokens")
+        return LabelSpec(ignore_index=loss.ignore_index, offset_is_given=True, are_spans=True)
     logits = models[0].logits or ()
     count = fixed(logits[1]) if loss.binary and len(logits) == 2 and logits[1] != 1 else None
     if options.classes is None:  # A quantised copy often lies apart from its original's files.
@@ -52,6 +57,15 @@ def labels_of_models(models: Sequence[Signature], options: TableOptions, loss: L
         names=names,
         shift=bool(options.shift),
     )
+
+
+def span_columns(table: Table, asked: str | None) -> tuple[str, ...]:
+    """The start and the end, or else one column of answers."""
+    names = {str(name).strip().lower() for name in table.names}
+    usual = "answers" if "answers" in names and "start_positions" not in names else "start_positions,end_positions"
+    if len(columns := label_columns(table, asked or usual, are_needed=True)) > 2:
+        raise InputError(f"a span's labels are its start and its end, or one column of answers, not {list(columns)}")
+    return columns
 
 
 def label_columns(table: Table, asked: str | None, are_needed: bool) -> tuple[str, ...]:

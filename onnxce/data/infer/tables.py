@@ -17,6 +17,7 @@ from onnxce.data.infer.labels import (
     label_columns,
     labels_in,
     labels_of_models,
+    span_columns,
     uses_names,
     with_reduced_labels,
 )
@@ -100,8 +101,11 @@ class TableInference:
 
     def _layout(self, table: Table, labels: LabelSpec, earlier: Sequence[TableSpec], findings: Findings) -> TableSpec:
         """What follows from the names and shapes of the columns. What was taken in `earlier` tables holds here too."""
-        names = label_columns(table, self.options.label, self.needs_labels)
-        is_hard = bool(names) and not (self.loss.soft_label or self.loss.binary)
+        if labels.are_spans:
+            names = span_columns(table, self.options.label)
+        else:
+            names = label_columns(table, self.options.label, self.needs_labels)
+        is_hard = bool(names) and not (self.loss.soft_label or self.loss.binary or labels.are_spans)
         asked = self.options.columns or next((spec.inputs.by_order for spec in earlier if spec.inputs.by_order), ())
         label_shape = table.column(names[0]).stored.shape if is_hard else ()
         inputs = infer_inputs(table, self.models, names, asked, label_shape, findings)
@@ -120,6 +124,9 @@ class TableInference:
             raise InputError(f"one example takes {example_bytes:,} bytes; the limit is {MAX_EXAMPLE_BYTES:,}")
         if names:
             labels = labels_in(columns[: len(names)], labels)
+        if labels.are_spans and not (inputs.roles if len(names) == 2 else len(inputs.text) == 2):
+            needs = "rows of tokens" if len(names) == 2 else "the question and the context as text; see --column"
+            raise InputError(f"the labels {', '.join(map(repr, names))} of a span need {needs}")
         if labels.shift and (labels.is_soft or len(labels.shape) != 2):
             raise InputError(f"--shift needs hard labels of shape (examples, positions), not {labels.shape}")
         has_decoder = any(name.lower().startswith("decoder") for name in inputs.tensors)  # The labels are then its own.
@@ -161,7 +168,7 @@ class TableInference:
         # At any other length, padding is left out wherever it matters.
         is_left = (
             bool(length and inputs.text)
-            and not labels.are_per_token
+            and not (labels.are_per_token or labels.are_spans)
             and assets.tokenizer.backend.padding_side == "left"
         )
         return PaddingSpec(padded, lengths, max_tokens, is_left, assets.pad_id_is_given or is_as_trained or is_left)
@@ -237,7 +244,7 @@ class TableInference:
 def _seeks_padding(inputs: InputSpec, labels: LabelSpec) -> bool:
     """Whether a mask, positions or the labels that count follow from where saved ids are padded."""
     makes_more_than_types = any(inputs.roles[name] != "zeros" for name in inputs.made)
-    return bool(inputs.roles) and not inputs.text and (labels.are_aligned or makes_more_than_types)
+    return bool(inputs.roles) and not inputs.text and (labels.are_aligned or labels.are_spans or makes_more_than_types)
 
 
 def _with_relation_to_tokens(examples: Examples) -> LabelSpec:

@@ -12,16 +12,27 @@ from typing import Any
 import numpy as np
 
 from onnxce.data.assets import MAX_TOKEN_ID, Assets
-from onnxce.data.collate import ROLES, roles_of
+from onnxce.data.collate import DECODER_TOKENS, ROLES, roles_of
 from onnxce.data.corpus import Corpus, rows_of_ids
-from onnxce.data.infer.inputs import mask_column
+from onnxce.data.infer.inputs import holds_words, mask_column
 from onnxce.data.padding import SAMPLE_ROWS, ends_are_text, is_additive
 from onnxce.data.readers import READERS, is_table, sources_of
 from onnxce.data.readers.delimited import DELIMITED_SUFFIXES, read_prose
 from onnxce.data.readers.rows import suffix_of
-from onnxce.data.spec import MAX_LENGTH, PaddingSpec, Signature, TextOptions, TextSpec, WindowSpec, fixed_size
+from onnxce.data.spec import (
+    MAX_LENGTH,
+    EncoderSpec,
+    PaddingSpec,
+    Signature,
+    Specs,
+    TextOptions,
+    TextSpec,
+    WindowSpec,
+    fixed_size,
+)
 from onnxce.data.table import Given, Table
-from onnxce.errors import InputError, match_name, whole_number
+from onnxce.dtypes import is_float
+from onnxce.errors import InputError, flag_of, match_name, whole_number
 from onnxce.findings import Findings
 from onnxce.graph.own_loss import LABEL_NAMES
 from onnxce.loss import flag
@@ -31,7 +42,9 @@ Text = Path | Mapping[str, Any] | StoredArray
 
 DEFAULT_CONTEXT = 512
 
-_TEXT, _IDS = "text", "input_ids"
+_TOKENS_OF_FEATURES = 512  # What one example of them counts as, for the size of a batch.
+_TEXT, _IDS, _MESSAGES = "text", "input_ids", "messages"
+_DECODER_ROLES = {DECODER_TOKENS: "tokens", "decoder_attention_mask": "mask"}
 _NOT_TEXT = (".onnx", ".gz", ".zip", ".pdf", ".xlsx", ".arrow")
 
 
@@ -53,9 +66,10 @@ def is_plain_text(source: Text) -> bool:
     return suffix != ".npy"
 
 
-def is_running_text(source: Given, model: Signature, scores_each_token: bool, has_column: bool) -> bool:
+def is_running_text(source: Given, model: Signature, scores_each_token: bool, column: str | None) -> bool:
     """Whether a table or an array is `perplexity`'s kind of data, and not examples to be fed as they are."""
-    if (roles := _token_roles(model)) is None:
+    roles, is_pair = _token_roles(model.inputs) or {}, DECODER_TOKENS in model.inputs
+    if not (roles or is_pair):
         return False
     if not has_columns(source):  # A lone array of bytes holds pixels.
         return all(spec.dtype.itemsize > 1 for spec in model.inputs.values())
@@ -64,10 +78,14 @@ def is_running_text(source: Given, model: Signature, scores_each_token: bool, ha
     first = sources_of(source)[0] if isinstance(source, Path) else source
     with suppress(InputError), closing(Table(first)) as table:
         columns = {str(name).strip().lower(): name for name in table.names}
+        if is_pair:
+            return DECODER_TOKENS not in columns
+        if holds_words(table, [columns[key] for key in columns.keys() & {str(column).strip().lower()}]):
+            return False
         ranks = {key: len(table.column(columns[key]).stored.shape) for key in columns.keys() & {_IDS, *LABEL_NAMES}}
         has_token_labels = any(ranks.get(name, 0) > 1 for name in LABEL_NAMES)
         has_other_inputs = any(name.lower() in columns for name in roles if roles[name] in ("positions", "zeros"))
-        are_rows_of_ids = not (table.has_rows or has_column or ranks.get(_IDS) == 1 or _TEXT in columns)
+        are_rows_of_ids = not (table.has_rows or column or ranks.get(_IDS) == 1 or _TEXT in columns)
         return not (has_token_labels or has_other_inputs or are_rows_of_ids)
     return True  # It is prose in one column.
 
@@ -81,20 +99,29 @@ def as_table(source: Text, column: str | None) -> Table:
     return Table(source, partial(read_prose, column=column or _TEXT)) if is_delimited(source) else Table(source)
 
 
-def infer_text(table: Table, options: TextOptions, assets: Assets, findings: Findings) -> TextSpec:
+def infer_text(
+    table: Table, options: TextOptions, encoder: EncoderSpec | None, assets: Assets, findings: Findings
+) -> TextSpec:
     def find(name: str, flag: str) -> str:
         return match_name(table.names, [name], f"the column {name!r} (see {flag})")
 
-    names = {str(name).strip().lower() for name in table.names}
-    usual = _IDS if _IDS in names and _TEXT not in names else _TEXT
+    names = {str(name).strip().lower(): name for name in table.names}
+    usual = next(filter(names.__contains__, (_TEXT, "labels") if encoder else (_TEXT, _IDS, _MESSAGES)), _TEXT)
     column = table.column(find(options.column or usual, "--column"))
+    features = next(iter(encoder.inputs)) if encoder and not encoder.roles else None
+    prompt = find(asked, "--prompt") if (asked := options.prompt or features) else None
+    if prompt == column.name:
+        raise InputError(f"the column {prompt!r} cannot be both the prompt and the text; see --column")
+    if column.name.strip().lower() == _MESSAGES or isinstance(column.first_item, Mapping):
+        if prompt is not None or options.masked:
+            raise InputError(f"{column.name!r} holds chats, which need a causal model, and no --prompt or --masked")
+        return TextSpec(column.name, are_chats=True, tools=names.get("tools"))
     if column.has_cells and len(column.stored.shape) == 1 and column.name.strip().lower() != _IDS:
-        prompt = None if options.prompt is None else find(options.prompt, "--prompt")
-        if prompt == column.name:
-            raise InputError(f"the column {prompt!r} cannot be both the prompt and the text; see --column")
         return TextSpec(column.name, prompt, options.documents)
+    if encoder is not None and len(column.stored.shape) == 2:
+        return TextSpec(column.name, prompt, are_ids=True)
 
-    if options.prompt is not None:
+    if prompt is not None:
         raise InputError(f"a prompt needs one text in each row, but {column.name!r} holds numbers or lists")
     stored, mask = column.stored, mask_column(table)
     is_one_column = stored.shape[1:] == (1,) and not stored.may_vary
@@ -112,8 +139,12 @@ def infer_text(table: Table, options: TextOptions, assets: Assets, findings: Fin
     return TextSpec(column.name, are_ids=True, mask=mask, padding=padding)
 
 
-def infer_bos(assets: Assets, bos: bool | int | None, each_window: bool | None) -> tuple[int | None, bool]:
+def infer_bos(assets: Assets, options: TextOptions) -> tuple[int | None, bool]:
     """The token that begins each sequence, if any, and whether it begins every window."""
+    bos, each_window = options.bos, options.bos_each_window
+    if options.masked:
+        _refuse_given(options, ("bos", "bos_each_window"), "with --masked, each window has all its special tokens")
+        _ = assets.mask_id  # Before a long text is read.
     if each_window is None:
         each_window = assets.added_bos is not None and bos is not False
     elif flag("bos_each_window", each_window) and bos is False:
@@ -131,10 +162,14 @@ def infer_windows(
     models: Sequence[Signature], assets: Assets, options: TextOptions, is_static: bool, usual: int = DEFAULT_CONTEXT
 ) -> WindowSpec:
     """Unless it is given or fixed, the context is the `usual` one, or the model's limit if that is less."""
-    roles, fixed = _roles(models), _fixed_length(models)
-    limit = assets.most_positions if fixed is None else fixed
+    inputs, encoder = [model.inputs for model in models], _encoder(models, assets, options)
+    if encoder is not None:
+        inputs = [{name: own[name] for name in _DECODER_ROLES if name in own} for own in inputs]
+    roles = {name: _DECODER_ROLES[name] for own in inputs for name in own} if encoder else _roles(inputs)
+    fixed = _fixed_length(inputs)
+    limit = min(filter(None, [fixed or assets.most_positions, *(each.most_tokens for each in models)]), default=None)
     if options.context is None:
-        context = whole_number("context", fixed or min(usual, limit or usual), 2, MAX_LENGTH)
+        context = whole_number("context", min(fixed or usual, limit or usual), 2, MAX_LENGTH)
     else:
         context = whole_number("context", options.context, 2, MAX_LENGTH)
     if limit is not None and context > limit:
@@ -143,38 +178,70 @@ def infer_windows(
     if options.stride is not None:
         stride = whole_number(f"the stride, with context {context},", options.stride, 1, context)
     padded_length = fixed or (context if is_static else None)
-    has_prompts = options.prompt is not None
-    return WindowSpec(roles, context, stride, padded_length, assets.first_position, has_prompts=has_prompts)
+    spec = WindowSpec(roles, context, stride, padded_length, assets.first_position, encoder=encoder)
+    has_prompts = options.prompt is not None or encoder is not None
+    if options.masked and has_prompts:
+        raise InputError("--masked scores a text by itself, so it goes with neither --prompt nor an encoder-decoder")
+    return replace(spec, has_prompts=has_prompts, are_documents=options.documents or has_prompts)
 
 
-def _fixed_length(models: Sequence[Signature]) -> int | None:
+def _encoder(models: Sequence[Signature], assets: Assets, options: TextOptions) -> EncoderSpec | None:
+    if len(kinds := {DECODER_TOKENS in model.inputs for model in models}) > 1:
+        raise InputError("only some of the models have an encoder and a decoder, so they cannot be compared")
+    if not any(kinds):
+        return None
+    _refuse_given(options, ("stride", "bos", "bos_each_window"), "an encoder-decoder model scores each target whole")
+    inputs = {name: spec for model in models[::-1] for name, spec in model.inputs.items() if name not in _DECODER_ROLES}
+    if (roles := _token_roles(inputs)) is None:
+        if len(inputs) != 1 or not all(is_float(spec.dtype) for spec in inputs.values()):
+            raise InputError(f"onnxce gives an encoder tokens or one array of features, but it takes {list(inputs)}")
+        return EncoderSpec(inputs, {})
+    if options.prompt is None:
+        raise InputError("an encoder-decoder model needs the column that its encoder reads; name it with --prompt")
+    fixed = fixed_size(inputs, 1)
+    most = min(filter(None, [assets.max_tokens_of_text(fixed), options.context]), default=None)
+    return EncoderSpec(inputs, roles, most, fixed, assets.pad_id or 0)
+
+
+def _refuse_given(options: TextOptions, names: Sequence[str], why: str) -> None:
+    for name in (name for name in names if getattr(options, name) is not None):
+        raise InputError(f"{flag_of(name)} was set, but {why}")
+
+
+def _fixed_length(inputs: Sequence[Specs]) -> int | None:
     """The sequence length that the models insist on."""
-    lengths = set(filter(None, (fixed_size(model.inputs, 1) for model in models)))
+    lengths = set(filter(None, (fixed_size(own, 1) for own in inputs)))
     if 1 in lengths:
-        found = "the model takes one token at a time, so it is a decoder's later steps alone"
+        found = "the model takes one token at a time, and gives no cache to go on from"
         raise InputError(f"{found}; give the export that reads a whole prompt, such as decoder_model_merged.onnx")
     if len(lengths) > 1:
         raise InputError(f"the model and its baseline have different fixed sequence lengths, {sorted(lengths)}")
     return next(iter(lengths), None)
 
 
-def _token_roles(model: Signature) -> dict[str, str] | None:
-    """None unless the model takes tokens, and nothing but what follows from them."""
-    roles = roles_of(model.inputs)
-    return roles if "tokens" in roles.values() and roles.keys() == model.inputs.keys() else None
+def _token_roles(inputs: Specs) -> dict[str, str] | None:
+    """None unless a model takes tokens, and nothing but what follows from them."""
+    roles = roles_of(inputs)
+    return roles if "tokens" in roles.values() and roles.keys() == inputs.keys() else None
 
 
-def _roles(models: Sequence[Signature]) -> dict[str, str]:
+def _roles(of_models: Sequence[Specs]) -> dict[str, str]:
     roles: dict[str, str] = {}
-    for model in models:
-        if (own := _token_roles(model)) is None:
-            found = f"this does not look like a causal language model: its inputs are {list(model.inputs)}"
-            raise InputError(f"{found}, and onnxce can make {', '.join(ROLES)}, num_logits_to_keep and an empty cache")
-        roles |= {name: own[name] for name in model.inputs}
+    for inputs in of_models:
+        if (own := _token_roles(inputs)) is None:
+            found = f"this does not look like a causal language model: its inputs are {list(inputs)}"
+            raise InputError(f"{found}, and onnxce can make {', '.join(ROLES)}, num_logits_to_keep and a cache")
+        roles |= {name: own[name] for name in inputs}
     return roles
 
 
-def with_usual_length(spec: WindowSpec, files: Sequence[Corpus]) -> WindowSpec:
+def with_lengths_of_data(spec: WindowSpec, files: Sequence[Corpus], is_static: bool) -> WindowSpec:
+    if spec.encoder is not None:
+        prompts = [each.prompts for each in files if isinstance(each.prompts, Corpus)]
+        lengths = np.array([length for each in prompts for length in each.lengths] or [_TOKENS_OF_FEATURES])
+        length = spec.encoder.padded_length or (int(lengths.max()) if is_static else None)
+        usual = math.ceil(lengths.mean()) + spec.context // 2
+        return replace(spec, usual_length=usual, encoder=replace(spec.encoder, padded_length=length))
     if spec.padded_length is not None or all(len(set(each.lengths)) < 2 for each in files):
         return spec
     lengths = np.concatenate([np.array(each.lengths) for each in files]) + 1

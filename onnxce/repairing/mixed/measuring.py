@@ -23,7 +23,7 @@ from onnxce.repairing.mixed.estimates import Run
 from onnxce.repairing.mixed.splits import Batches
 from onnxce.repairing.running import Clock
 from onnxce.rewrites.remedy import holds_floats
-from onnxce.runtime.engine import ModelAlone
+from onnxce.runtime.pipeline import ModelAlone
 from onnxce.runtime.providers import Provider
 
 _MOST_STORED = 2**28  # Of the baseline's scores, in float32.
