@@ -14,9 +14,11 @@ from onnxce.data.batch import Batch
 from onnxce.dtypes import Array
 from onnxce.errors import DeviceError, InputError, ProviderError
 from onnxce.findings import Finding
+from onnxce.graph.spans import as_class
+from onnxce.models.measurements import prediction
 from onnxce.models.model import Model
 from onnxce.models.runner import Runner
-from onnxce.models.scores import Scores
+from onnxce.models.scores import LABEL, Scores
 
 UNPADDED = "unpadded"
 
@@ -167,6 +169,8 @@ def _joined(
                 at = np.ix_(examples, *map(np.arange, part.valid.shape[1:2]))
             for name in outputs:
                 outputs[name][at] = part.outputs[name]
+                if places is not None and name in (LABEL, prediction.__name__) and rows.batch.label_spec.are_spans:
+                    outputs[name][at] += as_class(places[[0, 0]])  # They count from the padded row's start.
         seconds = sum(part[index].seconds for part in parts)
         joined.append(replace(whole, outputs=outputs, seconds=seconds, baseline=joined[0] if index else None))
     return joined

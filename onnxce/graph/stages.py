@@ -9,12 +9,12 @@ from typing import NamedTuple
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
-from onnxce.graph.builder import all_values, fed_inputs
+from onnxce.graph.builder import all_values, fed_inputs, shape_of
 from onnxce.graph.cutting import Cutter, operands
 from onnxce.graph.precompiled import compiled_parts
 
 # Metadata, since that stays with a node in every copy and part of the graph.
-_STAGE, _COMPILED_NAMES = "onnxce.stage", "onnxce.compiled_names"
+_STAGE, _COMPILED_ENDS = "onnxce.stage", "onnxce.compiled_ends"
 
 
 class Stage(NamedTuple):
@@ -48,7 +48,8 @@ def joined(files: Sequence[StageFile], is_output: Callable[[str], bool]) -> ir.M
         for node in own:
             node.metadata_props[_STAGE] = stage
         for node in compiled_parts(model):
-            node.metadata_props[_COMPILED_NAMES] = json.dumps([value.name for value in _ends(node)])
+            ends = [(value.name, None if value.shape is None else shape_of(value)) for value in _ends(node)]
+            node.metadata_props[_COMPILED_ENDS] = json.dumps(ends)
         owners |= dict.fromkeys(all_values(own), name)
         taken = {value: takes(str(value.name)) for value in fed_inputs(own)}
         given = {gives(str(value.name)): value for value in own.outputs}
@@ -139,7 +140,7 @@ def cut(model: ir.Model) -> Iterator[tuple[Stage | None, ir.Model, dict[str, str
         part = cutter.model_of(cutter.part([value for value in leaving if value not in given], given))
         part.opset_imports.update(stage.opsets)
         names = {value: str(value.name) for value in chain(part.graph.inputs, part.graph.outputs)}
-        for node in compiled_parts(part):  # Its binary knows its tensors by their names.
-            for value, name in zip(_ends(node), json.loads(node.metadata_props[_COMPILED_NAMES]), strict=True):
-                value.name = name
+        for node in compiled_parts(part):  # Its binary knows its tensors by their names and shapes.
+            for value, (name, shape) in zip(_ends(node), json.loads(node.metadata_props[_COMPILED_ENDS]), strict=True):
+                value.name, value.shape = name, None if shape is None else ir.Shape(shape)
         yield stage, part, {str(value.name): name for value, name in names.items()}

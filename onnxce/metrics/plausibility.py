@@ -8,6 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from onnxce.divergence import NEARLY_ALL, is_distribution, is_one
+from onnxce.dtypes import Array
 from onnxce.findings import Finding
 from onnxce.metrics.metric import Figures, Metric, Summary, total
 from onnxce.models.measurements import confidence, mass
@@ -16,6 +17,7 @@ from onnxce.models.scores import Scores
 
 _ENOUGH_POSITIONS = 20
 _ENOUGH_FOR_CHANCE, _ENOUGH_IF_NONE_RIGHT, _LEAST_MOVED = 50, 20, 10
+_ENOUGH_OF_A_CLASS, _NEARLY_ALWAYS = 3, 0.7
 _CLEAR_GAIN = 0.2  # Of the way from chance to all right.
 
 
@@ -148,6 +150,23 @@ class AgainstChance(Metric):
             found = f"accuracy is {right / count:.1%}, no better than chance ({chance or 1 / len(labels):.1%})"
             order = "the order of the classes (--classes, --label-offset), of the columns (--column)"
             yield summary.finding("chance", "warning", f"{found}; check {order}, and how the inputs are prepared")
+        elif np.ndim(cells) and (mistaken := _taken_for_others(cells, counts)):
+            found = f"nearly always, {', '.join(f'label {own} is taken for {other}' for own, other in mistaken[:3])}"
+            remedy = "give the labels as names, or list their numbers in the model's order with --classes"
+            yield summary.finding("classes", "warning", f"{found}, as if the classes were in another order; {remedy}")
+
+
+def _taken_for_others(cells: Array, counts: Array) -> list[tuple[int, int]]:
+    """Pairs of label and prediction, if half the classes or more are each taken for another of their own.
+
+    One large class that keeps its number, as a tagger's O does, lifts such a run well above chance.
+    """
+    label, prediction = np.divmod(cells[0].astype(np.int64), len(counts))
+    is_usual = (counts[label] >= _ENOUGH_OF_A_CLASS) & (cells[1] >= _NEARLY_ALWAYS * counts[label])
+    is_alone = np.bincount(prediction[is_usual], minlength=len(counts))[prediction] == 1
+    pairs = np.array([label, prediction]).T[is_usual & is_alone & (label != prediction)]
+    is_most = len(pairs) >= max(2, np.count_nonzero(counts >= _ENOUGH_OF_A_CLASS) / 2)
+    return list(map(tuple, pairs.tolist())) if is_most else []
 
 
 def _surprise(right: float, count: float, chance: float) -> float:

@@ -56,15 +56,19 @@ def _main_file(folder: Path) -> Path:
     """A hub repository has its models in onnx/."""
     files = sorted(folder.glob("*.onnx")) or sorted(folder.glob("onnx/*.onnx"))
     mains = [file for file in files if not file.name.startswith(("encoder_model", "decoder_with_past"))] or files
-    merged = [file for file in mains if file.name.startswith("decoder_model_merged")]
-    if len(merged) == 1 and all(file.name.startswith("decoder_model") for file in mains):
-        mains = merged
-    chosen = [file for name in _PREFERRED for file in mains if file.name == name][:1] or mains
+    preferred = [file for name in _PREFERRED for file in mains if file.name == name][:1]
+    # Optimum writes its one decoder twice, merged and not.
+    chosen = preferred or [file for file in mains if not _has_merged_twin(file)]
     if not chosen:
         raise InputError(f"{folder}: not a regular file, and no {GENAI} or .onnx file is in it; expected an ONNX model")
     if len(chosen) > 1:
         raise InputError(f"{folder} has several models, {brief([file.name for file in chosen])}; name one of the files")
     return chosen[0]
+
+
+def _has_merged_twin(file: Path) -> bool:
+    twin = file.with_name(file.name.replace("decoder_model", "decoder_model_merged"))
+    return twin != file and twin.is_file()
 
 
 def _encoder_beside(decoder: Path) -> Path:

@@ -88,7 +88,9 @@ def test_t5(tmp_path, decoder, batch_size):
     targets = ["Die Fähre zur Insel fährt um sieben.", "Regen.", "Niemand sagte es dem Bäcker.", "Ist hier frei?", ""]
     pairs = [(f"translate English to German: {each}", target) for each, target in zip(SENTENCES, targets, strict=True)]
     data = lines(tmp_path, ({"source": source, "target": target} for source, target in pairs))
-    result = onnxce.perplexity(GENERATED / "t5" / decoder, data, prompt="source", column="target", batch_size=batch_size)
+    result = onnxce.perplexity(
+        GENERATED / "t5" / decoder, data, prompt="source", column="target", batch_size=batch_size
+    )
     assert_gives(result, *mean_loss(model, [tokenizer(source, text_target=target) for source, target in pairs]))
 
 
