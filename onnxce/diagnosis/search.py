@@ -25,7 +25,7 @@ _MOST_TO_PARE = 32
 class Search:
     def __init__(self, model: GraphSlicer, expected: Expected, device: Provider, reference: Provider) -> None:
         self._model, self._expected, self._device, self._reference = model, expected, device, reference
-        self._points = points = model.points
+        self.points = points = model.points
         self._all, self._numbers = set(points), {value: number for number, value in enumerate(points)}
         self._users: dict[ir.Value, list[int]] = {value: [len(points)] * value.is_graph_output() for value in points}
         for number, value in enumerate(points):
@@ -42,7 +42,7 @@ class Search:
         return found
 
     def _locate(self, limit: float) -> FailingSubgraph | None:
-        stop = first_of(range(1, len(self._points) + 1), lambda stop: self._severity(0, stop) > limit)
+        stop = first_of(range(1, len(self.points) + 1), lambda stop: self._severity(0, stop) > limit)
         if stop is None:
             return None
         least = max(min(self._severity(0, stop), 1) / 2, limit / 2)
@@ -50,17 +50,17 @@ class Search:
         start = stop - (length or stop)
         subgraph = None
         with suppress(ProviderError):
-            subgraph = self._pared(self._points[start:stop])
-            if subgraph.overflow is not None and subgraph.overflow[0] in self._points[:start]:
-                subgraph = self.examine(self._points[self._numbers[subgraph.overflow[0]] : stop])
+            subgraph = self._pared(self.points[start:stop])
+            if subgraph.overflow is not None and subgraph.overflow[0] in self.points[:start]:
+                subgraph = self.examine(self.points[self._numbers[subgraph.overflow[0]] : stop])
         return subgraph
 
     def _measure(self, start: int, stop: int) -> float:
         """How far the outputs are off when just these points come from the device."""
         held: Arrays = {}
-        stages = (0, start, self._reference), (start, stop, self._device), (stop, len(self._points), self._reference)
+        stages = (0, start, self._reference), (start, stop, self._device), (stop, len(self.points), self._reference)
         for first, last, provider in stages:
-            leaving = [value for value in self._points[first:last] if max(self._users[value], default=0) >= last]
+            leaving = [value for value in self.points[first:last] if max(self._users[value], default=0) >= last]
             held |= self._model.compute(leaving, held, provider)
         return self._expected.departure(held).severity
 

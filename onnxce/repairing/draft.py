@@ -1,24 +1,28 @@
-"""The model on its way to being repaired."""
+"""The model on its way to being repaired, and the original that it is held to."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
+from onnxce.diagnosis.outputs import NOTICEABLE, Departure, Expected
+from onnxce.diagnosis.search import Search
 from onnxce.diagnosis.slicer import Arrays, CompiledParts, GraphSlicer
-from onnxce.diagnosis.tensors import is_cut_point
+from onnxce.diagnosis.tensors import CutPoint, is_cut_point
 from onnxce.dtypes import Array
-from onnxce.errors import UnsupportedError
+from onnxce.errors import InputError, UnsupportedError
 from onnxce.exporters.ops import Ops
 from onnxce.graph.builder import all_values, fed_inputs
 from onnxce.graph.cutting import Cutter, Part, operands
+from onnxce.graph.host import forget_shapes
 from onnxce.graph.model_files import MAX_MODEL_BYTES
 from onnxce.graph.own_loss import LoweringRecord
 from onnxce.repairing.examples import Examples, Sample
 from onnxce.repairing.ranges import Range, measure
-from onnxce.repairing.running import Clock, computed
+from onnxce.repairing.running import CPU, Clock, Loaded, computed
 from onnxce.repairing.shapes import fold_shapes, varying_nodes
 from onnxce.rewrites import Match, Replacement, rewritten
 from onnxce.rewrites.lowered import Lowering
@@ -26,9 +30,56 @@ from onnxce.rewrites.remedy import Remedy, holds_floats
 from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
 
+# Between two forms of a model on the CPU. In 16 bits or fewer, they round in other places.
+_SAME, _SAME_IF_COARSE = 1e-3, NOTICEABLE
+
+
+class Original:
+    """The user's model on the CPU. It gives its logits too, where a Softmax or a loss hides them."""
+
+    def __init__(self, model: ir.Model, first: Sample) -> None:
+        self._slicer = slicer = GraphSlicer(model.clone(), first.inputs)
+        self.names = [str(value.name) for value in slicer.outputs]
+        widths = (value.dtype.bitwidth for value in all_values(model.graph) if _is_arithmetic(value) and value.dtype)
+        self.tolerance = _SAME_IF_COARSE if min(widths, default=32) < 32 else _SAME
+        copy = slicer.model.clone()
+        forget_shapes(copy)
+        self._run = Loaded(copy)
+        self._outputs = lru_cache(maxsize=1)(self._checked_outputs)
+        self._outputs(first)  # So that bad data fails here, and not as the device's fault.
+
+    def _checked_outputs(self, sample: Sample) -> dict[str, Array]:
+        outputs = self._run(sample.inputs)
+        for name, array in outputs.items():
+            is_by_token = sample.mask is not None and array.ndim == 3 and array.shape[:2] == sample.mask.shape
+            if np.isnan((array[sample.mask] if is_by_token else array).max(initial=0)):
+                sample.refuse_missing_value()
+                found = f"on the CPU, the model's output {name!r} has NaN in the batch from example {sample.start:,}"
+                raise InputError(f"{found}, so there is nothing to repair it to; start from its float32 original")
+        return {str(value.name): CutPoint(value).real(outputs[str(value.name)]) for value in self._slicer.outputs}
+
+    def expected(self, sample: Sample, slicer: GraphSlicer | None = None) -> Expected:
+        """Of a draft's `slicer`, or else of the original's own."""
+        own, want = self._slicer, self._outputs(sample)
+        values = {str(value.name): value for value in (slicer or own).outputs if value.name in want}
+        scores = next(
+            filter(None, (values.get(str(each.name)) for each in (own.inner_logits, own.scores) if each)), None
+        )
+        arrays = {value: want[name] for name, value in values.items()}
+        return Expected(arrays, scores, own.is_classifier, sample.size, sample.mask)
+
+    def departure(self, sample: Sample, got: Mapping[str, Array]) -> Departure:
+        arrays = {value: got[str(value.name)] for value in self._slicer.outputs if value.name in got}
+        return self.expected(sample).departure(arrays)
+
+
+def _is_arithmetic(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType) and value.dtype not in (ir.DataType.BOOL, ir.DataType.STRING)
+
 
 @dataclass(frozen=True)
 class Job:
+    original: Original
     device: Provider
     examples: Examples
     clock: Clock
@@ -116,8 +167,25 @@ class Draft:
             raise UnsupportedError("its new constants would not fit in the model's file")
         return draft
 
-    def slicer(self, sample: Sample) -> GraphSlicer:
-        return _Slicer(self, sample, self._ranges)
+    def search(self, sample: Sample, device: Provider) -> Search:
+        slicer = _Slicer(self, sample, self._ranges)
+        return Search(slicer, self.job.original.expected(sample, slicer), device, CPU)
+
+    def loaded(self, provider: Provider) -> Loaded:
+        """With the same outputs as the `Original`."""
+        self.job.clock.check()
+        model = self.model.clone()
+        inner = (value for node in model.graph for value in node.outputs if not value.is_graph_output())
+        model.graph.outputs.extend([value for value in inner if value.name in self.job.original.names])
+        return Loaded(model, provider)
+
+    def error_on_cpu(self, samples: Iterable[Sample]) -> float:
+        run, error = self.loaded(CPU), 0.0
+        for sample in samples:
+            self.job.clock.check()
+            departure = self.job.original.departure(sample, run(sample.inputs))
+            error = max(error, departure.error, departure.flips)
+        return error
 
     @cached_property
     def point_names(self) -> set[str]:

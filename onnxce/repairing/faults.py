@@ -1,26 +1,23 @@
 """Finding where a draft goes wrong on the device, as nodes that can be cut out and tried alone."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import onnx_ir as ir
 
 from onnxce.diagnosis.outputs import NOTICEABLE
-from onnxce.diagnosis.search import Search, first_of
+from onnxce.diagnosis.search import first_of
 from onnxce.diagnosis.subgraph import FailingSubgraph
 from onnxce.diagnosis.tensors import describe_nodes
-from onnxce.dtypes import largest
+from onnxce.dtypes import largest, smallest
 from onnxce.errors import ProviderError, RefusedError
 from onnxce.repairing.draft import Draft, origin
 from onnxce.repairing.examples import Sample
-from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
-from onnxce.repairing.structure import joined, points_after, region, with_followers
+from onnxce.repairing.structure import joined, region, with_followers
 from onnxce.rewrites.remedy import holds_floats
 from onnxce.runtime.providers import Provider, find_backend
-
-_SMALLEST_NORMAL = 2.0**-14
 
 
 @dataclass(frozen=True)
@@ -33,13 +30,10 @@ class CutOut:
     outcome: FailingSubgraph | ProviderError
 
     @classmethod
-    def tried(
-        cls, draft: Draft, points: Collection[ir.Value], sample: Sample, original: Original, on: Provider | None = None
-    ) -> "CutOut":
-        slicer, names = draft.slicer(sample), {value.name for value in points}
-        search = Search(slicer, original.expected(sample, slicer), on or draft.job.device, CPU)
+    def tried(cls, draft: Draft, points: Collection[ir.Value], sample: Sample, on: Provider | None = None) -> "CutOut":
+        search, names = draft.search(sample, on or draft.job.device), {value.name for value in points}
         try:
-            return cls(draft, points, sample, search.examine([each for each in slicer.points if each.name in names]))
+            return cls(draft, points, sample, search.examine([each for each in search.points if each.name in names]))
         except ProviderError as error:
             if str(error).startswith(find_backend(CPU).full_name):  # That is no fault of the device's.
                 raise
@@ -60,13 +54,13 @@ class CutOut:
             return {"kind": "refused", "cause": f"the device refuses {operators}", "nodes": nodes}
         return {"kind": "failed", "cause": str(self.outcome), "nodes": describe_nodes(self.draft.part(self.points))}
 
-    def is_harmful(self, original: Original) -> bool:
+    def is_harmful(self) -> bool:
         """Whether what the device gives here spoils the outputs. A mask or a cube often overflows to no effect."""
         if not isinstance(self.outcome, FailingSubgraph):
             return False
         slicer, got = self.outcome.model, self.outcome.got
         outputs = slicer.compute([value for value in slicer.outputs if value not in got], got, CPU)
-        return original.expected(self.sample, slicer).departure(got | outputs).severity > NOTICEABLE
+        return self.draft.job.original.expected(self.sample, slicer).departure(got | outputs).severity > NOTICEABLE
 
 
 def refused_nodes(draft: Draft, error: RefusedError) -> list[ir.Node]:
@@ -93,18 +87,18 @@ def beyond_float16(draft: Draft) -> Iterator[tuple[list[ir.Node], Sample]]:
     }
     done: set[ir.Node] = set()
     for value, (peak, masked, sample, *_) in sorted(ranges.items(), key=lambda pair: -pair[1].peak):
-        is_beyond = masked or peak > largest("float16") or 0 < peak < _SMALLEST_NORMAL
+        is_beyond = masked or peak > largest("float16") or 0 < peak < smallest("float16")
         if is_beyond and sample is not None and (node := value.producer()) is not None and node not in done:
             done.update(nodes := region(draft, [node]))
             yield with_followers(draft, nodes), sample
 
 
-def failing_nodes(draft: Draft, sample: Sample, original: Original, failure: type[ProviderError]) -> list[ir.Node]:
+def failing_nodes(draft: Draft, sample: Sample, failure: type[ProviderError]) -> list[ir.Node]:
     """The shortest run of nodes that the device fails on, as it does on the whole draft."""
     points = list(draft.points)
 
     def fails(start: int, stop: int) -> bool:
-        outcome = CutOut.tried(draft, points[start:stop], sample, original).outcome
+        outcome = CutOut.tried(draft, points[start:stop], sample).outcome
         if isinstance(outcome, ProviderError) and type(outcome) is not failure:
             raise outcome
         return isinstance(outcome, ProviderError)
@@ -113,7 +107,3 @@ def failing_nodes(draft: Draft, sample: Sample, original: Original, failure: typ
         return []
     length = first_of(range(1, stop + 1), lambda size: fails(stop - size, stop), near_start=True)
     return draft.part(points[stop - (length or stop) : stop]).nodes
-
-
-def cut_out(draft: Draft, nodes: Iterable[ir.Node], sample: Sample, original: Original) -> CutOut:
-    return CutOut.tried(draft, points_after(draft, nodes), sample, original)

@@ -9,7 +9,7 @@ from onnxce.diagnosis.subgraph import FailingSubgraph
 from onnxce.errors import OnnxceError, RefusedError
 from onnxce.repairing.draft import Draft
 from onnxce.repairing.faults import CutOut
-from onnxce.repairing.proof import Original, as_share
+from onnxce.repairing.proof import as_share
 from onnxce.repairing.structure import kind, region, twins
 from onnxce.rewrites.layout import ExpandOperand, FewerAxes, FoldConstant, PlainGather, PositiveIndices
 from onnxce.rewrites.lowered import Lowering
@@ -45,8 +45,8 @@ class Attempt(NamedTuple):
 class Mending:
     """The search for a form of one fault's nodes that the device gets right. `tried` says what each attempt gave."""
 
-    def __init__(self, fault: CutOut, original: Original) -> None:
-        self.fault, self._original = fault, original
+    def __init__(self, fault: CutOut) -> None:
+        self.fault = fault
         self.tried: list[str] = []
         self._seen: set[Collection[Step]] = set()
 
@@ -88,7 +88,7 @@ class Mending:
         try:
             draft = earlier.cut_out.draft.changed(step.rule, {str(node.name) for node in nodes})
             points = [value for value in draft.points if value.name not in others]
-            cut_out = CutOut.tried(draft, points, self.fault.sample, self._original)
+            cut_out = CutOut.tried(draft, points, self.fault.sample)
         except OnnxceError as error:
             self.tried.append(f"{name}: it does not apply: {error}")
             return None
@@ -124,7 +124,7 @@ class Mending:
         for rule, kinds in attempt.steps:
             ours = (node for name, node in draft.nodes.items() if name in names or name not in base.nodes)
             draft = draft.changed(rule, {str(each.name) for each in ours if rule.spans_nodes or kind(each) in kinds})
-        if (error := self._original.error_on_cpu(draft, [self.fault.sample])) > self._original.tolerance:
+        if (error := draft.error_on_cpu([self.fault.sample])) > base.job.original.tolerance:
             self.tried.append(f"{_name_of(attempt.steps)}: on the CPU it changes the outputs by {as_share(error)}")
             return None
         for change in draft.changes[len(base.changes) :]:

@@ -18,7 +18,6 @@ from onnxce.files import PathLike, Snapshot, check_output, check_outputs, write_
 from onnxce.findings import note
 from onnxce.graph.model_files import external_tensors, load_weights, remove_source_traces, weight_bytes, write_model
 from onnxce.repairing.faults import CutOut
-from onnxce.repairing.proof import Original
 from onnxce.repairing.running import CPU
 
 _MOST_IN_ONE_FILE = 2 * 10**9
@@ -74,12 +73,12 @@ class Outputs:
         size = len(write_model(model, self.model, self._read))
         return size + (os.path.getsize(f"{self.model}.data") if has_data else 0)
 
-    def write_reproducer(self, fault: CutOut, original: Original, facts: Mapping[str, Any]) -> None:
+    def write_reproducer(self, fault: CutOut, facts: Mapping[str, Any]) -> None:
         """Nodes that the device does not run have the CPU's outputs alone."""
         subgraph, job = fault.outcome, fault.draft.job
         if not isinstance(subgraph, FailingSubgraph):
             job.clock.lift_limit()
-            on_cpu = CutOut.tried(fault.draft, fault.points, fault.sample, original, CPU).outcome
+            on_cpu = CutOut.tried(fault.draft, fault.points, fault.sample, CPU).outcome
             assert isinstance(on_cpu, FailingSubgraph)
             subgraph = replace(on_cpu, got={})
         write_reproducer(self.reproducer, subgraph, job.device, facts)

@@ -10,12 +10,11 @@ import onnx_ir as ir
 
 from onnxce.data.labelled import LabelledData
 from onnxce.data.table import name_of
-from onnxce.diagnosis.outputs import NOTICEABLE
 from onnxce.errors import InputError, OnnxceError, blaming, positive_number
 from onnxce.evaluation.feeding import as_data, feeding, given_options, refuse_options
 from onnxce.files import PathLike
-from onnxce.findings import as_keys, collected, collecting, note, report, stop, warn
-from onnxce.graph.builder import Builder, fed_inputs, opset_of
+from onnxce.findings import as_keys, collected, collecting, stop, warn
+from onnxce.graph.builder import Builder, opset_of
 from onnxce.graph.classical import ZIPPED
 from onnxce.graph.host import inline_functions_with
 from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, read_model
@@ -23,12 +22,12 @@ from onnxce.graph.precompiled import compiled_parts
 from onnxce.loss import Loss
 from onnxce.repairing.examples import read_examples
 from onnxce.repairing.mixed.editing import Editor
-from onnxce.repairing.mixed.recovery import Goal, Recovery
+from onnxce.repairing.mixed.measuring import Scoring
+from onnxce.repairing.mixed.recovery import Recovery
 from onnxce.repairing.outputs import Outputs
 from onnxce.repairing.rounds import Rounds
 from onnxce.repairing.running import Clock, UnrepairedError
 from onnxce.results import RepairResult, Result
-from onnxce.rewrites.remedy import sizes_of
 from onnxce.runtime.engine import versions
 from onnxce.runtime.providers import ProviderLike, as_provider, find_backend
 
@@ -88,7 +87,7 @@ def repair(
     if reproducer is not None and device.is_cpu:
         stop("no_effect", "a reproducer shows a device's fault; name the device with --provider")
     limit = positive_number("max_kl", stated.pop("max_kl", DEFAULT_MAX_KL))
-    goal = Goal(limit, stated.pop("logits", None), Loss(**stated))
+    scoring = Scoring(stated.pop("logits", None), Loss(**stated))
     backend, opened = find_backend(device), _opened(model)
     with blaming("the baseline"):
         original = None if baseline is None else _opened(baseline)
@@ -106,8 +105,7 @@ def repair(
     if original is not None:
         result.update(dict.fromkeys(_AGAINST_BASELINE.split()), max_kl=limit, size_before=size)
         result["baseline_model"] = str(baseline_files[0]) if baseline_files else None
-    course: Rounds | Recovery
-    rounds = recovery = None
+    course: Rounds | Recovery | None = None
     with TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         editor = None if original is None else Editor(opened, original, size, Path(scratch), not device.is_cpu)
         try:
@@ -115,27 +113,23 @@ def repair(
             models = [opened] if original is None else [original, opened]
             with feeding(models, outputs.described_by, source, given, not device.is_cpu, windows_overlap=False) as fed:
                 if editor is None:
-                    course = rounds = Rounds.of(opened, device, read_examples(fed, clock.check), clock)
+                    course = Rounds(opened, device, read_examples(fed, clock.check), clock)
                 else:
-                    course = recovery = Recovery(editor, fed, goal, device, clock)
+                    course = Recovery(editor, fed, scoring, limit, device, clock)
             course.run()
         except UnrepairedError as error:
             result.remaining.append(error.record)
-        rounds = recovery.rounds if recovery else rounds
-        if rounds is not None:
-            _conclude(result, rounds)
-        if recovery is not None:
-            recovery.conclude(result)
-        result["passed"] = not result.remaining
-        if result.passed:
-            size = outputs.write_model(course.model, is_unchanged=rounds is None and not result.changes)
-            result.update({"size": size} if recovery else {}, output=str(output))
+        if course is not None:
+            course.conclude(result)
+        if course is not None and not result.remaining:
+            size = outputs.write_model(course.model, is_unchanged=device.is_cpu and not result.changes)
+            result.update({"size": size} if editor else {}, passed=True, output=str(output))
         elif outputs.model.exists():
             warn("earlier_output", f"{output} is from before this run, and is left as it is")
-        if rounds is not None and rounds.unmended:
+        if course is not None and course.unmended:
             facts = where | {key: result.remaining[0][key] for key in ("cause", "nodes")}
             try:
-                outputs.write_reproducer(rounds.unmended[0].fault, rounds.original, facts)
+                outputs.write_reproducer(course.unmended[0].fault, facts)
                 result["reproducer"] = str(outputs.reproducer)
             except OnnxceError as error:  # What remains is still worth knowing.
                 warn("no_reproducer", f"no reproducer is written: {error}")
@@ -160,18 +154,3 @@ def _opened(source: ModelLike) -> ir.Model:
             node.name = names.unique(f"{node.op_type}_{node.outputs[0].name}")
         taken.add(node.name)
     return model
-
-
-def _conclude(result: Result, rounds: Rounds) -> None:
-    result.remaining[:0] = [each.fault.describe() | {"tried": each.tried} for each in rounds.unmended]
-    result.update(changes=list(rounds.draft.changes), cpu_error=rounds.cpu_error, folded=rounds.folded)
-    result["shapes"] = {value.name: sizes_of(value) for value in fed_inputs(rounds.draft.model.graph)}
-    result.update(kl_before=rounds.before.kl, error_before=rounds.before.error)
-    if not result.remaining:
-        held_out = rounds.draft.job.examples.held_out
-        result.update(kl=rounds.after.kl, error=rounds.after.error, held_out=rounds.draft.job.examples.unseen)
-        result.update(placement=rounds.proof.loaded.engine.placement, checked_batches=rounds.proof.batches_run)
-        result["batches"] = len(held_out) + len(rounds.draft.job.examples.search)
-        if result.error > NOTICEABLE:
-            note("rounding_error", f"the outputs are still off by {result.error:.1%}, by rounding: no node is wrong")
-        report(*max(map(rounds.proof.departure, held_out), key=lambda each: each.kl or 0).rounding_findings())

@@ -3,19 +3,24 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
+from typing import Any
 
 import onnx_ir as ir
 
 from onnxce.diagnosis.outputs import NOTICEABLE
 from onnxce.errors import ProviderError, RefusedError
-from onnxce.repairing.draft import Draft, Job
+from onnxce.findings import note, report
+from onnxce.graph.builder import fed_inputs
+from onnxce.repairing.draft import Draft, Job, Original
 from onnxce.repairing.examples import Examples, Sample
-from onnxce.repairing.faults import CutOut, beyond_float16, cut_out, failing_nodes, refusals
+from onnxce.repairing.faults import CutOut, beyond_float16, failing_nodes, refusals
 from onnxce.repairing.mending import Mending
-from onnxce.repairing.proof import Figures, Original, Proof, as_share
+from onnxce.repairing.proof import Proof, as_share
 from onnxce.repairing.running import Clock, UnrepairedError
 from onnxce.repairing.shapes import deploy
-from onnxce.repairing.structure import region, with_followers
+from onnxce.repairing.structure import points_after, region, with_followers
+from onnxce.results import Result
+from onnxce.rewrites.remedy import sizes_of
 from onnxce.runtime.providers import Provider
 
 _MOST_ROUNDS = 32
@@ -23,27 +28,17 @@ _LEAST_SECONDS = 10
 
 
 class Rounds:
-    """`unmended` has the faults of the last round that no rule has mended.
+    """It takes the model over. `unmended` has the faults of the last round that no rule has mended."""
 
-    The figures are the device's on the held-out batches. Those `before` are of the first draft that it runs.
-    """
-
-    def __init__(self, draft: Draft, original: Original, folded: list[str]) -> None:
-        self.draft, self.original, self._job, self.folded = draft, original, draft.job, folded
-        self.unmended: list[Mending] = []
-        self.before, self.after = Figures(), Figures()
-        self.cpu_error: float | None = None
-        self.proof = Proof(draft, original)
-        self._failed: list[Sample] = []
-
-    @classmethod
-    def of(cls, model: ir.Model, device: Provider, examples: Examples, clock: Clock) -> "Rounds":
-        """It takes the model over."""
+    def __init__(self, model: ir.Model, device: Provider, examples: Examples, clock: Clock) -> None:
         clock.begin("fixing the shapes")
         original = Original(model, examples.search[0])
-        folded = deploy(model, examples.search[0].inputs)
-        job = Job(device, examples, clock, {str(node.name) for node in model.graph})
-        return cls(Draft(model, job), original, folded)
+        self._facts: dict[str, Any] = {"folded": deploy(model, examples.search[0].inputs)}
+        self._job = Job(original, device, examples, clock, {str(node.name) for node in model.graph})
+        self.draft = Draft(model, self._job)
+        self.proof = Proof(self.draft)
+        self.unmended: list[Mending] = []
+        self._failed: list[Sample] = []
 
     @property
     def model(self) -> ir.Model:
@@ -53,12 +48,12 @@ class Rounds:
         for _ in range(_MOST_ROUNDS):
             self.unmended = []
             for fault in self._faults():
-                self.unmended.append(mending := Mending(fault, self.original))
+                self.unmended.append(mending := Mending(fault))
                 if (draft := mending.run()) is not None:
                     self.draft = draft
                     self.unmended.pop()
             if self.draft is not self.proof.draft:
-                self.proof = Proof(self.draft, self.original)
+                self.proof = Proof(self.draft)
             elif self.unmended or self._is_confirmed():
                 return
         raise UnrepairedError("unlocated", f"faults still turn up after {_MOST_ROUNDS} rounds of changes")
@@ -77,20 +72,20 @@ class Rounds:
         groups = list(refusals(draft, error)) if isinstance(error, RefusedError) else []
         if not groups:  # A compiler names no node, and neither does ONNX Runtime one that it has expanded.
             self._job.clock.begin("searching for the nodes that the device fails on")
-            groups = [failing_nodes(draft, sample, self.original, type(error))]
+            groups = [failing_nodes(draft, sample, type(error))]
         faults = self._cut_out((nodes, sample) for nodes in groups)
         return (each for each in faults if isinstance(each.outcome, ProviderError))
 
     def _wrong_values(self) -> Iterator[CutOut]:
         proof, draft = self.proof, self.draft
-        if self.before.error is None:
-            self.before = Figures.of(list(map(proof.departure, self._job.examples.held_out)))
+        if "error_before" not in self._facts:  # They are those of the first draft that the device runs.
+            self._facts["kl_before"], self._facts["error_before"] = proof.figures()
         regions, has_tried_regions = list(beyond_float16(draft)), False
         for sample in self._hardest_first(sample for _, sample in regions):
             if proof.departure(sample).severity > NOTICEABLE and regions and not has_tried_regions:
                 has_tried_regions = True  # The CPU's ranges point at them, which spares a search.
                 self._job.clock.begin("trying the nodes whose values are beyond float16")
-                yield from (each for each in self._cut_out(regions) if each.is_harmful(self.original))
+                yield from (each for each in self._cut_out(regions) if each.is_harmful())
                 if self.draft is not draft:
                     return
             if proof.is_wrong(sample):
@@ -129,7 +124,8 @@ class Rounds:
         """Those that have not been mended meanwhile, as another's twins."""
         for nodes, sample in places:
             if nodes and all(node.name in self.draft.nodes for node in nodes):
-                yield cut_out(self.draft, [self.draft.nodes[str(node.name)] for node in nodes], sample, self.original)
+                points = points_after(self.draft, (self.draft.nodes[str(node.name)] for node in nodes))
+                yield CutOut.tried(self.draft, points, sample)
 
     def _is_confirmed(self) -> bool:
         """A batch that fails joins the search, and counts as held out no more."""
@@ -146,11 +142,24 @@ class Rounds:
         if proof.is_wrong_as_written(examples.held_out):
             raise UnrepairedError("unlocated", "the outputs are only right while the logits are an output too")
         clock.begin("checking on the CPU that the model still is the original")
-        self.cpu_error = self.original.error_on_cpu(self.draft, [*examples.search, *examples.held_out])
-        if self.cpu_error > self.original.tolerance:
-            raise UnrepairedError("changed", f"on the CPU, the outputs have changed by {as_share(self.cpu_error)}")
-        self.after = Figures.of(list(map(proof.departure, examples.held_out)))
+        self._facts["cpu_error"] = error = self.draft.error_on_cpu([*examples.search, *examples.held_out])
+        if error > self._job.original.tolerance:
+            raise UnrepairedError("changed", f"on the CPU, the outputs have changed by {as_share(error)}")
         return True
+
+    def conclude(self, result: Result) -> None:
+        proof, examples = self.proof, self._job.examples
+        result.remaining[:0] = [each.fault.describe() | {"tried": each.tried} for each in self.unmended]
+        result.update(self._facts, changes=list(self.draft.changes))
+        result["shapes"] = {value.name: sizes_of(value) for value in fed_inputs(self.model.graph)}
+        if not result.remaining:
+            result["kl"], result["error"] = proof.figures()
+            result.update(held_out=examples.unseen, batches=len(examples.held_out) + len(examples.search))
+            result.update(placement=proof.loaded.engine.placement, checked_batches=proof.batches_run)
+            if result.error > NOTICEABLE:
+                found = f"the outputs are still off by {result.error:.1%}"
+                note("rounding_error", f"{found}, by rounding: no node is wrong")
+            report(*max(map(proof.departure, examples.held_out), key=lambda each: each.kl or 0).rounding_findings())
 
 
 def _at_least_one(faults: Iterator[CutOut], cause: str) -> Iterator[CutOut]:

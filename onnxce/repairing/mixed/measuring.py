@@ -38,7 +38,7 @@ class Scoring:
 
     logits: str | None
     loss: Loss
-    batch_axis: int
+    batch_axis: int = 0
     input_kind: str = "logits"
 
     def settled(self, baseline: ir.Model, inputs: Mapping[str, Array]) -> "Scoring":

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx_ir as ir
 
 from onnxce.errors import ProviderError, RefusedError
 from onnxce.evaluation.feeding import Feeding
-from onnxce.loss import Loss
 from onnxce.repairing.draft import origin
 from onnxce.repairing.examples import Examples, Sample
+from onnxce.repairing.mending import Mending
 from onnxce.repairing.mixed.changes import changes_of, precisions_of
 from onnxce.repairing.mixed.editing import Edited, Editor
 from onnxce.repairing.mixed.estimates import Estimate, Run
@@ -24,6 +25,7 @@ from onnxce.repairing.mixed.trials import Trials
 from onnxce.repairing.rounds import Rounds
 from onnxce.repairing.running import CPU, Clock, UnrepairedError
 from onnxce.repairing.shapes import deploy
+from onnxce.results import Result
 from onnxce.runtime.providers import Provider
 
 # So that a repair takes at most 60 evaluations of the search data, even if two mixes fail on unseen data.
@@ -31,34 +33,32 @@ _UNTIL_SURVEYED, _UNTIL_FIRST_MIX, _FOR_FIRST_FIT, _FOR_LATER_FIT = 40, 52, 6, 4
 _MARGIN = 0.6  # Of what the search expected of a mix that failed.
 
 
-class Goal(NamedTuple):
-    """`logits` and `loss` say where the scores are."""
-
-    max_kl: float
-    logits: str | None
-    loss: Loss
-
-
 class Recovery:
     """`model` is the one that is confirmed, if one is. For a device, `rounds` have mended it."""
 
-    def __init__(self, editor: Editor, source: Feeding, goal: Goal, device: Provider, clock: Clock) -> None:
+    def __init__(
+        self, editor: Editor, source: Feeding, scoring: Scoring, limit: float, device: Provider, clock: Clock
+    ) -> None:
         """The source feeds the baseline and the model."""
-        self._editor, self._limit, self._device, self._clock = editor, goal.max_kl, device, clock
+        self._editor, self._limit, self._device, self._clock = editor, limit, device, clock
         self._splits = read_splits(source, not device.is_cpu, clock.check)
         clock.begin("running the baseline")
-        scoring = Scoring(goal.logits, goal.loss, source.feeders[0].signature.logits_batch_axis)
+        scoring = replace(scoring, batch_axis=source.feeders[0].signature.logits_batch_axis)
         self._reference = Reference(editor.baseline, scoring, self._splits.batches, editor.scratch, clock)
         # A device does not saturate 8-bit sums, so the CPU that stands in for it must not.
         self._cpu = device if device.is_cpu else CPU
         self._trials = Trials(editor, self._splits, self._reference, self._cpu, clock)
         self._as_made: Mix = dict.fromkeys(editor.tensors.raisable, 0)
-        self._search = Search(editor.tensors.raisable, partial(self._trials.of_group, limit=self._limit))
+        self._search = Search(editor.tensors.raisable, partial(self._trials.of_group, limit=limit))
         self._given_runs: dict[Sample, Run] = {}
         self._failed: list[Mix] = []
         self._facts: dict[str, Any] = {"unit": self._splits.unit, "mixes": self._trials.records, "changes": []}
         self.model = editor.given
         self.rounds: Rounds | None = None
+
+    @property
+    def unmended(self) -> list[Mending]:
+        return self.rounds.unmended if self.rounds else []
 
     def run(self) -> None:
         splits, given = self._splits, self._editor.given
@@ -102,7 +102,7 @@ class Recovery:
         splits, target = self._splits, _MARGIN * min(self._limit, self._bound(chosen))
         seen = self._trials.of_mix(chosen, self._limit)
         model, mix = self._for_device(chosen)
-        if self.rounds is not None and self.rounds.unmended:
+        if self.unmended:
             return
         fold = splits.folds.pop(0)
         self._clock.begin(f"confirming on {splits.count(fold):,} {splits.unit} that the search never saw")
@@ -136,7 +136,7 @@ class Recovery:
         search = self._splits.search  # The rounds see no others.
         kept = 1 + (len(search) > 4)
         examples = Examples(search[kept:] or list(search), search[:kept])
-        self.rounds = rounds = Rounds.of(edited.model, self._device, examples, self._clock)
+        self.rounds = rounds = Rounds(edited.model, self._device, examples, self._clock)
 
         def owners(names: Iterable[str | None], by_node: Mapping[str, Tensor]) -> list[Tensor]:
             found = filter(None, (origin(str(name), by_node) for name in names))
@@ -180,8 +180,10 @@ class Recovery:
         remedy = more if total < 0.9 * splits.most else "a repair takes no more, so raise --max-kl"
         return f"{last}, and no unseen ones are left for another; {remedy}"
 
-    def conclude(self, result: dict[str, Any]) -> None:
+    def conclude(self, result: Result) -> None:
         """If no model is confirmed, `kl` is the best that was reached: on unseen data, if a mix got so far."""
+        if self.rounds is not None:
+            self.rounds.conclude(result)
         changes = [*self._facts["changes"], *result["changes"]]
         result.update(self._facts, changes=changes, evaluations=self._trials.count)
         reached = [each for each in self._trials.records if each["kind"] != "group"]
