@@ -48,10 +48,11 @@ class LossProbe(NamedTuple):
     families: Collection[str] | None = None
     outputs: tuple[str, ...] = ("loss",)
     lowering: str = "primitive"
+    opset: int | None = None
 
-    def on(self, target: Target, opset: int | None = None) -> Configuration:
+    def on(self, target: Target) -> Configuration:
         dtype = self.dtype if self.dtype in target.types else "float32"
-        return Configuration.of(self.loss, self.shape, dtype, None, target, self.lowering, opset, self.outputs)
+        return Configuration.of(self.loss, self.shape, dtype, None, target, self.lowering, self.opset, self.outputs)
 
 
 def small_graph(
@@ -81,8 +82,11 @@ class ProbedDevice:
         """Raises `ProviderError` if the device refuses, fails or crashes."""
         return self._child.call(run_graph, self._provider, *small_graph(nodes, inputs, self.opset, **form))
 
-    def fault_in(self, config: Configuration, families: Collection[str] | None) -> str | None:
-        """What is wrong with this loss graph, if anything."""
+    def fault_in(self, target: Target, *probes: LossProbe) -> str | None:
+        """What is wrong with the first of these loss graphs that fails, if one does."""
+        return next(filter(None, (self._fault_in(each.on(target), each.families) for each in probes)), None)
+
+    def _fault_in(self, config: Configuration, families: Collection[str] | None) -> str | None:
         try:
             failed = self._child.call(_failures, self._provider, config, families)
         except (ProviderError, UnsupportedError) as error:

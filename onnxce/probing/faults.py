@@ -16,8 +16,8 @@ from onnxce.exporters.ops.limits import needs_static_shapes
 from onnxce.graph.builder import Builder
 from onnxce.loss import Loss
 from onnxce.probing.device import LossProbe, Nodes, ProbedDevice
+from onnxce.probing.operators import OPERATORS
 from onnxce.targets import Target
-from onnxce.targets.target import HAZARDS
 
 Probe = Callable[[ProbedDevice, Target], str | None]
 
@@ -45,6 +45,18 @@ def _differs(
 
 def _twice_scaled(op: Builder, x: ir.Value, by: ir.Value) -> ir.Value:
     return op.Mul(op.Mul(x, by), by)
+
+
+def _long_reductions(device: ProbedDevice, _: Target) -> str | None:
+    """Counts just above a square leave the most spare workgroups, which may reach out of bounds."""
+    for rows in (256**2 + 1, 362**2 + 1):
+        x = np.resize(np.arange(61, dtype=np.float32), (rows, 64)) + np.arange(rows, dtype=np.float32)[:, None] % 100
+        what = f"ReduceMax to {rows:,} results"
+        fault = _differs(device, what, lambda op, x: op.ReduceMax(x, axes=[1]), x.max(1), x=x)
+        device.start_afresh()
+        if fault:
+            return fault
+    return None
 
 
 def _float16_range(device: ProbedDevice, _: Target) -> str | None:
@@ -89,11 +101,7 @@ def _unused_inputs(device: ProbedDevice, _: Target) -> str | None:
 
 def _in_a_loss(*probes: LossProbe) -> Probe:
     """For a fault that needs the nodes around it."""
-
-    def run(device: ProbedDevice, target: Target) -> str | None:
-        return next(filter(None, (device.fault_in(each.on(target), each.families) for each in probes)), None)
-
-    return run
+    return lambda device, target: device.fault_in(target, *probes)
 
 
 def takes_a_symbolic_batch(target: Target) -> bool:
@@ -103,15 +111,14 @@ def takes_a_symbolic_batch(target: Target) -> bool:
 
 
 def _empty_tensors(device: ProbedDevice, target: Target) -> str | None:
-    if not takes_a_symbolic_batch(target):
-        return None
     empty = LossProbe(Loss(), ("batch", 4), families=["empty batch"], outputs=Loss().outputs)
-    return _in_a_loss(empty)(device, target)
+    return device.fault_in(target, empty) if takes_a_symbolic_batch(target) else None
 
 
 # In this order, since the later ones run loss graphs, which need what the earlier ones settle.
 # The operators are those that a lowering can do without, and that may be right on small inputs alone.
 PROBES: dict[str, Probe] = {
+    "max_long_reductions": _long_reductions,
     "float16_range": _float16_range,
     "no_infinity": _no_infinity,
     "exp_underflow": _exp_underflow,
@@ -126,7 +133,7 @@ PROBES: dict[str, Probe] = {
     ),
     "empty_tensors": _empty_tensors,
 }
-OPTIONAL_OPERATORS = [name for name in PROBES if name not in HAZARDS]
+OPTIONAL_OPERATORS = [name for name in PROBES if name in OPERATORS]
 
 
 def precision(device: ProbedDevice, types: list[str]) -> str:
@@ -152,18 +159,6 @@ def max_rank(device: ProbedDevice) -> int | None:
         x = np.arange(2**rank, dtype=np.float32).reshape([2] * rank) % 5
         if _differs(device, f"rank {rank}", nodes, (x * x - x.max(-1, keepdims=True)).sum(-1), x=x):
             return rank - 1
-    return None
-
-
-def long_reductions(device: ProbedDevice) -> str | None:
-    """Counts just above a square leave the most spare workgroups, which may reach out of bounds."""
-    for rows in (256**2 + 1, 362**2 + 1):
-        x = np.resize(np.arange(61, dtype=np.float32), (rows, 64)) + np.arange(rows, dtype=np.float32)[:, None] % 100
-        what = f"ReduceMax to {rows:,} results"
-        fault = _differs(device, what, lambda op, x: op.ReduceMax(x, axes=[1]), x.max(1), x=x)
-        device.start_afresh()
-        if fault:
-            return fault
     return None
 
 

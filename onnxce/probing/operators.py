@@ -79,11 +79,8 @@ def operators_and_types(device: ProbedDevice) -> dict[str, Any]:
     def widened(op: Builder, x: ir.Value, y: ir.Value, index: ir.Value) -> ir.Value:
         return op.Add(op.cast(x, "float32"), op.cast(y, "float32"))
 
-    def added(op: Builder, x: ir.Value, y: ir.Value, index: ir.Value) -> ir.Value:
-        return op.Add(x, y)
-
     wanted = (*FLOAT_TYPES, *LABEL_TYPES)
-    types = [each for each in wanted if _gives(device, widened, each) or _gives(device, added, each)]
+    types = [each for each in wanted if _gives(device, widened, each) or _gives(device, OPERATORS["Add"], each)]
     runs = {
         name: {dtype: _runs(device, nodes, dtype) for dtype in types if name in _OF_ANY_TYPE or dtype in FLOAT_TYPES}
         for name, nodes in OPERATORS.items()

@@ -94,16 +94,13 @@ class Prober:
         self._optional: list[str] = []
 
     def run(self) -> Probed:
-        careful = self._careful_profile()
-        missing, refusals = _lacking(careful)
-        target, failures = careful, refusals
-        if not refusals:
+        target = careful = self._careful_profile()
+        missing, failures = _lacking(careful)
+        if not failures:
             target = self._with_sound_labels(self._without_needless_remedies(careful))
             target = self._with_standard_losses(self._with_opsets(target))
-            failures = self._verify(target)
-        if failures and not refusals:
             careful = _changed(careful, opsets=target.opsets, wrong_lowerings=target.wrong_lowerings)
-            if not self._verify(careful):
+            if (failures := self._verify(target)) and not self._verify(careful):
                 self._findings["hazards"] = f"all are listed, since with fewer remedies {failures[0]}"
                 target, failures = careful, []
         source = f"{target.evidence.source}; {'FAILED' if failures else 'passed'} verification"
@@ -142,28 +139,27 @@ class Prober:
         )
 
     def _without_needless_remedies(self, target: Target) -> Target:
-        def keep_unless_faulty(name: str, bolder: Target, fault: str | None) -> Target:
-            self._findings |= {name: fault} if fault else {}
-            return target if fault else bolder
-
         self._progress("hazards")
-        bolder = _changed(target, max_long_reductions=None)
-        target = keep_unless_faulty("max_long_reductions", bolder, faults.long_reductions(self._device))
         for name, test in faults.PROBES.items():
-            if name in HAZARDS:
+            if name == "max_long_reductions":
+                bolder = _changed(target, max_long_reductions=None)
+            elif name in HAZARDS:
                 bolder = _changed(target, hazards=[other for other in target.hazards if other != name])
             elif name in self._optional:
                 bolder = _changed(target, operators=sorted([*(target.operators or ()), name]))
             else:
                 continue
-            target = keep_unless_faulty(name, bolder, test(self._device, bolder))
+            if fault := test(self._device, bolder):
+                self._findings[name] = fault
+            else:
+                target = bolder
         return target
 
     def _with_sound_labels(self, target: Target) -> Target:
         """int64 is the default for float32 graphs, so it stays only if it works wherever int32 does."""
         narrow = _changed(target, types=[name for name in target.types if name != "int64"])
-        fault = self._device.fault_in(_RANK_5.on(target), _RANK_5.families)
-        if not fault or self._device.fault_in(_RANK_5.on(narrow), _RANK_5.families):
+        fault = self._device.fault_in(target, _RANK_5)
+        if not fault or self._device.fault_in(narrow, _RANK_5):
             return target
         self._findings["int64"] = fault
         return narrow
@@ -172,7 +168,7 @@ class Prober:
         self._progress("opsets")
 
         def is_right(opset: int) -> bool:
-            return not self._device.fault_in(_AT_EACH_OPSET.on(target.at_any_opset(), opset), _AT_EACH_OPSET.families)
+            return not self._device.fault_in(target.at_any_opset(), _AT_EACH_OPSET._replace(opset=opset))
 
         below = takewhile(is_right, range(target.opset - 1, FIRST_OPSET - 1, -1))
         above = takewhile(is_right, range(target.opset + 1, onnx.defs.onnx_opset_version() + 1))
@@ -182,14 +178,14 @@ class Prober:
         wrong = {}
         for lowering in (name for name, operator in _STANDARD_LOSSES.items() if target.supports(operator)):
             probes = (each._replace(lowering=lowering) for each in (_PLAIN, _MANY_CLASSES))
-            if fault := next(filter(None, (self._device.fault_in(t.on(target), t.families) for t in probes)), None):
+            if fault := self._device.fault_in(target, *probes):
                 wrong[lowering] = fault
         return _changed(target, wrong_lowerings=wrong)
 
     def _verify(self, target: Target) -> list[str]:
         self._progress("verification")
         probes = (*_STATIC, _SYMBOLIC) if faults.takes_a_symbolic_batch(target) else _STATIC
-        return list(filter(None, (self._device.fault_in(each.on(target), each.families) for each in probes)))
+        return list(filter(None, (self._device.fault_in(target, each) for each in probes)))
 
 
 def _changed(target: Target, **fields: Any) -> Target:
