@@ -25,7 +25,7 @@ from onnxce.repairing.ranges import Range, measure
 from onnxce.repairing.running import CPU, Clock, Loaded, computed
 from onnxce.repairing.shapes import fold_shapes, varying_nodes
 from onnxce.rewrites import Match, Replacement, rewritten
-from onnxce.rewrites.lowered import Lowering
+from onnxce.rewrites.lower import Lowering
 from onnxce.rewrites.remedy import Remedy, holds_floats
 from onnxce.runtime.providers import Provider
 from onnxce.targets import Target

@@ -12,7 +12,7 @@ from onnxce.repairing.faults import CutOut
 from onnxce.repairing.proof import as_share
 from onnxce.repairing.structure import kind, region, twins
 from onnxce.rewrites.layout import ExpandOperand, FewerAxes, FoldConstant, PlainGather, PositiveIndices
-from onnxce.rewrites.lowered import Lowering
+from onnxce.rewrites.lower import Lowering
 from onnxce.rewrites.operators import ApproximateErf, WriteOut
 from onnxce.rewrites.ranges import Rescale, SmallerMask
 from onnxce.rewrites.remedy import Remedy

@@ -1,5 +1,6 @@
 """Rules that replace some nodes of a model by others, and the one function that applies them."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -38,9 +39,11 @@ class Replacement(NamedTuple):
 
 
 class Rewrite(Protocol):
+    @abstractmethod
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
         """The nodes that end in this one, if the rule applies to them."""
 
+    @abstractmethod
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
         """`op` adds nodes in front of the match's last."""
 

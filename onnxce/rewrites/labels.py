@@ -23,6 +23,7 @@ from onnxce.graph.builder import (
 from onnxce.graph.host import bodies
 from onnxce.graph.shapes import small_constant
 from onnxce.rewrites import Match, Replacement
+from onnxce.rewrites.remedy import is_static
 from onnxce.targets import Target
 
 # Operators that move, compare or offset labels, and so give the same in either type.
@@ -45,7 +46,7 @@ class PadLabels:
         given = [small_constant(each) for each in node.inputs[1:] if each is not None]
         constants = [each.numpy().ravel().tolist() for each in given if each is not None]
         is_plain = node.attributes.get_string("mode", "constant") == "constant" and not any(node.inputs[3:])
-        is_known = len(constants) == len(given) > 0 and (shape := operand(node).shape) is not None and shape.is_static()
+        is_known = len(constants) == len(given) > 0 and is_static(operand(node))
         return Match([node], constants) if is_plain and is_known and min(constants[0]) >= 0 else None
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
@@ -118,7 +119,7 @@ def way_to_labels(op: Builder, readers: Iterable[ir.Node]) -> set[ir.Value]:
         if is_standard(node, "Cast"):
             waiting += node.inputs
         elif is_standard(node, *_INDIFFERENT):
-            kinds, (result_kind, *_) = _type_names(node, op.opset)
+            kinds, (result_kind, *_) = type_names(node, op.opset)
             waiting += [each for each, kind in zip(node.inputs, kinds, strict=True) if kind == result_kind]
         else:
             waiting.append(outer.get(value))
@@ -127,7 +128,7 @@ def way_to_labels(op: Builder, readers: Iterable[ir.Node]) -> set[ir.Value]:
 
 def _pass_on(op: Builder, node: ir.Node, former: dict[ir.Value, str], dtype: str) -> None:
     """Let the node work in the new type wherever its schema allows."""
-    kinds, result_kinds = _type_names(node, op.opset) if is_standard(node, *_INDIFFERENT) else ([], [])
+    kinds, result_kinds = type_names(node, op.opset) if is_standard(node, *_INDIFFERENT) else ([], [])
     for position, value in enumerate(node.inputs):
         if value not in former or dtype_of(value) != dtype:
             continue
@@ -144,7 +145,7 @@ def _pass_on(op: Builder, node: ir.Node, former: dict[ir.Value, str], dtype: str
             node.replace_input_with(position, op.cast(value, was))
 
 
-def _type_names(node: ir.Node, opset: int) -> tuple[list[str], list[str]]:
+def type_names(node: ir.Node, opset: int) -> tuple[list[str], list[str]]:
     """The schema's name for the type of each input and output. Those of one name have one type."""
     schema = onnx.defs.get_schema(node.op_type, opset)
     inputs, outputs = (

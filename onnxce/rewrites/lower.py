@@ -21,9 +21,10 @@ from onnxce.graph.model_files import ModelLike, all_nodes, files_of_model, finis
 from onnxce.graph.own_loss import LOSS_OPERATORS, LoweringRecord, refuse_merged_losses
 from onnxce.graph.precompiled import warn_if_precompiled
 from onnxce.graph.shapes import infer_shapes
-from onnxce.rewrites import Rewrite, rewritten
+from onnxce.rewrites import Match, Replacement, Rewrite, rewritten
 from onnxce.rewrites.labels import PadLabels, SliceLabels, retype_labels, way_to_labels
 from onnxce.rewrites.losses import MARKER, MARKER_DOMAIN, LowerLoss, has_hard_labels, is_loss
+from onnxce.rewrites.remedy import Remedy
 from onnxce.rewrites.softmax import LogOfProbability, LowerLogSumExp, LowerSoftmax
 from onnxce.targets import Target, TargetLike, load_target
 from onnxce.targets.target import FIRST_OPSET
@@ -31,6 +32,20 @@ from onnxce.targets.target import FIRST_OPSET
 RULES: list[Rewrite] = [LowerLoss(), LowerSoftmax(), LowerLogSumExp(), LogOfProbability()]
 # Those that a rule's match ends in. A local function that holds one is expanded, so that the rule sees it.
 OPERATORS = {*LOSS_OPERATORS, MARKER, "LogSoftmax", "Softmax", "ReduceLogSumExp", "Log"}
+
+
+class Lowering(Remedy):
+    """These rules, for `repair` to try."""
+
+    name, does = "lower", "a loss, a Softmax or a logarithm gets the form that `onnxce lower` gives it"
+
+    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
+        matches = ((rule, rule.match(node, model, target)) for rule in RULES)
+        return next((Match(match.nodes, (rule, match)) for rule, match in matches if match is not None), None)
+
+    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
+        rule: Rewrite = match.found[0]
+        return rule.replace(match.found[1], model, op)
 
 
 class Lowered(NamedTuple):

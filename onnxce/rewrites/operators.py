@@ -13,8 +13,9 @@ from onnxce.dtypes import working_type
 from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.softmax.sigmoid import Sigmoid
-from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of, optional
+from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of, optional, shape_of
 from onnxce.graph.host import is_used
+from onnxce.graph.shapes import small_constant
 from onnxce.rewrites import Match, Replacement
 from onnxce.rewrites.remedy import Remedy, is_static, sizes_of
 from onnxce.targets import Target
@@ -24,7 +25,7 @@ _ERF_TERMS, _ERF_REACH = (1.12812, 0.104136, -0.0018139), 4.0
 _CUBE_REACH = 10.0
 
 
-def _wide(op: Ops, values: ir.Value) -> ir.Value:
+def wide(op: Ops, values: ir.Value) -> ir.Value:
     """In float32, which helps on a device that has it."""
     return op.cast(values, working_type(dtype_of(values)))
 
@@ -35,7 +36,7 @@ def _plus(op: Ops, values: ir.Value, bias: ir.Value | None) -> ir.Value:
 
 def _normalised(op: Ops, node: ir.Node, values: ir.Value, scale: int, bias: ir.Value | None) -> ir.Value:
     """ONNX's own function subtracts the mean's square from the mean square, which float16 cannot bear."""
-    rank, values = len(sizes_of(values)), _wide(op, values)
+    rank, values = len(sizes_of(values)), wide(op, values)
     axes = list(range(node.attributes.get_int("axis", -1) % rank, rank))
     if node.op_type in ("LayerNormalization", "SkipLayerNormalization"):
         values = op.Sub(values, op.ReduceMean(values, axes=axes), name="centred")
@@ -85,21 +86,30 @@ def _rotary(op: Ops, node: ir.Node) -> list[ir.Value]:
     return [op.Reshape(op.Concat(*parts, axis=3), shape)]
 
 
-def reduced_axes(node: ir.Node) -> list[int]:
+def checked_axis(axis: int, values: ir.Value) -> int:
+    rank = len(shape_of(values))
+    if not -rank <= axis < rank:
+        raise UnsupportedError(f"axis {axis} is out of range for an input of shape {shape_of(values)}")
+    return axis % rank
+
+
+def reduced_axes(node: ir.Node, may_have_none: bool = False) -> list[int]:
     """That a reduction works along."""
-    rank = len(sizes_of(operand(node)))
+    rank = len(shape_of(operand(node)))
     axes = node.attributes.get_ints("axes", ())
     if (given := optional(node, 1)) is not None:
-        if (tensor := ir.convenience.get_const_tensor(given)) is None:
+        if (tensor := small_constant(given)) is None:
             raise UnsupportedError("its axes are not a constant")
         axes = tensor.numpy().ravel().tolist()
-    if not axes and node.attributes.get_int("noop_with_empty_axes"):
+    if not axes and not node.attributes.get_int("noop_with_empty_axes"):
+        return list(range(2 if node.op_type == "GlobalAveragePool" else 0, rank))
+    if not (axes or may_have_none):
         raise UnsupportedError("it has no axes")
-    return sorted(axis % rank for axis in axes or range(2 if node.op_type == "GlobalAveragePool" else 0, rank))
+    return sorted({checked_axis(axis, operand(node)) for axis in axes})
 
 
 def _size(op: Ops, node: ir.Node) -> list[ir.Value]:
-    x = _wide(op, operand(node))
+    x = wide(op, operand(node))
     if node.op_type != "ReduceLogSum":
         x = op.Abs(x) if node.op_type == "ReduceL1" else op.Mul(x, x, name="squares")
     total = op.ReduceSum(x, axes=reduced_axes(node), keepdims=node.attributes.get_int("keepdims", 1))
@@ -108,7 +118,7 @@ def _size(op: Ops, node: ir.Node) -> list[ir.Value]:
 
 def _mean(op: Ops, node: ir.Node) -> list[ir.Value]:
     """It divides as it adds, so that the sum stays in range."""
-    values, shape, axes = _wide(op, operand(node)), sizes_of(operand(node)), reduced_axes(node)
+    values, shape, axes = wide(op, operand(node)), sizes_of(operand(node)), reduced_axes(node)
     order, count = [axis for axis in range(len(shape)) if axis not in axes] + axes, math.prod(shape[i] for i in axes)
     rows = op.Reshape(values if order == sorted(order) else op.Transpose(values, perm=order), [-1, count])
     return [op.Reshape(op.sum(rows, 1, 1 / count), op.constant(sizes_of(node.outputs[0]), "int64", "shape"))]
@@ -153,7 +163,7 @@ _FORMULAS: dict[str, _Formula] = {
     "ReduceLogSum": lambda op, node: [op.Log(*_size(op, node))],
     "Trilu": _triangle,
     "IsNaN": lambda op, node: [op.Not(op.Equal(operand(node), operand(node)))],
-    "Softplus": lambda op, node: [Sigmoid(op, _wide(op, operand(node))).cost(False)],
+    "Softplus": lambda op, node: [Sigmoid(op, wide(op, operand(node))).cost(False)],
     "Sum": lambda op, node: [reduce(op.Add, filter(None, node.inputs))],
 }
 

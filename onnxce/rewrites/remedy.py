@@ -1,6 +1,5 @@
 """What the rules of `repair` have in common."""
 
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
@@ -9,8 +8,7 @@ import onnx_ir as ir
 from onnxce.dtypes import Array
 from onnxce.exporters.ops import Ops
 from onnxce.graph.builder import shape_of
-from onnxce.rewrites import Match, Replacement
-from onnxce.targets import Target
+from onnxce.rewrites import Rewrite
 
 
 class Measurements(Protocol):
@@ -28,7 +26,7 @@ class Measurements(Protocol):
 
 
 @dataclass
-class Remedy(ABC):
+class Remedy(Rewrite):
     """A `Rewrite` for a model with fixed shapes. It is `exact` if it changes nothing in real arithmetic.
 
     One that `spans_nodes` is only tried on all of a fault's nodes at once.
@@ -40,12 +38,6 @@ class Remedy(ABC):
     spans_nodes: ClassVar[bool] = False
 
     measured: Measurements
-
-    @abstractmethod
-    def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None: ...
-
-    @abstractmethod
-    def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement: ...
 
 
 def is_static(*values: ir.Value | None) -> bool:

@@ -4,8 +4,7 @@ import math
 
 import onnx_ir as ir
 
-from onnxce.dtypes import HALF_TYPES, working_type
-from onnxce.errors import UnsupportedError
+from onnxce.dtypes import HALF_TYPES
 from onnxce.exporters.lowering import scores_of
 from onnxce.exporters.ops import Ops, is_finite
 from onnxce.exporters.ops.limits import has_static_classes_only
@@ -19,6 +18,7 @@ from onnxce.graph.shapes import small_constant
 from onnxce.loss import Loss
 from onnxce.rewrites import Match, Replacement
 from onnxce.rewrites.losses import configuration_in, lowered
+from onnxce.rewrites.operators import checked_axis, reduced_axes, wide
 from onnxce.targets import Target
 
 
@@ -44,7 +44,7 @@ def _is_safe(node: ir.Node, opset: int, target: Target) -> bool:
     is_half = target.precision == "float16" or scores.dtype is None or dtype_of(scores) in HALF_TYPES
     if not (is_half and target.longest_softmax):
         return True
-    sizes = shape_of(scores)[_axis(first_axis(node, opset), scores) :] if scores.shape else [None]
+    sizes = shape_of(scores)[checked_axis(first_axis(node, opset), scores) :] if scores.shape else [None]
     length = math.prod(fixed(size) or math.inf for size in sizes[: 1 if opset >= 13 else None])
     if length == math.inf and has_static_classes_only(target):
         found = f"on target {target.name!r} it is right up to a length of {target.longest_softmax:,}"
@@ -57,7 +57,7 @@ def _is_safe(node: ir.Node, opset: int, target: Target) -> bool:
 def _distribution(op: Ops, model: ir.Model, activation: ir.Node, output: str) -> Replacement:
     """`softmax` or `log_prob` over the classes of a Softmax or LogSoftmax node."""
     scores = operand(activation)
-    shape, axis = shape_of(scores), _axis(first_axis(activation, op.opset), scores)
+    shape, axis = shape_of(scores), checked_axis(first_axis(activation, op.opset), scores)
     if len(shape) > 1 and (op.opset >= 13 or set(shape[axis + 1 :]) <= {1}):
         return Replacement(lowered(op, model, Loss(axis=axis), scores, [output], {}))
     matrix = op.Flatten(scores, axis=axis, name="matrix")
@@ -65,13 +65,6 @@ def _distribution(op: Ops, model: ir.Model, activation: ir.Node, output: str) ->
     sizes = [fixed(size) or -1 for size in shape]
     result = op.Reshape(flat, sizes if sizes.count(-1) <= 1 else op.Shape(scores), name="unflattened")
     return Replacement([declare(result, dtype_of(scores), shape)], {"shape": shape_of(matrix)})
-
-
-def _axis(axis: int, values: ir.Value) -> int:
-    rank = len(shape_of(values))
-    if not -rank <= axis < rank:
-        raise UnsupportedError(f"axis {axis} is out of range for an input of shape {shape_of(values)}")
-    return axis % rank
 
 
 class LogOfProbability:
@@ -103,8 +96,7 @@ class LogOfProbability:
         if earlier.op_type == "Softmax":
             (logarithm,), record = _distribution(op, model, earlier, "log_prob")
         else:
-            scores = operand(earlier)
-            cost = Sigmoid(op, op.cast(scores, working_type(dtype_of(scores)))).cost(is_of_yes)
+            cost = Sigmoid(op, wide(op, operand(earlier))).cost(is_of_yes)
             logarithm, record = op.Neg(cost, name="log_sigmoid"), {}
         assert logarithm is not None
         return Replacement([rearranged(op, logarithm, steps)], record)
@@ -134,14 +126,7 @@ class LowerLogSumExp:
 
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
         node, values = match.node, operand(match.node)
-        shape, axes = shape_of(values), list(node.attributes.get_ints("axes", ()))
-        if any(each is not None for each in node.inputs[1:]):
-            if (given := small_constant(operand(node, 1))) is None:
-                raise UnsupportedError("its axes are not a constant")
-            axes = given.numpy().ravel().tolist()
-        if not axes and not node.attributes.get_int("noop_with_empty_axes"):
-            axes = list(range(len(shape)))
-        axes = sorted({_axis(axis, values) for axis in axes})
+        axes = reduced_axes(node, may_have_none=True)
         for axis in axes:
             values = _log_sum_exp(op, model, values, axis)
         if axes and not node.attributes.get_int("keepdims", 1):

@@ -4,14 +4,13 @@ import math
 
 import onnx_ir as ir
 
+from onnxce.dtypes import smallest
 from onnxce.exporters.ops import Ops
 from onnxce.graph.builder import is_standard, operand
 from onnxce.rewrites import Match, Replacement
 from onnxce.rewrites.operators import reduced_axes
 from onnxce.rewrites.remedy import Remedy, is_static, repeated
 from onnxce.targets import Target
-
-_LEAST_DIVISOR = 2.0**-14
 
 
 class _Pattern(Remedy):
@@ -48,7 +47,7 @@ class NormByLargest(_Pattern):
     def replace(self, match: Match, model: ir.Model, op: Ops) -> Replacement:
         (square, mean, _), floor = match.nodes, math.sqrt(match.found)
         largest = op.ReduceMax(op.Abs(x := operand(square)), axes=reduced_axes(mean))
-        largest = op.Max(largest, max(floor, _LEAST_DIVISOR), name="largest")
+        largest = op.Max(largest, max(floor, smallest("float16")), name="largest")
         unit, least = op.Div(x, largest), op.Div(floor, largest)
         total = op.Add(repeated(op, mean, [op.Mul(unit, unit), *mean.inputs[1:]]), op.Mul(least, least))
         return Replacement([op.Mul(op.Sqrt(total), largest)])

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from onnxce.exporters.ops import Ops
 from onnxce.graph.builder import dtype_of, is_standard, operand, opset_of
 from onnxce.rewrites import Match, Replacement
+from onnxce.rewrites.labels import type_names
 from onnxce.rewrites.remedy import Remedy
 from onnxce.targets import Target
 
@@ -24,8 +25,7 @@ class _OtherType(Remedy):
     def match(self, node: ir.Node, model: ir.Model, target: Target) -> Match | None:
         if not (is_standard(node) and onnx.defs.has(node.op_type, opset_of(model))) or node.op_type == "Cast":
             return None
-        formal = onnx.defs.get_schema(node.op_type, opset_of(model)).inputs
-        kinds = [formal[min(place, len(formal) - 1)].type_str for place in range(len(node.inputs))]
+        kinds, _ = type_names(node, opset_of(model))
         data = [place for place, kind in enumerate(kinds) if kind == kinds[node.op_type == "Where"]]
         given = [value for place in data if (value := node.inputs[place]) is not None]
         if not (given and given[0].dtype and dtype_of(given[0]) in self.types):
