@@ -9,8 +9,8 @@ import onnx_ir as ir
 from onnxce.dtypes import Array, can_hold, largest, working_type
 from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops.elementwise import choice, is_finite, or_one
-from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, in_blocks, is_long, max_along, sum_along
-from onnxce.graph.builder import Builder, declare, dtype_of, fixed, resized, shape_of
+from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, Reductions
+from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
 from onnxce.targets import Target
 from onnxce.weights import heaviest
 
@@ -28,23 +28,8 @@ _MASKED, _SHRINK = -128_000.0, 0.25
 _EARLY_SCALE = 1024.0
 
 
-class Ops(Builder):
-    """A builder for one target: `op.Exp` is ONNX's operator, and `op.exp` is right on the device.
-
-    Reductions keep their axis, with size 1. A long axis must be the last.
-    """
-
-    def __init__(
-        self, graph: ir.Graph, opset: int, target: Target, prefix: str = "", reserved: Sequence[str] = ()
-    ) -> None:
-        super().__init__(graph, opset, prefix, reserved)
-        self.target = target
-
-    def sum(self, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
-        return sum_along(self, self.target, values, axis, scale)
-
-    def max(self, values: ir.Value, axis: int) -> ir.Value:
-        return max_along(self, self.target, values, axis)
+class Ops(Reductions):
+    """A builder for one target: `op.Exp` is ONNX's operator, and `op.exp` is right on the device."""
 
     def exp(self, values: ir.Value, name: str) -> ir.Value:
         return self._exp(self._floored(values), name)
@@ -65,11 +50,11 @@ class Ops(Builder):
     def log_sum_exp(self, shifted: ir.Value, axis: int) -> ir.Value:
         """Of values whose maximum along `axis` is 0."""
         shifted = self._floored(shifted)
-        if not (self.target.has("float16_range") and is_long(self.target, shifted, axis)):
+        if not (self.target.has("float16_range") and self._is_long(shifted, axis)):
             return self.Log(self.sum(self._exp(shifted, "exp"), axis), name="log_sum")
         # A sum of 65,504 ones overflows, so each block is first reduced to its own log-sum-exp.
         while shape_of(shifted)[-1] != 1:
-            blocks, inner = in_blocks(self, self.target, shifted, _EXP_FLOOR), [axis + 1]
+            blocks, inner = self._in_blocks(shifted, _EXP_FLOOR), [axis + 1]
             peak = self.ReduceMax(blocks, axes=inner, name="block_max")
             total = self.ReduceSum(self._exp(self.Sub(blocks, peak), "block_exp"), axes=inner, name="block_sum")
             total, peak = (self.Squeeze(values, axes=inner) for values in (total, peak))  # QNN has no Log of rank 5.
@@ -96,9 +81,6 @@ class Ops(Builder):
         series = self.Mul(ratio, self.Add(self.Mul(square, self.Add(self.Mul(square, 2 / 5), 2 / 3)), 2.0))
         is_near = self.Less(self.Abs(values), 0.01 if dtype_of(values) == "float64" else 0.2, name="near_zero")
         return self.Where(is_near, series, self.Log(plus_one or self.Add(values, 1.0)), name="log1p")
-
-    def times(self, values: ir.Value, factor: float, name: str = "scaled") -> ir.Value:
-        return values if factor == 1 else self.Mul(values, factor, name=name)
 
     def in_two_parts(self, scale: float) -> tuple[float, float]:
         """A scale's part that values of up to about 1 take at once, so that they do not underflow, and the rest."""

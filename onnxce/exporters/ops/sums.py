@@ -1,6 +1,7 @@
 """Long reductions, in blocks: one ReduceSum drifts in float32 and overflows in float16."""
 
 import math
+from collections.abc import Sequence
 
 import onnx_ir as ir
 
@@ -27,87 +28,89 @@ def block_size(target: Target, shape: Shape, axis: int = -1) -> int:
     return target.sum_block
 
 
-def is_long(target: Target, values: ir.Value, axis: int) -> bool:
-    shape = shape_of(values)
-    return (fixed(shape[axis]) or 0) > block_size(target, shape, axis)
-
-
-def in_blocks(op: Builder, target: Target, values: ir.Value, filler: float = 0.0) -> ir.Value:
-    """Cut the last axis, which is static, into two: blocks, and the values in each."""
-    *outer, length = shape_of(values)
-    assert isinstance(length, int)
-    block = block_size(target, shape_of(values))
-    size = min(divisor_of(length, block, block // 2 + 1) or block, length)
-    if length % size:
-        values = _lengthened(op, target, values, -length % size, filler)
-    return op.Reshape(values, [*[0] * len(outer), math.ceil(length / size), size], name="blocks")
-
-
-def _lengthened(op: Builder, target: Target, values: ir.Value, count: int, filler: float) -> ir.Value:
-    """Append `count` fillers to the last axis, which is at least that long."""
-    last = len(shape_of(values)) - 1
-    if target.supports("Pad"):
-        return op.Pad(values, [0] * (2 * last + 1) + [count], filler, name="padded")
-    # Shaped by a slice, since a constant for every position would swell the file.
-    fillers = filled_like(op, op.Slice(values, [0], [count], [last], name="filler_shape"), filler)
-    return op.Concat(values, fillers, axis=last, name="padded")
-
-
 def divisor_of(length: int, most: int, least: int) -> int | None:
     """A size that divides the length evenly saves padding, which copies and costs more than the sum."""
     return next((size for size in range(most, least - 1, -1) if length % size == 0), None)
 
 
-def block_sums(op: Builder, target: Target, values: ir.Value) -> ir.Value:
-    *outer, length = shape_of(values)
-    assert isinstance(length, int)
-    block = target.sum_block
-    folds = divisor_of(length, min(block, MOST_ON_INNER_AXIS), 2)
-    is_plain = not target.hazards and target.max_long_reductions is None
-    if folds and is_plain and not divisor_of(length, block, block // 2 + 1):
-        # 50,257 has no divisor near the block size, but is 29 runs that can be added to each other.
-        runs = op.Reshape(values, [*[0] * len(outer), folds, length // folds], name="runs")
-        return op.ReduceSum(runs, axes=[len(outer)], keepdims=0, name="folded")
-    blocks = in_blocks(op, target, values)
-    return op.ReduceSum(blocks, axes=[len(shape_of(values))], keepdims=0, name="block_sums")
+class Reductions(Builder):
+    """`sum` and `max` keep their axis, with size 1. A long axis must be the last."""
 
+    def __init__(
+        self, graph: ir.Graph, opset: int, target: Target, prefix: str = "", reserved: Sequence[str] = ()
+    ) -> None:
+        super().__init__(graph, opset, prefix, reserved)
+        self.target = target
 
-def max_along(op: Builder, target: Target, values: ir.Value, axis: int) -> ir.Value:
-    """The maximum along `axis`, which is kept. A long axis must be the last."""
-    while block_size(target, shape_of(values), axis) < target.sum_block and is_long(target, values, axis):
-        values = op.ReduceMax(in_blocks(op, target, values, -math.inf), axes=[axis + 1], keepdims=0, name="block_max")
-    return op.ReduceMax(values, axes=[axis], name="max")
+    def max(self, values: ir.Value, axis: int) -> ir.Value:
+        while block_size(self.target, shape_of(values), axis) < self.target.sum_block and self._is_long(values, axis):
+            values = self.ReduceMax(self._in_blocks(values, -math.inf), axes=[axis + 1], keepdims=0, name="block_max")
+        return self.ReduceMax(values, axes=[axis], name="max")
 
-
-def sum_along(op: Builder, target: Target, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
-    """`scale` times the sum along `axis`, which is kept. A long axis must be the last."""
-    dtype = dtype_of(values)
-    if dtype == "float64" or fixed(shape_of(values)[axis]) is None:
-        total = op.cast(op.ReduceSum(op.cast(values, "float64"), axes=[axis], name="sum"), dtype)
-    else:
+    def sum(self, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
+        """`scale` times the sum along `axis`."""
+        dtype = dtype_of(values)
+        if dtype == "float64" or fixed(shape_of(values)[axis]) is None:
+            total = self.cast(self.ReduceSum(self.cast(values, "float64"), axes=[axis], name="sum"), dtype)
+            return self.times(total, scale)
         while True:
-            if scale < 1 and target.has("float16_range"):
+            if scale < 1 and self.target.has("float16_range"):
                 # Scaling late overflows, and scaling all at once underflows: each level takes its part.
                 shape = shape_of(values)
-                step = max(scale, 1 / min(int(shape[axis] or 1), block_size(target, shape, axis)))
-                values, scale = op.Mul(values, step, name="scaled"), scale / step
-            if not is_long(target, values, axis):
-                break
-            values = block_sums(op, target, values)
-        total = op.ReduceSum(values, axes=[axis], name="sum")
-    return total if scale == 1 else op.Mul(total, scale, name="scaled")
+                step = max(scale, 1 / min(int(shape[axis] or 1), block_size(self.target, shape, axis)))
+                values, scale = self.Mul(values, step, name="scaled"), scale / step
+            if not self._is_long(values, axis):
+                return self.times(self.ReduceSum(values, axes=[axis], name="sum"), scale)
+            values = self.block_sums(values)
 
+    def sum_of_all(self, values: ir.Value, scale: float) -> ir.Value:
+        """`scale` times the sum of every element, with shape (1, 1)."""
+        line = self.Reshape(values, [1, -1], name="line")
+        if fixed(shape_of(line)[1]) or "float64" in self.target.types:
+            return self.sum(line, 1, scale)
+        # Blocks of a symbolic length need shape arithmetic, which accelerators leave to the CPU. Pooling does not.
+        # A zero is added first, because OpenVINO pads an empty tensor with whatever its memory held.
+        pooled = self.Reshape(self.Concat(line, [[0.0]], axis=1, name="never_empty"), [1, 1, 1, -1], name="signal")
+        for _ in range(_POOL_LEVELS):
+            padded = self.Pad(pooled, [0] * 7 + [_POOL], name="padded")
+            pooled = self.AveragePool(padded, kernel_shape=[1, _POOL], strides=[1, _POOL], name="block_means")
+        total = self.ReduceSum(pooled, axes=[2, 3], keepdims=0, name="sum")
+        return self.Mul(total, scale * _POOL**_POOL_LEVELS, name="scaled")
 
-def sum_of_all(op: Builder, target: Target, values: ir.Value, scale: float = 1.0) -> ir.Value:
-    """`scale` times the sum of every element, with shape (1, 1)."""
-    line = op.Reshape(values, [1, -1], name="line")
-    if fixed(shape_of(line)[1]) or "float64" in target.types:
-        return sum_along(op, target, line, 1, scale)
-    # Blocks of a symbolic length need shape arithmetic, which accelerators leave to the CPU. Pooling does not.
-    # A zero is added first, because OpenVINO pads an empty tensor with whatever its memory held.
-    pooled = op.Reshape(op.Concat(line, [[0.0]], axis=1, name="never_empty"), [1, 1, 1, -1], name="signal")
-    for _ in range(_POOL_LEVELS):
-        padded = op.Pad(pooled, [0] * 7 + [_POOL], name="padded")
-        pooled = op.AveragePool(padded, kernel_shape=[1, _POOL], strides=[1, _POOL], name="block_means")
-    total = op.ReduceSum(pooled, axes=[2, 3], keepdims=0, name="sum")
-    return op.Mul(total, scale * _POOL**_POOL_LEVELS, name="scaled")
+    def block_sums(self, values: ir.Value) -> ir.Value:
+        *outer, length = shape_of(values)
+        assert isinstance(length, int)
+        block = self.target.sum_block
+        folds = divisor_of(length, min(block, MOST_ON_INNER_AXIS), 2)
+        is_plain = not self.target.hazards and self.target.max_long_reductions is None
+        if folds and is_plain and not divisor_of(length, block, block // 2 + 1):
+            # 50,257 has no divisor near the block size, but is 29 runs that can be added to each other.
+            runs = self.Reshape(values, [*[0] * len(outer), folds, length // folds], name="runs")
+            return self.ReduceSum(runs, axes=[len(outer)], keepdims=0, name="folded")
+        return self.ReduceSum(self._in_blocks(values), axes=[len(outer) + 1], keepdims=0, name="block_sums")
+
+    def times(self, values: ir.Value, factor: float, name: str = "scaled") -> ir.Value:
+        return values if factor == 1 else self.Mul(values, factor, name=name)
+
+    def _is_long(self, values: ir.Value, axis: int) -> bool:
+        shape = shape_of(values)
+        return (fixed(shape[axis]) or 0) > block_size(self.target, shape, axis)
+
+    def _in_blocks(self, values: ir.Value, filler: float = 0.0) -> ir.Value:
+        """Cut the last axis, which is static, into two: blocks, and the values in each."""
+        *outer, length = shape_of(values)
+        assert isinstance(length, int)
+        block = block_size(self.target, shape_of(values))
+        size = min(divisor_of(length, block, block // 2 + 1) or block, length)
+        if length % size:
+            values = self._lengthened(values, -length % size, filler)
+        return self.Reshape(values, [*[0] * len(outer), math.ceil(length / size), size], name="blocks")
+
+    def _lengthened(self, values: ir.Value, count: int, filler: float) -> ir.Value:
+        """Append `count` fillers to the last axis, which is at least that long."""
+        last = len(shape_of(values)) - 1
+        if self.target.supports("Pad"):
+            return self.Pad(values, [0] * (2 * last + 1) + [count], filler, name="padded")
+        # Shaped by a slice, since a constant for every position would swell the file.
+        fillers = filled_like(self, self.Slice(values, [0], [count], [last], name="filler_shape"), filler)
+        return self.Concat(values, fillers, axis=last, name="padded")

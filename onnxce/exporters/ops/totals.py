@@ -8,11 +8,8 @@ import onnx_ir as ir
 
 from onnxce.exporters.ops.elementwise import or_one
 from onnxce.exporters.ops.safe import Ops
-from onnxce.exporters.ops.sums import block_size, block_sums, sum_of_all
+from onnxce.exporters.ops.sums import block_size
 from onnxce.graph.builder import shape_of
-
-# In float16, sums are kept this much smaller until the last step, which a device may do in float32.
-_HEADROOM = 4096
 
 
 class Terms(Protocol):
@@ -33,6 +30,8 @@ def totals_of(op: Ops, terms: Terms) -> "Totals":
 
 
 class Totals:
+    _headroom = 1  # Sums are kept this much smaller until the last step.
+
     def __init__(self, op: Ops, terms: Terms) -> None:
         self.op = op
         self._terms = terms
@@ -67,13 +66,15 @@ class Totals:
         return op.restore(total, math.inf, unless=all_finite)
 
     def _sum(self, values: ir.Value) -> ir.Value:
-        return sum_of_all(self.op, self.op.target, values)
+        return self.op.sum_of_all(values, 1 / self._headroom)
 
     def _full_size(self, total: ir.Value) -> ir.Value:
-        return total
+        return self.op.times(total, self._headroom, "full_size")
 
 
 class _Float16Totals(Totals):
+    _headroom = 4096  # A device may do that last step in float32.
+
     def numerator(self) -> ir.Value:
         return self._rescaled[0]
 
@@ -89,12 +90,6 @@ class _Float16Totals(Totals):
             values = op.Div(values, op.Mul(unit, block / step, name="count"), name="per_unit_weight")
         return op.times(values, min(scale, 1))
 
-    def _sum(self, values: ir.Value) -> ir.Value:
-        return sum_of_all(self.op, self.op.target, values, 1 / _HEADROOM)
-
-    def _full_size(self, total: ir.Value) -> ir.Value:
-        return self.op.Mul(total, _HEADROOM, name="full_size")
-
     @cached_property
     def _rescaled(self) -> tuple[ir.Value, ir.Value, list[tuple[ir.Value, int]]]:
         """Both totals over one common factor, and that factor's two parts at each level.
@@ -109,8 +104,7 @@ class _Float16Totals(Totals):
             unit = or_one(op, op.heaviest(weight, axis=1))
             block = block_size(op.target, shape_of(total))
             total, weight = (
-                block_sums(op, op.target, op.Mul(op.Div(values, unit), 1 / block, name="scaled"))
-                for values in (total, weight)
+                op.block_sums(op.Mul(op.Div(values, unit), 1 / block, name="scaled")) for values in (total, weight)
             )
             levels.append((unit, block))
         return total, weight, levels
