@@ -39,8 +39,8 @@ class Distribution(ABC):
 
     @property
     @abstractmethod
-    def log_prob(self) -> ir.Value:
-        """`log p`, for every class."""
+    def _log_softmax(self) -> ir.Value:
+        """`log_prob` of logits."""
 
     @property
     @abstractmethod
@@ -64,6 +64,14 @@ class Distribution(ABC):
         return self.op.times(gaps, 1 / self.config.loss.temperature, "tempered")
 
     @cached_property
+    def log_prob(self) -> ir.Value:
+        """`log p`, for every class."""
+        kind = self.config.loss.input_kind
+        if kind == "logits":
+            return self._log_softmax
+        return self.op.Log(self.scores, name="log_prob") if kind == "probs" else self.scores
+
+    @cached_property
     def softmax(self) -> ir.Value:
         if self.config.loss.input_kind == "probs":
             return self.scores
@@ -84,12 +92,6 @@ class Distribution(ABC):
         op = self.op
         others = op.Where(op.Less(self.shifted, 0.0), op.exp(self.shifted, "exp"), 0.0, name="below_peak")
         return op.log1p(self.classes.sum(others))
-
-    def given_log_prob(self) -> ir.Value:
-        """`log p` for an input that is not logits."""
-        if self.config.loss.input_kind == "probs":
-            return self.op.Log(self.scores, name="log_prob")
-        return self.scores
 
     @cached_property
     def _peak_is_finite(self) -> ir.Value:
@@ -126,10 +128,8 @@ class Distribution(ABC):
 class Primitive(Distribution):
     """`log p = (x - max x) - log Σ exp(x - max x)`."""
 
-    @cached_property
-    def log_prob(self) -> ir.Value:
-        if self.config.loss.input_kind != "logits":
-            return self.given_log_prob()
+    @property
+    def _log_softmax(self) -> ir.Value:
         return self.op.Sub(self.shifted, self.log_sum, name="log_prob")
 
     @cached_property

@@ -1,5 +1,6 @@
 """The two lowerings on ONNX's loss operators: `nll` after a LogSoftmax, a Log or nothing, and `sce` for logits."""
 
+from abc import abstractmethod
 from functools import cached_property
 from typing import ClassVar
 
@@ -47,25 +48,31 @@ class LossOperator(Distribution):
 
     @property
     def needs_correction(self) -> bool:
-        config = self.config
-        return config.loss.input_kind == "logits" and self.op.log_softmax_may_drift(config.dtype, config.classes)
+        return self.op.log_softmax_may_drift(self.config.dtype, self.config.classes)
 
-    def log_total(self, log_prob: ir.Value) -> ir.Value:
+    @property
+    @abstractmethod
+    def _raw_log_prob(self) -> ir.Value:
+        """As the standard operator gives it."""
+
+    @cached_property
+    def _correction(self) -> ir.Value:
         """`log Σ p`, summed with care: the error of a LogSoftmax, since it should be 0."""
-        return self.op.Log(self.classes.sum(self.op.Exp(log_prob, name="prob")), name="correction")
+        return self.op.Log(self.classes.sum(self.op.Exp(self._raw_log_prob, name="prob")), name="correction")
+
+    @property
+    def _log_softmax(self) -> ir.Value:
+        if self.needs_correction:
+            return self.op.Sub(self._raw_log_prob, self._correction, name="log_prob")
+        return self._raw_log_prob
 
 
 class NegativeLogLikelihood(LossOperator):
     operator = "NegativeLogLikelihoodLoss"
 
     @cached_property
-    def log_prob(self) -> ir.Value:
-        if self.config.loss.input_kind != "logits":
-            return self.given_log_prob()
-        log_prob = self.widened(self.op.LogSoftmax(self.logits, axis=1, name="log_softmax"))
-        if self.needs_correction:
-            return self.op.Sub(log_prob, self.log_total(log_prob), name="log_prob")
-        return log_prob
+    def _raw_log_prob(self) -> ir.Value:
+        return self.widened(self.op.LogSoftmax(self.logits, axis=1, name="log_softmax"))
 
     @cached_property
     def nll(self) -> ir.Value:
@@ -83,12 +90,6 @@ class SoftmaxCrossEntropy(LossOperator):
         return super().refusal(config)
 
     @cached_property
-    def log_prob(self) -> ir.Value:
-        if self.needs_correction:
-            return self.op.Sub(self._raw_log_prob, self._correction, name="log_prob")
-        return self._raw_log_prob
-
-    @cached_property
     def nll(self) -> ir.Value:
         losses = self.op.Unsqueeze(self._result(0), axes=[1], name="nll")
         return self.op.Add(losses, self._correction, name="corrected") if self.needs_correction else losses
@@ -96,10 +97,6 @@ class SoftmaxCrossEntropy(LossOperator):
     @cached_property
     def _raw_log_prob(self) -> ir.Value:
         return self._result(1)
-
-    @cached_property
-    def _correction(self) -> ir.Value:
-        return self.log_total(self._raw_log_prob)
 
     @property
     def _may_be_empty(self) -> bool:
