@@ -9,7 +9,7 @@ from onnxce.configuration import Configuration
 from onnxce.errors import UnsupportedError
 from onnxce.exporters import quick
 from onnxce.exporters.losses.binary import Elements
-from onnxce.exporters.losses.categorical import Extras, Positions, gradient
+from onnxce.exporters.losses.categorical import Extras, Positions
 from onnxce.exporters.ops import Ops
 from onnxce.exporters.ops.limits import check_configuration, check_inputs, check_nodes
 from onnxce.exporters.ops.totals import Totals, mean, totals_of
@@ -102,8 +102,7 @@ def _output(op: Ops, name: str, positions: Positions | Elements, totals: Totals)
     dtype = positions.config.output(name)[0]
     source = positions.scores if isinstance(positions, Elements) else None
     if name == "grad":
-        slope = positions.gradient(totals) if isinstance(positions, Elements) else gradient(op, positions, totals)
-        return layout.leave(op.fit_for(dtype, slope, source))
+        return layout.leave(op.fit_for(dtype, positions.gradient(totals), source))
     if name == "loss" and reduction == "none":
         return layout.leave_positions(op.fit_for(dtype, positions.loss, source))
     total = totals.weight if name == "total_weight" else mean(totals) if reduction == "mean" else totals.loss()

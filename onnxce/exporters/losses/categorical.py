@@ -132,6 +132,41 @@ class Positions:
         """Soft labels under PyTorch's convention have a share of 1, whatever the weights."""
         return 1.0 if self.class_weight is not None and self.config.loss.soft_label else self.loss_unit
 
+    def gradient(self, totals: Totals) -> ir.Value:
+        """With `a` the coefficient of each `-log p`: `p·Σa - a` for logits, `-a/p` for probs, `-a` for log_probs."""
+        op, loss, labels, weight = self.op.section("gradient"), self.config.loss, self.labels, self.class_weight
+        lift, scale = op.lift if loss.input_kind == "probs" else 1.0, self.config.grad_scale / loss.temperature
+        early, rest = op.in_two_parts(scale) if lift == 1 else (1.0, scale)
+
+        if weight is not None and isinstance(loss.weight, tuple) and not loss.ignores_weight_scale:
+            excess = max(op.unit_of(loss.weight) / LIGHT_WEIGHT, 1.0)  # It would overflow before a mean made it small.
+            weight, rest = op.times(weight, 1 / excess), rest * excess
+
+        coefficient = labels.dense(lift)
+        if loss.input_kind == "probs":
+            early_divisor, divisor = op.lifted_divisors(self.distribution.scores)
+            coefficient = coefficient if early_divisor is None else op.Div(coefficient, early_divisor)
+        if weight is not None:
+            coefficient = op.Mul(coefficient, self.classes.spread(weight), name="coefficient")
+        if loss.input_kind == "logits":
+            mass = labels.mass() if weight is None else labels.expect_weight(weight)
+            softmax = self.distribution.softmax
+            if magnifies_rounding(self.config):
+                slope = _without_cancelling(op, self.classes, softmax, mass, coefficient)
+            else:
+                slope = op.Sub(softmax if mass is None else op.Mul(softmax, mass), coefficient, name="slope")
+        else:
+            slope = op.Neg(coefficient, name="slope")
+
+        slope = op.times(slope, early)
+        if self.position_weight is not None:
+            slope = weighted(op, self.position_weight, slope)
+        slope = reduced_slope(totals, loss.reduction, slope, rest)
+        if loss.input_kind == "probs":
+            quotient = self.distribution.minus_infinity_if_unbounded(op.Div(slope, divisor, name="over_prob"))
+            slope = op.Where(op.Equal(slope, 0.0, name="absent"), 0.0, quotient, name="slope")
+        return self.guard.settle(slope)
+
     @property
     def extras(self) -> dict[str, ir.Value]:
         """The measurements. They are arbitrary at ignored positions."""
@@ -187,42 +222,6 @@ def cross_entropy(predicted: Distribution, labels: LabelDistribution, class_weig
         return op.Greater(marks, 0.0, name="reaches_unbounded")
 
     return op.restore(result, math.inf, where=reaches_unbounded)
-
-
-def gradient(op: Ops, positions: Positions, totals: Totals) -> ir.Value:
-    """With `a` the coefficient of each `-log p`: `p·Σa - a` for logits, `-a/p` for probs, `-a` for log_probs."""
-    op, loss, labels, weight = op.section("gradient"), positions.config.loss, positions.labels, positions.class_weight
-    lift, scale = op.lift if loss.input_kind == "probs" else 1.0, positions.config.grad_scale / loss.temperature
-    early, rest = op.in_two_parts(scale) if lift == 1 else (1.0, scale)
-
-    if weight is not None and isinstance(loss.weight, tuple) and not loss.ignores_weight_scale:
-        excess = max(op.unit_of(loss.weight) / LIGHT_WEIGHT, 1.0)  # It would overflow before a mean made it small.
-        weight, rest = op.times(weight, 1 / excess), rest * excess
-
-    coefficient = labels.dense(lift)
-    if loss.input_kind == "probs":
-        early_divisor, divisor = op.lifted_divisors(positions.distribution.scores)
-        coefficient = coefficient if early_divisor is None else op.Div(coefficient, early_divisor)
-    if weight is not None:
-        coefficient = op.Mul(coefficient, positions.classes.spread(weight), name="coefficient")
-    if loss.input_kind == "logits":
-        mass = labels.mass() if weight is None else labels.expect_weight(weight)
-        softmax = positions.distribution.softmax
-        if magnifies_rounding(positions.config):
-            slope = _without_cancelling(op, positions.classes, softmax, mass, coefficient)
-        else:
-            slope = op.Sub(softmax if mass is None else op.Mul(softmax, mass), coefficient, name="slope")
-    else:
-        slope = op.Neg(coefficient, name="slope")
-
-    slope = op.times(slope, early)
-    if positions.position_weight is not None:
-        slope = weighted(op, positions.position_weight, slope)
-    slope = reduced_slope(totals, loss.reduction, slope, rest)
-    if loss.input_kind == "probs":
-        quotient = positions.distribution.minus_infinity_if_unbounded(op.Div(slope, divisor, name="over_prob"))
-        slope = op.Where(op.Equal(slope, 0.0, name="absent"), 0.0, quotient, name="slope")
-    return positions.guard.settle(slope)
 
 
 def _without_cancelling(op: Ops, classes: ClassAxis, p: ir.Value, mass: ir.Value | None, a: ir.Value) -> ir.Value:
