@@ -4,6 +4,7 @@ import math
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -49,15 +50,12 @@ class _Draft:
         return np.arange(len(self.label)), self.label
 
 
-def _spread(deviation: float) -> Callable[[_Draft], None]:
-    def shape(draft: _Draft) -> None:
-        draft.logits *= deviation
-
-    return shape
+def _spread(deviation: float, draft: _Draft) -> None:
+    draft.logits *= deviation
 
 
-def _constant(value: float) -> Callable[[_Draft], None]:
-    return lambda draft: draft.logits.fill(value)
+def _constant(value: float, draft: _Draft) -> None:
+    draft.logits.fill(value)
 
 
 def _extremes(draft: _Draft) -> None:
@@ -86,20 +84,12 @@ def _impossible(draft: _Draft) -> None:
         draft.logits[0, draft.label[0]] = -np.inf
 
 
-def _some_ignored(draft: _Draft) -> None:
-    draft.ignored[1::3] = True
+def _ignored(rows: slice, draft: _Draft) -> None:
+    draft.ignored[rows] = True
 
 
 def _nan_in_ignored(draft: _Draft) -> None:
     draft.ignored[1::3] = draft.with_nan[1::3] = True
-
-
-def _one_counts(draft: _Draft) -> None:
-    draft.ignored[:-1] = True
-
-
-def _all_ignored(draft: _Draft) -> None:
-    draft.ignored[:] = True
 
 
 def _nan_in_scored(draft: _Draft) -> None:
@@ -115,33 +105,32 @@ def _confident(draft: _Draft) -> None:
     draft.logits = np.copysign(draft.random.uniform(3, 20, draft.logits.shape), draft.logits)
 
 
-def _at_classes(classes: list[int]) -> Callable[[_Draft], None]:
-    def shape(draft: _Draft) -> None:
-        draft.label[::2] = np.resize(classes, len(draft.label[::2]))
-
-    return shape
+def _at_classes(classes: list[int], draft: _Draft) -> None:
+    draft.label[::2] = np.resize(classes, len(draft.label[::2]))
 
 
-_ORDINARY = _spread(2)
-_FOR_EVERY_LOSS = {
+_ORDINARY = partial(_spread, 2)
+_FLAT = partial(_constant, 0)
+_SOME_IGNORED = partial(_ignored, np.s_[1::3])
+_FOR_EVERY_LOSS: dict[str, Callable[[_Draft], None]] = {
     "ordinary": _ORDINARY,
-    "deviation 30": _spread(30),
-    "deviation 100": _spread(100),
-    "deviation 300": _spread(300),
-    "constant -500": _constant(-500),
+    "deviation 30": partial(_spread, 30),
+    "deviation 100": partial(_spread, 100),
+    "deviation 300": partial(_spread, 300),
+    "constant -500": partial(_constant, -500),
     "plus and minus 1000": _extremes,
     "masked with -inf": _masked,
-    "flat": _constant(0),
+    "flat": _FLAT,
     "peaked": _peaked,
     "first and last class": _first_and_last,
     "impossible target": _impossible,
     "NaN in a scored row": _nan_in_scored,
 }
-_WITH_IGNORED_ROWS = {
-    "some rows ignored": _some_ignored,
+_WITH_IGNORED_ROWS: dict[str, Callable[[_Draft], None]] = {
+    "some rows ignored": _SOME_IGNORED,
     "NaN in ignored rows": _nan_in_ignored,
-    "all but one row ignored": _one_counts,
-    "all rows ignored": _all_ignored,
+    "all but one row ignored": partial(_ignored, np.s_[:-1]),
+    "all rows ignored": partial(_ignored, np.s_[:]),
 }
 
 
@@ -171,13 +160,13 @@ def hard_cases(
         yield from cases("not normalised", _not_normalised)
     if isinstance(loss.weight, tuple):
         ends = [int(np.argmax(loss.weight)), int(np.argmin(loss.weight))]
-        yield from cases("heaviest and lightest class", _at_classes(ends))
+        yield from cases("heaviest and lightest class", partial(_at_classes, ends))
     small = _sizes(config, 1, 1)
     if small != usual:
         yield from cases("small batch", sizes=small)
         large = _sizes(config, _LARGE_ROWS, _LARGE_ELEMENTS)
-        yield from cases("large batch", _some_ignored if ignores else _ORDINARY, large)
-        yield from cases("large flat batch", _constant(0), large)
+        yield from cases("large batch", _SOME_IGNORED if ignores else _ORDINARY, large)
+        yield from cases("large flat batch", _FLAT, large)
         if guards:
             yield from cases("empty batch", sizes=_sizes(config, 0, 1))
     if guards and (loss.binary or not loss.soft_label) and "loss" in config.outputs and 0 not in usual:

@@ -115,17 +115,11 @@ def compare_output(
     got: Array,
     want: Array,
 ) -> Check:
+    """The worse of an output's worst element and its worst row."""
     check = comparator.compare(family, output, got, want, config.output(output)[0], unit_of(config, output))
-    return with_whole_rows(check, config, comparator, inputs, got, want)
-
-
-def with_whole_rows(
-    check: Check, config: Configuration, comparator: Comparator, inputs: Mapping[str, Array], got: Array, want: Array
-) -> Check:
-    """The worse of an output's worst element, `check`, and its worst row."""
-    if check.output not in ("grad", "softmax") or got.shape != want.shape or not want.size:
+    if output not in ("grad", "softmax") or got.shape != want.shape or not want.size:
         return check
-    is_grad, axis, tolerance = check.output == "grad", config.axis, ROW_TOLERANCES[comparator.precision]
+    is_grad, axis, tolerance = output == "grad", config.axis, ROW_TOLERANCES[comparator.precision]
     with np.errstate(all="ignore"):
         size = np.abs(want).sum(axis)
         scale = np.maximum(gradient_scales(config.loss, inputs, config.grad_scale) if is_grad else 1.0, size / 2)
@@ -155,4 +149,4 @@ def with_whole_rows(
         return replace(check, note=note if check.passed else check.note or note)
     sums = float(np.ravel(np.abs(got.astype(np.float64)).sum(axis))[worst]), float(np.ravel(size)[worst])
     off = float(np.ravel(error * scale)[worst])
-    return Check(check.family, check.output, ratio, *sums, note=note or "the sum of a row's sizes", row_error=off)
+    return Check(family, output, ratio, *sums, note=note or "the sum of a row's sizes", row_error=off)
