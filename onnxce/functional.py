@@ -78,7 +78,7 @@ def cross_entropy(
     if axis is _LAST and scores.ndim > 2 and is_torch and fits_both:
         found = f"the labels fit two class axes of the input of shape {scores.shape}"
         stop("class_axis", f"{found}: the last, as in Paddle, and 1, as in PyTorch; pass axis=-1 or axis=1")
-    return _compute(options, (scores, labels, weight), ("loss",), name, provider)["loss"]
+    return _compute(scores, labels, weight, options, _Call(provider, name))["loss"]
 
 
 def nll_loss(
@@ -93,7 +93,7 @@ def nll_loss(
 ) -> Array:
     """`-input[label]` for log-probabilities of shape `(N, C, ...)` and labels of shape `(N, ...)`."""
     options = {"input_kind": "log_probs", "axis": 1, "ignore_index": ignore_index, "reduction": reduction}
-    return _compute(options, (input, label, weight), ("loss",), name, provider)["loss"]
+    return _compute(input, label, weight, options, _Call(provider, name))["loss"]
 
 
 def softmax_with_cross_entropy(
@@ -110,7 +110,7 @@ def softmax_with_cross_entropy(
     """The unreduced loss, and the softmax if asked. It is stable in either `numeric_stable_mode`."""
     options = {"axis": axis, "soft_label": soft_label, "ignore_index": ignore_index, "reduction": "none"}
     outputs = ("loss", "softmax") if flag("return_softmax", return_softmax) else ("loss",)
-    result = _compute(options, (logits, label, None), outputs, None, provider)
+    result = _compute(logits, label, None, options, _Call(provider, outputs=outputs))
     return (result["loss"], result["softmax"]) if return_softmax else result["loss"]
 
 
@@ -125,7 +125,7 @@ def binary_cross_entropy(
 ) -> Array:
     """`-weight·(label·log input + (1 - label)·log(1 - input))`, for probabilities and labels from 0 to 1."""
     options = {"input_kind": "probs", "reduction": reduction}
-    return _compute_binary(options, (input, label), {"weight": weight}, name, provider)
+    return _compute_binary(input, label, {"weight": weight}, options, _Call(provider, name))
 
 
 def binary_cross_entropy_with_logits(
@@ -140,7 +140,7 @@ def binary_cross_entropy_with_logits(
 ) -> Array:
     """`binary_cross_entropy` of the sigmoid, with the term of label 1 times `pos_weight`. Both weights broadcast."""
     weights = {"weight": weight, "pos_weight": pos_weight}
-    return _compute_binary({"reduction": reduction}, (logit, label), weights, name, provider)
+    return _compute_binary(logit, label, weights, {"reduction": reduction}, _Call(provider, name))
 
 
 @dataclass
@@ -182,47 +182,35 @@ class NLLLoss:
 
 
 class _Call(NamedTuple):
-    """All that decides which graph a call needs."""
+    """What a caller asks of the graph, beside its loss."""
 
-    loss: Loss
-    shape: Shape
-    dtype: np.dtype[Any]
-    outputs: tuple[str, ...]
-    name: str | None
     provider: ProviderLike
-    is_small: bool
+    name: str | None = None
+    outputs: tuple[str, ...] = ("loss",)
 
 
 def _compute(
-    options: dict[str, Any],
-    arrays: tuple[ArrayLike, ArrayLike, ArrayLike | None],
-    outputs: tuple[str, ...],
-    name: str | None,
-    provider: ProviderLike,
+    input: ArrayLike, label: ArrayLike, weight: ArrayLike | None, options: dict[str, Any], call: _Call
 ) -> dict[str, Array]:
-    input, label = as_array(arrays[0]), as_array(arrays[1])
-    weights = {} if arrays[2] is None else {"weight": as_array(arrays[2])}
+    input, label = as_array(input), as_array(label)
+    weights = {} if weight is None else {"weight": as_array(weight)}
     loss = _loss(keepdims=label.ndim == input.ndim, **dict.fromkeys(weights, "input"), **options)
     loss.check_arrays(input, label, **weights)
-    return _run(loss, (input, label), weights, outputs, name, provider)
+    return _run(loss, input, label, weights, call)
 
 
 def _compute_binary(
-    options: dict[str, Any],
-    arrays: tuple[ArrayLike, ArrayLike],
-    given: dict[str, ArrayLike | None],
-    name: str | None,
-    provider: ProviderLike,
+    input: ArrayLike, label: ArrayLike, given: dict[str, ArrayLike | None], options: dict[str, Any], call: _Call
 ) -> Array:
     """As one line of elements, along which weights of any shape lie."""
-    input, label = map(as_array, arrays)
+    input, label = as_array(input), as_array(label)
     label = label.astype(np.float32) if label.dtype.kind in "iub" else label
     _loss(binary=True, soft_label=True).check_arrays(np.atleast_1d(input), np.atleast_1d(label))
     if options.get("input_kind") == "probs" and (outside := (input < 0) | (input > 1)).any():
         raise InputError(f"the input has {input[outside][0]}, which is no probability; use the form with_logits")
     weights = {key: _spread(key, as_array(each), input.shape) for key, each in given.items() if each is not None}
     loss = _loss(binary=True, soft_label=True, **dict.fromkeys(weights, "input"), **options)
-    result = _run(loss, (input.ravel(), label.ravel()), weights, ("loss",), name, provider)["loss"]
+    result = _run(loss, input.ravel(), label.ravel(), weights, call)["loss"]
     return result.reshape(input.shape) if loss.reduction == "none" else result
 
 
@@ -233,21 +221,13 @@ def _spread(name: str, weight: Array, shape: tuple[int, ...]) -> Array:
         raise InputError(f"{name} has shape {weight.shape}, which does not broadcast to the input's, {shape}") from None
 
 
-def _run(
-    loss: Loss,
-    arrays: tuple[Array, Array],
-    weights: dict[str, Array],
-    outputs: tuple[str, ...],
-    name: str | None,
-    provider: ProviderLike,
-) -> dict[str, Array]:
-    input, label = arrays
+def _run(loss: Loss, input: Array, label: Array, weights: dict[str, Array], call: _Call) -> dict[str, Array]:
     shape: Shape = input.shape
-    if not _needs_static_shapes(provider):
+    if not _needs_static_shapes(call.provider):
         classes = None if loss.binary else shape[loss.axis]
         shape = (None,) * (loss.axis % input.ndim) + (classes,) + (None,) * (~loss.axis % input.ndim)
-    call = _Call(loss, shape, input.dtype, outputs, name, provider, input.size <= _SMALL_INPUT)
-    session, dtype, label_dtype = _session(call)
+    session = _session(loss, shape, input.dtype, input.size <= _SMALL_INPUT, call)
+    dtype, label_dtype = session.inputs["input"].dtype, session.inputs["label"].dtype
     inputs = {"input": convert("input", input, dtype), "label": convert("label", label, label_dtype)}
     for key, weight in weights.items():
         if dtype.itemsize == 2 and loss.ignores_weight_scale:
@@ -266,9 +246,9 @@ def _needs_static_shapes(provider: ProviderLike) -> bool:
 
 
 @lru_cache(maxsize=CACHED_GRAPHS)
-def _session(call: _Call) -> tuple[Session, np.dtype[Any], np.dtype[Any]]:
+def _session(loss: Loss, shape: Shape, dtype: np.dtype[Any], is_small: bool, call: _Call) -> Session:
     provider = as_provider(call.provider)
     find_backend(provider)  # A missing provider is the cause to name, not a limit of its target.
-    target = provider.target.model_copy(update={"tile_bytes": None}) if call.is_small else provider.target
-    config = Configuration.of(call.loss, call.shape, call.dtype, target=target, outputs=call.outputs, name=call.name)
-    return Session(export_configuration(config), provider), np.dtype(config.dtype), np.dtype(config.label_dtype)
+    target = provider.target.model_copy(update={"tile_bytes": None}) if is_small else provider.target
+    config = Configuration.of(loss, shape, dtype, target=target, outputs=call.outputs, name=call.name)
+    return Session(export_configuration(config), provider)
