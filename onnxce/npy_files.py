@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -97,16 +97,13 @@ def _spooled(pieces: Iterable[bytes], resources: ExitStack) -> IO[bytes]:
 
 def open_npy(path: PathLike) -> StoredArray:
     with reading(path, _NPY) as file, file.open("rb") as stream:
-        shape, fortran_order, dtype = _header(str(file), stream, file.stat().st_size)
-        data_start = stream.tell()
+        header = _header(str(file), stream, file.stat().st_size)
 
     def rows(start: int, stop: int) -> Array:
         with reading(file, _NPY), file.open("rb") as stream:
-            if fortran_order:
-                return _scattered_rows(stream, data_start, shape, dtype, start, stop)
-            return _rows(stream, data_start, shape, dtype, start, stop)
+            return header.rows(stream, start, stop)
 
-    return StoredArray(shape, dtype, rows)
+    return StoredArray(header.shape, header.dtype, rows)
 
 
 def open_npz(path: PathLike, resources: ExitStack) -> Openers:
@@ -124,40 +121,39 @@ def open_npz(path: PathLike, resources: ExitStack) -> Openers:
 
 
 def _member(file: Path, member: zipfile.ZipInfo, stream: IO[bytes], resources: ExitStack) -> StoredArray:
-    shape, fortran_order, dtype = _header(f"{file}: {member.filename}", stream, member.file_size)
-    data_start = stream.tell()
+    header = _header(f"{file}: {member.filename}", stream, member.file_size)
 
     @cache
     def unpacked() -> IO[bytes]:
+        stream.seek(0)
         return _spooled(iter(partial(stream.read, 2**20), b""), resources)
 
     def rows(start: int, stop: int) -> Array:
-        with reading(file, _NPZ):
-            if fortran_order:  # Only a file on disk can be mapped.
-                return _scattered_rows(unpacked(), 0, shape, dtype, start, stop)
-            return _rows(stream, data_start, shape, dtype, start, stop)
+        with reading(file, _NPZ):  # Only a file on disk can be mapped.
+            return header.rows(unpacked() if header.fortran_order else stream, start, stop)
 
-    return StoredArray(shape, dtype, rows)
+    return StoredArray(header.shape, header.dtype, rows)
 
 
-def _rows(stream: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], start: int, stop: int) -> Array:
-    """Read, not mapped: a mapped file that another program cuts short kills the process."""
-    row_bytes = math.prod(shape[1:]) * dtype.itemsize
-    stream.seek(offset + start * row_bytes)
-    content = stream.read((stop - start) * row_bytes)
-    if len(content) != (stop - start) * row_bytes:
-        raise EOFError("it was cut short while it was being read")
-    return np.frombuffer(content, dtype).reshape(stop - start, *shape[1:])
+class _Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+    data_start: int
+
+    def rows(self, stream: IO[bytes], start: int, stop: int) -> Array:
+        if self.fortran_order:  # Mapped anew each time, so that pages already read stop counting as memory.
+            return np.array(np.memmap(stream, self.dtype, "r", self.data_start, self.shape, "F")[start:stop])
+        # Read, not mapped: a mapped file that another program cuts short kills the process.
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        stream.seek(self.data_start + start * row_bytes)
+        content = stream.read((stop - start) * row_bytes)
+        if len(content) != (stop - start) * row_bytes:
+            raise EOFError("it was cut short while it was being read")
+        return np.frombuffer(content, self.dtype).reshape(stop - start, *self.shape[1:])
 
 
-def _scattered_rows(
-    stream: IO[bytes], offset: int, shape: tuple[int, ...], dtype: np.dtype[Any], start: int, stop: int
-) -> Array:
-    """Of an array in Fortran's order. Mapped anew each time, so that pages already read stop counting as memory."""
-    return np.array(np.memmap(stream, dtype, "r", offset, shape, "F")[start:stop])
-
-
-def _header(name: str, stream: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
+def _header(name: str, stream: IO[bytes], size: int) -> _Header:
     old = npy_format.read_magic(stream) == (1, 0)
     read_header = npy_format.read_array_header_1_0 if old else npy_format.read_array_header_2_0
     shape, fortran_order, dtype = read_header(stream)
@@ -165,4 +161,4 @@ def _header(name: str, stream: IO[bytes], size: int) -> tuple[tuple[int, ...], b
         raise InputError(f"{name} is an object array, which needs pickle; onnxce never loads pickles")
     if stream.tell() + math.prod(shape) * dtype.itemsize > size:
         raise InputError(f"{name} is truncated: {size:,} bytes cannot hold a {dtype} array of shape {shape}")
-    return shape, fortran_order, dtype
+    return _Header(shape, fortran_order, dtype, stream.tell())
