@@ -2,8 +2,8 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Executor, Future, wait
+from collections.abc import Iterable, Iterator
+from concurrent.futures import CancelledError, Future, wait
 from contextlib import contextmanager, suppress
 from itertools import islice
 
@@ -36,14 +36,24 @@ def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
             found = f"the Dask cluster at {address!r} has had no workers for {patience:g} s"
             raise InputError(f"{found}; Dask's setting {_PATIENCE} gives it longer") from None
 
-    def ahead() -> int:
-        """An adaptive cluster starts workers only for tasks that wait, so there are always some more."""
-        return SHARDS_AHEAD * (sum(client.nthreads().values()) + 1)
+    def in_order(tasks: Iterator[Task]) -> Iterator[ShardResult]:
+        # Tasks, not actors: the scheduler runs a lost worker's tasks again.
+        executor = client.get_executor(pure=False)
+        running: deque[Future[ShardResult]] = deque()
+        while True:
+            # An adaptive cluster starts workers only for tasks that wait, so there are always some more.
+            ahead = SHARDS_AHEAD * (sum(client.nthreads().values()) + 1)
+            room = max(ahead - len(running), 0)
+            running.extend(executor.submit(_run_shard, job, task) for task in islice(tasks, room))
+            if not running:
+                return
+            while not wait([running[0]], _CONNECT_SECONDS).done:
+                require_workers()
+            yield running.popleft().result()
 
     def results(tasks: Iterable[Task]) -> Iterator[ShardResult]:
         try:
-            # Tasks, not actors: the scheduler runs a lost worker's tasks again.
-            yield from _in_order(client.get_executor(pure=False), ahead, job, iter(tasks), require_workers)
+            yield from in_order(iter(tasks))
         except OnnxceError:
             raise
         except CancelledError as error:
@@ -57,20 +67,6 @@ def cluster(address: str, job: Job) -> Iterator[ScoreShards]:
         finally:
             with suppress(Exception):  # A worker that cannot be told frees its session when idle.
                 client.run(_end_job, job.key, on_error="ignore", callback_timeout=_CONNECT_SECONDS)
-
-
-def _in_order(
-    executor: Executor, ahead: Callable[[], int], job: Job, tasks: Iterator[Task], require_workers: Callable[[], None]
-) -> Iterator[ShardResult]:
-    running: deque[Future[ShardResult]] = deque()
-    while True:
-        room = max(ahead() - len(running), 0)
-        running.extend(executor.submit(_run_shard, job, task) for task in islice(tasks, room))
-        if not running:
-            return
-        while not wait([running[0]], _CONNECT_SECONDS).done:
-            require_workers()
-        yield running.popleft().result()
 
 
 class _Resident:

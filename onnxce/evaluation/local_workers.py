@@ -117,9 +117,8 @@ def _serve(pipe: Any, number: int) -> None:
     def receive() -> None:
         """Always listening, so that two large messages never block each other, and the parent's end is seen."""
         try:
-            with suppress(EOFError, OSError):
-                while True:
-                    inbox.put(pipe.recv())
+            while True:
+                inbox.put(pipe.recv())
         finally:
             os._exit(1)
 
