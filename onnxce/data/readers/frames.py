@@ -72,11 +72,7 @@ def _of_dataset(dataset: Any) -> Openers:
     """In its own order, and with the columns of its format."""
     view, chosen = dataset.with_format("arrow"), dataset.format
     columns = _of_arrow(dataset.features.arrow_schema, len(dataset), lambda start, stop: view[start:stop])
-    return (
-        columns
-        if chosen["output_all_columns"]
-        else {name: columns[name] for name in columns if name in chosen["columns"]}
-    )
+    return {name: each for name, each in columns.items() if chosen["output_all_columns"] or name in chosen["columns"]}
 
 
 def _transformed(dataset: Any) -> Openers:
