@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, reduce
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -106,7 +106,7 @@ class Draft:
         self._computed = [value for node in model.graph if node in varying for value in node.outputs if value.name]
         self._varying = {*self._computed, *fed_inputs(model.graph)}
         self.points = dict.fromkeys(filter(is_cut_point, self._computed)).keys()  # A set, in the graph's order.
-        self.weights = [each.const_value for each in model.graph.initializers.values() if each.const_value is not None]
+        self.point_names = {str(value.name) for value in self.points}
         self._ranges: dict[str, Range] = dict(ranges)
 
     def is_constant(self, value: ir.Value) -> bool:
@@ -162,10 +162,10 @@ class Draft:
         origins = (origin(name, self.job.node_names) for name in self.nodes if name in confined.taken)
         nodes = list(dict.fromkeys(filter(None, origins)))
         change = {"rule": rule.name, "nodes": nodes, "exact": rule.exact, "does": rule.does}
-        draft = Draft(model, self.job, [*self.changes, change], self._ranges if rule.exact else ())
-        if sum(each.nbytes for each in draft.weights if not isinstance(each, ir.ExternalTensor)) > MAX_MODEL_BYTES:
+        weights = (value.const_value for value in model.graph.initializers.values() if value.const_value is not None)
+        if sum(each.nbytes for each in weights if not isinstance(each, ir.ExternalTensor)) > MAX_MODEL_BYTES:
             raise UnsupportedError("its new constants would not fit in the model's file")
-        return draft
+        return Draft(model, self.job, [*self.changes, change], self._ranges if rule.exact else ())
 
     def search(self, sample: Sample, device: Provider) -> Search:
         slicer = _Slicer(self, sample, self._ranges)
@@ -186,10 +186,6 @@ class Draft:
             departure = self.job.original.departure(sample, run(sample.inputs))
             error = max(error, departure.error, departure.flips)
         return error
-
-    @cached_property
-    def point_names(self) -> set[str]:
-        return {str(value.name) for value in self.points}
 
 
 def origin(name: str, earlier: Collection[str]) -> str | None:

@@ -57,8 +57,6 @@ def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
     size, length = source.batch_size, source.dataset.length
     if not source.required and length is not None:
         size = max(min(size, length // 4), 1)
-    if not source.required:
-        note_batch_size(size)
     samples, made = list[Sample](), list[Sample]()
     for sample, _, batch in read_samples(source, size, on_batch, is_static=True):
         if not samples and (cut := _padded(batch)) is not None:
@@ -75,14 +73,12 @@ def read_examples(source: Feeding, on_batch: Callable[[], None]) -> Examples:
     return examples
 
 
-def note_batch_size(size: int) -> None:
-    note("batch_size", f"the model is repaired for batches of {size:,}; give --batch-size if you deploy another")
-
-
 def read_samples(
     source: Feeding, size: int, on_batch: Callable[[], None], is_static: bool, most: float = math.inf
 ) -> Iterator[tuple[Sample, Fed, Batch]]:
     """Of at most so many batches, each filled up to the size. A sample has the inputs of the source's last model."""
+    if is_static and not source.required:
+        note("batch_size", f"the model is repaired for batches of {size:,}; give --batch-size if you deploy another")
     findings, shapes = Findings(), dict[str, tuple[int, ...]]()
     for start, batch in _batches(source, size, most):
         on_batch()

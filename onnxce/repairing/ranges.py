@@ -40,10 +40,8 @@ class Range(NamedTuple):
         return cls(peak := peak_of(array), masked, sample, peak, sample)
 
     def joined(self, other: "Range") -> "Range":
-        worst, faintest = (
-            max(other, self, key=lambda each: (each.masked, each.peak)),
-            min(self, other, key=lambda each: each.least),
-        )
+        worst = max(other, self, key=lambda each: (each.masked, each.peak))
+        faintest = min(self, other, key=lambda each: each.least)
         return Range(max(self.peak, other.peak), worst.masked, worst.sample, faintest.least, faintest.faintest)
 
 

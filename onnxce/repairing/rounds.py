@@ -110,9 +110,8 @@ class Rounds:
         """The search's batches. Those with extreme values always run, and the rest for as long as loading took."""
         search, clock = self._job.examples.search, self._job.clock
         ranges = [self.draft.range(value) for value in self.draft.values.values() if not self.draft.is_constant(value)]
-        largest, faintest = (
-            Counter(filter(None, each)) for each in zip(*((r.sample, r.faintest) for r in ranges), strict=True)
-        )
+        largest = Counter(each.sample for each in ranges if each.sample)
+        faintest = Counter(each.faintest for each in ranges if each.faintest)
         extreme = (sample for counts in (largest, faintest) for sample, _ in counts.most_common(1))
         yield from dict.fromkeys([*self._failed, *overflowing, *extreme, search[0]])
         end = clock.seconds + max(self.proof.seconds_to_load, _LEAST_SECONDS)

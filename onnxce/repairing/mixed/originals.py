@@ -31,10 +31,8 @@ class FloatWeight:
 
     @property
     def is_as_stored(self) -> bool:
-        return not self.is_transposed and (self.shape, self.dtype) == (
-            self.tensor.shape.numpy(),
-            self.tensor.dtype.numpy(),
-        )
+        is_alike = self.shape == self.tensor.shape.numpy() and self.dtype == self.tensor.dtype.numpy()
+        return is_alike and not self.is_transposed
 
     def view(self) -> Array:
         return np.asarray(self.tensor.numpy().T if self.is_transposed else self.tensor.numpy()).reshape(self.shape)

@@ -12,7 +12,7 @@ from onnxce.errors import InputError
 from onnxce.evaluation.feeding import Feeding
 from onnxce.findings import note
 from onnxce.graph.head import PER_BATCH_QUANTISERS
-from onnxce.repairing.examples import Sample, note_batch_size, read_samples
+from onnxce.repairing.examples import Sample, read_samples
 
 _MOST_EXAMPLES, _MOST_TOKENS, _LEAST_TOKENS = 1024, 2**14, 512
 # A few close calls make most of a classifier's KL, and fewer examples would often miss them all.
@@ -44,8 +44,6 @@ def read_splits(source: Feeding, is_static: bool, on_batch: Callable[[], None]) 
     if not source.required and any(node.op_type in PER_BATCH_QUANTISERS for node in source.models[-1].graph):
         size = 1
         note("per_batch", "the model is quantised anew for each batch, so each example runs alone; see --batch-size")
-    if not source.required and is_static:
-        note_batch_size(size)
     least, most = _LEAST_EXAMPLES, _MOST_EXAMPLES
     if windows is not None:
         if windows.stride < windows.context:
