@@ -71,7 +71,7 @@ test-gpu-build: .venv-gpu/ready
 	.venv-gpu/bin/python -m pytest -q -m providers -k "cuda or tensorrt or gpu_build" tests/runtime/test_providers.py
 
 test-models: models/generated/$(if $(filter ci,$(PART)),ready-for-ci,ready)
-	.venv/bin/pytest -q $(call marked,models) $(addprefix tests/evaluation/test_,language_models.py harness.py real_classifiers.py)
+	.venv/bin/pytest -q $(call marked,models) $(addprefix tests/evaluation/test_,language_models.py harness.py real_classifiers.py real_tasks.py)
 
 # Needs Chromium on the PATH.
 test-system: .venv/ready
@@ -129,7 +129,19 @@ models/generated/ready-for-ci: .venv/ready
 	.venv/bin/pip install -q --no-deps --upgrade --target $(@D) nncf==3.4.0 ninja pydot tabulate
 	touch $@
 
-models/generated/ready: .venv/ready .venv-timm/ready
+# Olive and Optimum each hold other packages at versions of their own.
+PACKAGES_olive = olive-ai==0.13.0 onnxruntime-genai==0.14.0 opentelemetry-sdk==1.39.1 requests
+PACKAGES_optimum = optimum-onnx==0.1.0 optimum==2.1.0 transformers==4.57.6 "huggingface_hub<1" onnxruntime
+
+.venv-olive/ready .venv-optimum/ready: .venv-%/ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q $(TORCH)
+	$(@D)/bin/pip install -q $(PACKAGES_$*)
+	touch $@
+
+models/generated/ready: .venv/ready .venv-timm/ready .venv-olive/ready .venv-optimum/ready
+	TQDM_DISABLE=1 .venv-olive/bin/python models/make_pipeline.py
+	TQDM_DISABLE=1 .venv-optimum/bin/python models/make_with_optimum.py
 	TQDM_DISABLE=1 .venv/bin/python models/make_language_models.py
 	TQDM_DISABLE=1 .venv/bin/python models/make_classifiers.py
 	TQDM_DISABLE=1 .venv/bin/python models/make_quantised.py

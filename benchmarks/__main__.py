@@ -16,6 +16,7 @@ ON_THE_CPU = (
     "evaluation",
     "start_up",
     "language_model",
+    "pipeline",
     "harness",
     "baseline_memory",
     "small_calls",

@@ -8,7 +8,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchmarks.language_model import FOLDER, TEXT
-from benchmarks.measure import require_close, run_process, show_table
+from benchmarks.measure import command, require_close, show_table
 
 CLASSES, WIDTH, CONTEXT = 50_000, 32, 4096
 
@@ -43,7 +43,7 @@ def show() -> None:
         }
         for title, (model, baseline, data, context) in jobs.items():
             alone, other, both = (
-                run_process("-m", "onnxce", "perplexity", *models, data, "--context", context, "--json")
+                command("perplexity", *models, data, "--context", context)
                 for models in ([model], [baseline], [model, "--baseline", baseline])
             )
             require_close(title, both.result["loss"], alone.result["loss"], 1e-5)

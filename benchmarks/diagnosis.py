@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchmarks.language_model import FOLDER, TEXT
-from benchmarks.measure import run_process, show_table
+from benchmarks.measure import command, run_process, show_table
 
 _IMAGES = 32
 # `diff` refuses a model against itself, so here the CPU with a number of threads stands in for a device.
@@ -56,10 +56,10 @@ def show() -> None:
             "distilgpt2, int8 against float": ("perplexity", int8_gpt2, TEXT, "--baseline", FOLDER / "model.onnx"),
         }
         rows = []
-        for name, (command, *arguments) in jobs.items():
-            evaluation = run_process("-m", "onnxce", command, *arguments, "--json")
+        for name, (job, *arguments) in jobs.items():
+            evaluation = command(job, *arguments)
             if "--baseline" in arguments:
-                diff = run_process("-m", "onnxce", "diff", *arguments, "--json")
+                diff = command("diff", *arguments)
             else:
                 diff = run_process("-c", _ON_THE_CPU, *arguments)
             peaks = f"{evaluation.peak_mib:,.0f} MiB, {diff.peak_mib:,.0f} MiB"

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
@@ -73,18 +74,50 @@ def bare_node() -> float:
     return total / count
 
 
-def show() -> None:
-    ours = [
-        "onnxce",
-        "perplexity",
-        FOLDER / "model.onnx",
-        TEXT,
-        "--context",
-        CONTEXT,
-        "--stride",
-        STRIDE,
-        "--json",
+def profiled(copies: int) -> dict:
+    """Seconds by ONNX Runtime's profiler, summed over the threads. The fused head is the model's own product."""
+    import onnxruntime
+
+    import onnxce
+
+    sessions, start = [], onnxruntime.InferenceSession
+
+    def with_profiling(model, options, **keywords):
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        sessions.append(start(model, options, **keywords))
+        return sessions[-1]
+
+    onnxruntime.InferenceSession = with_profiling
+    with TemporaryDirectory() as folder:
+        Path(folder, "text.txt").write_text(TEXT.read_text() * copies)
+        result = onnxce.perplexity(FOLDER, Path(folder, "text.txt"), context=CONTEXT, stride=STRIDE, batch_size=BATCH)
+        events = [event for session in sessions for event in json.loads(Path(session.end_profiling()).read_text())]
+    nodes = [event for event in events if event["name"].endswith("_kernel_time")]
+    own = [event for event in nodes if not event["name"].startswith("onnxce/") or "/head/" in event["name"]]
+    runs = [event for event in events if event["name"] == "model_run"]
+    seconds = {name: sum(event["dur"] for event in each) / 1e6 for name, each in {"own": own, "runs": runs}.items()}
+    return seconds | {"threads": len({event["tid"] for event in runs}), "scoring": result.seconds}
+
+
+def show_shares() -> None:
+    rows = []
+    for copies in (1, 5):
+        run = run_process("-m", __spec__.name, "profiled", copies)
+        own, threads = run.result["own"], run.result["threads"]
+        wholes = run.result["runs"], threads * run.result["scoring"], threads * run.seconds
+        rows.append([copies, f"{run.seconds:.1f} s", *(f"{own / whole:.1%}" for whole in wholes)])
+    headings = [
+        "Copies of the text",
+        "Whole process",
+        "Of the time in ONNX Runtime",
+        "Of the scoring",
+        "Of the process",
     ]
+    show_table("The share that the model's own operators take of `onnxce perplexity`.", headings, rows)
+
+
+def show() -> None:
+    ours = ["onnxce", "perplexity", FOLDER / "model.onnx", TEXT, "--context", CONTEXT, "--stride", STRIDE, "--json"]
     ways = {
         "logits from ONNX Runtime, loss in NumPy": [__spec__.name, "loss_in_numpy"],
         "bare loss node attached": [__spec__.name, "bare_node"],
@@ -102,7 +135,15 @@ def show() -> None:
         rows.append([name, f"{run.result['perplexity']:.4f}", *figures])
     title = f"distilgpt2 on the GPL-3: batch {BATCH}, context {CONTEXT}, stride {STRIDE}; the quicker of two runs."
     show_table(title, ["Way", "Perplexity", "Time", "Speed", "Peak memory", "Memory"], rows)
+    show_shares()
 
 
 if __name__ == "__main__":
-    print(json.dumps({"perplexity": math.exp({"loss_in_numpy": loss_in_numpy, "bare_node": bare_node}[sys.argv[1]]())}))
+    if sys.argv[1] == "profiled":
+        print(json.dumps(profiled(int(sys.argv[2]))))
+    else:
+        print(
+            json.dumps(
+                {"perplexity": math.exp({"loss_in_numpy": loss_in_numpy, "bare_node": bare_node}[sys.argv[1]]())}
+            )
+        )

@@ -13,7 +13,7 @@ from pyarrow.csv import write_csv
 from safetensors.numpy import save_file
 
 from benchmarks.language_model import TEXT
-from benchmarks.measure import require_close, run_process, show_table
+from benchmarks.measure import command, require_close, show_table
 from tests.tiny_models import language_model, node, save_tokenizer, tensor
 
 DIGITS = Path(__file__).parent.parent / "models" / "digits"
@@ -64,14 +64,14 @@ def run(kind: str, scale: int):
         folder = Path(scratch)
         if kind == "images":
             photos = write_photos(folder, COPIES_OF_PHOTOS * scale)
-            return run_process("-m", "onnxce", "eval", folder / "model.onnx", photos, "--json")
+            return command("eval", folder / "model.onnx", photos)
         if kind != "text":
             data = write_digits(folder, kind, COPIES_OF_DIGITS * scale)
-            return run_process("-m", "onnxce", "eval", DIGITS / "model.onnx", data, "--json")
+            return command("eval", DIGITS / "model.onnx", data)
         save_tokenizer(folder, TEXT.read_text())
         (folder / "model.onnx").write_bytes(language_model().SerializeToString())
         (folder / "text.txt").write_text(TEXT.read_text() * COPIES_OF_TEXT * scale)
-        return run_process("-m", "onnxce", "perplexity", folder / "model.onnx", folder / "text.txt", "--json")
+        return command("perplexity", folder / "model.onnx", folder / "text.txt")
 
 
 def row(kind: str) -> list[str]:

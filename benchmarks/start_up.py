@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
-from benchmarks.measure import require_close, run_process, show_table
+from benchmarks.measure import command, require_close, show_table
 from tests.classifiers import encoder, save_word_tokenizer, write_json_lines
 
 ROUNDS = 5
@@ -26,7 +26,7 @@ def show() -> None:
         for _ in range(ROUNDS):
             for way, (name, use_torch) in WAYS.items():
                 with patch.dict(os.environ, USE_TORCH=use_torch):
-                    runs[way].append(run_process("-m", "onnxce", "eval", Path(scratch, name, "m.onnx"), data, "--json"))
+                    runs[way].append(command("eval", Path(scratch, name, "m.onnx"), data))
     medians = {way: sorted(each, key=lambda run: run.seconds)[ROUNDS // 2] for way, each in runs.items()}
     alone, rows = medians["tokenizer.json alone"], []
     for way, run in medians.items():

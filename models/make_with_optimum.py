@@ -21,11 +21,12 @@ MODELS = {
 }
 
 
-def export(repository: str, task: str, *files: str, folder: Path) -> None:
+def export(name: str, folder: Path) -> None:
     from optimum.exporters.onnx import main_export
 
+    repository, task, *files = MODELS[name]
     main_export(str(download(repository, *TOKENIZER, *files)), folder, task, do_validation=False)
 
 
 if __name__ == "__main__":
-    make_missing({name: lambda folder, how=how: partial(export, *how)(folder=folder) for name, how in MODELS.items()})
+    make_missing({name: partial(export, name) for name in MODELS})

@@ -1,10 +1,12 @@
 """How often the model is right: overall, among its k likeliest classes, by class, and against its confidence."""
 
 from dataclasses import dataclass
+from functools import partial, update_wrapper
 
 import numpy as np
 
 from onnxce.dtypes import Array
+from onnxce.exporters.losses.categorical import Measurement
 from onnxce.graph.spans import span_of
 from onnxce.metrics.metric import Figures, Metric, Record, binned, total
 from onnxce.models.measurements import confidence, prediction, rank
@@ -37,10 +39,14 @@ class Accuracy(Metric):
 
 @dataclass
 class TopKAccuracy(Metric):
-    name, needs = "top_k_accuracy", (rank,)
+    name = "top_k_accuracy"
     k: int
     in_top_k: float = total()
     count: float = total()
+
+    @property
+    def needs(self) -> tuple[Measurement, ...]:  # type: ignore[override]
+        return (update_wrapper(partial(rank, up_to=self.k), rank),)
 
     def update(self, scores: Scores) -> None:
         # A device may give 5 as 4.999.

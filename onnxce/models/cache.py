@@ -17,7 +17,6 @@ from onnxce.errors import InputError
 from onnxce.graph.builder import fed_inputs, fixed, shape_of
 from onnxce.graph.signature import TensorSpec
 from onnxce.graph.stages import stage_of
-from onnxce.loss import Shape
 
 CACHE_SWITCH = "use_cache_branch"  # Of Optimum's merged decoder.
 LAST_SLOT, SLOTS = (
@@ -65,9 +64,7 @@ class Cache:
         outputs = _presents(pasts, model)
         self.presents = {name: str(value.name) for name, value in outputs.items()}
         tokens, self.mask = with_role(roles, "tokens"), with_role(roles, "mask")
-        self.width, self._mask_length = (
-            fixed(((name and specs[name].shape) or [None])[-1]) for name in (tokens, self.mask)
-        )
+        self.width, self._mask_length = (_last_size(specs[name]) if name else None for name in (tokens, self.mask))
         likely = (self._mask_length, (self._mask_length or 0) - (self.width or 0))
         # Of the keys and values:
         self._axes = {
@@ -89,13 +86,17 @@ class Cache:
         self._is_attention = bool(attending)
         # That operator may write its new entries into the very buffer that it reads.
         self.in_place = {self.presents[name]: name for name in attending if name in self.presents and not self._slides}
+        self.most_tokens = self._room(length, folder) if self.is_stepped else None
+        rotations = [specs[name] for name in _ROTATIONS if name in specs]
+        self._frequencies = _frequencies(rotations[0], folder) if rotations else np.zeros(0)
+
+    def _room(self, length: int, folder: ModelFolder) -> int | None:
+        """In whole steps. `length` is the cache's, or 0 if that is open."""
+        if self.width and not self.presents:
+            return self.width
         step = self.width or 1
         slots = self._mask_length or (length and length + step * self._slides) or folder.size("context_length")
-        if not self.presents and self.width:
-            slots = self.width
-        self.most_tokens = slots // step * step if slots and self.is_stepped else None
-        rotations = [specs[name].shape or () for name in _ROTATIONS if name in specs]
-        self._frequencies = _frequencies(rotations[0], folder) if rotations else np.zeros(0)
+        return slots and slots // step * step
 
     @property
     def takes_one_row(self) -> bool:
@@ -216,6 +217,10 @@ def padded_places(start: int, width: int, batch: Batch) -> Array:
     return np.arange(start, start + width).clip(max=batch.tokens.shape[1] - 1)
 
 
+def _last_size(spec: TensorSpec) -> int | None:
+    return fixed(spec.shape[-1]) if spec.shape else None
+
+
 def _presents(pasts: Mapping[str, ir.Value], model: ir.Model) -> dict[str, ir.Value]:
     outputs = (value for value in model.graph.outputs if str(value.name).startswith(("present", "past")))
     by_layer = {_AFFIXES.sub("", str(value.name)): value for value in outputs}
@@ -259,12 +264,12 @@ def _shape(name: str, spec: TensorSpec, length: int | None, folder: ModelFolder)
     return tuple(sizes[axis] for axis in range(len(shape)))
 
 
-def _frequencies(shape: Shape, folder: ModelFolder) -> Array:
+def _frequencies(spec: TensorSpec, folder: ModelFolder) -> Array:
     """Of plain rotary embeddings. A scaled kind has a formula of its own, which a bundle has in its first stage."""
     settings = folder.find("rope_scaling", "rope_parameters") or {}
-    base, pairs = settings.get("rope_theta") or folder.find("rope_theta"), fixed(shape[-1]) if shape else None
+    base, pairs = settings.get("rope_theta") or folder.find("rope_theta"), _last_size(spec)
     is_plain = settings.get("rope_type", settings.get("type", "default")) == "default"
     if not (base and pairs and is_plain and 2 * pairs == folder.head_size()):
         needs = "needs a config.json with the head size and rope_theta, and with no rope scaling"
-        raise InputError(f"making position_ids_cos of shape {shape} {needs}; or give its onnxruntime-genai folder")
+        raise InputError(f"making position_ids_cos of shape {spec.shape} {needs}; or give its onnxruntime-genai folder")
     return np.asarray(float(base) ** (-np.arange(pairs) / pairs))

@@ -13,7 +13,7 @@ from onnxce.exporters.softmax.distribution import Distribution, Primitive
 
 def prediction(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
     """The likeliest class. Ties go to the lower one."""
-    return predicted.op.ArgMax(predicted.scores, axis=predicted.classes.axis, name="prediction")
+    return predicted.op.arg_max(predicted.scores, predicted.classes.axis)
 
 
 def peak(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
@@ -30,16 +30,20 @@ def confidence(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
     return op.exp(op.Neg(predicted.log_sum) if kind == "logits" else predicted.peak, "confidence")
 
 
-def rank(predicted: Distribution, _: Sequence[ir.Value]) -> ir.Value:
-    """How many classes come before the label, or before the likeliest class of a soft one. Ties go to the lower."""
+def rank(predicted: Distribution, _: Sequence[ir.Value], up_to: int | None = None) -> ir.Value:
+    """How many classes come before the label, or before the likeliest class of a soft one. Ties go to the lower.
+
+    It is quicker to count only `up_to` some number. A higher rank may then come out as anything from that on.
+    """
     op, classes, scores, label = predicted.op, predicted.classes, predicted.scores, predicted.label
     dtype, is_soft = predicted.config.working_dtype, predicted.config.loss.soft_label
     if is_soft:
         label = op.ArgMax(op.cast(label, dtype), axis=classes.axis, name="likeliest_label")
     label = op.cast(label, "int32")
     picked = classes.pick(scores, label) if is_soft else predicted.picked
+    scores, numbers = (scores, None) if up_to is None else op.with_highest(scores, classes.axis, up_to)
     above, tied = op.Greater(scores, picked, name="above"), op.Equal(scores, picked, name="tied")
-    earlier = op.Less(classes.numbers("int32"), label, name="earlier")
+    earlier = op.Less(classes.numbers("int32") if numbers is None else numbers, label, name="earlier")
     if op.target.supports("And") and op.target.supports("Or"):  # Several times quicker than Where on the CPU.
         return classes.sum(op.cast(op.Or(above, op.And(tied, earlier), name="ahead"), dtype))
     ones = op.cast(above, dtype)

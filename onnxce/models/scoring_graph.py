@@ -19,7 +19,7 @@ from onnxce.exporters.schedule.plan import choose_head, is_matrix
 from onnxce.graph.builder import Builder, declare, dtype_of, opset_of
 from onnxce.loss import Loss
 from onnxce.models.label_shape import Sizes
-from onnxce.models.measurements import log_prob
+from onnxce.models.measurements import log_prob, rank
 from onnxce.runtime.providers import Provider
 from onnxce.targets import Target
 
@@ -103,6 +103,7 @@ class ScoringGraph:
         if scoring.gives_logits:
             outputs[LOGITS] = op.output(op.Identity(scores), op.unique(LOGITS))
         by_name = {measure.__name__: measure for measure in scoring.measurements}
+        by_name |= {rank.__name__: rank} if rank in scoring.measurements else {}  # The whole rank serves all.
         extras = Extras(by_name, [op.cast(value, config.working_dtype) for value in baseline])
         values, self._units = lower(op, config, scores, label, head=head, extras=extras)
         outputs |= {name: op.output(value, op.unique(name)) for name, value in values.items()}

@@ -139,7 +139,7 @@ def test_refusals(tmp_path):
     model, rows = onnxce.lm_eval.Model(saved(tmp_path)), [{"prompt": "a", "text": "b"}]
     with pytest.raises(onnxce.UnsupportedError, match="does not generate it, which write needs"):
         run_harness(model, task(tmp_path, "write", "generate_until", rows))
-    with pytest.raises(onnxce.UnsupportedError, match="chat template"):
+    with pytest.raises(onnxce.InputError, match="no chat template"):
         run_harness(model, task(tmp_path, "read", "loglikelihood", rows), apply_chat_template=True)
     with pytest.raises(onnxce.ProviderError, match="cuda"):
         onnxce.lm_eval.Model(saved(tmp_path), provider="cuda")
@@ -147,3 +147,21 @@ def test_refusals(tmp_path):
     nodes[2] = node("CumSum", "embedded one", "so_far", reverse=1)
     with pytest.raises(onnxce.InputError, match="not causal"):
         onnxce.lm_eval.Model(saved(tmp_path, decoder(False, nodes)))
+
+
+@pytest.mark.extended
+def test_a_pipeline_with_a_chat_template_gives_what_the_harness_does(tmp_path):
+    from lm_eval.models.huggingface import HFLM
+
+    rows = [
+        {"prompt": "Which of these is a colour?", "choices": ["Seven", "Blue is one", "A chair"], "text": 1},
+        {"prompt": "What do bees make?", "choices": ["Honey", "Trains and boats", "Snow"], "text": 0},
+    ]
+    pipeline = onnxce.lm_eval.Model(FOLDER.with_name("smollm2-pipeline"))
+    answers = []
+    for model in pipeline, HFLM(pretrained="HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu", dtype="float32"):
+        choose = task(tmp_path, "choose", "multiple_choice", rows, doc_to_choice="choices")
+        samples = run_harness(model, choose, apply_chat_template=True)["samples"]["choose"]
+        assert samples[0]["arguments"][0][0].endswith("<|im_start|>assistant\n")
+        answers.append([answer[0] for each in samples for answer in each["filtered_resps"]])
+    assert answers[0] == pytest.approx(answers[1], rel=1e-4) and pipeline.get_model_info()["onnxce"]["uses_cache"]

@@ -37,7 +37,7 @@ def tokens_run(monkeypatch):
     monkeypatch.setattr(
         Engine,
         "run",
-        lambda self, outputs, inputs: sizes.append(inputs["input_ids"].size) or run(self, outputs, inputs),
+        lambda *call: sizes.append(call[2]["input_ids"].size) or run(*call),
     )
     return sizes
 

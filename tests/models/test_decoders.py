@@ -110,8 +110,8 @@ def test_a_pruned_head_is_refused(declared):
     )
 
 
-def test_a_cache_of_fixed_length_is_refused():
-    assert_refused(decoder(past=["b", 1, 128, WIDTH]), "fixed cache length of 128")
+def test_a_cache_of_fixed_length_without_a_mask_is_refused():
+    assert_refused(decoder(past=["b", 1, 128, WIDTH]), "empty slots of its cache")
     with pytest.raises(onnxce.InputError, match="one token at a time"):
         onnxce.perplexity(language_model(length=1), IDS)
 

@@ -30,12 +30,16 @@ def test_the_profiles_limits_hold(target, dtype, words):
 @pytest.mark.parametrize("soft", [False, True])
 @pytest.mark.parametrize("target", ["cpu", "tiny tiles", "onnx", "portable"])
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((50, 7), 1), ((5, 7, 6, 9), 1), ((5, 6, 7, 9), 2), ((5, 200, 6), 1), ((5, 6, 200), 2)]
+    ("shape", "axis"),
+    [((50, 7), 1), ((5, 7, 6, 9), 1), ((5, 6, 7, 9), 2), ((5, 200, 6), 1), ((5, 6, 200), 2), ((30, 1131), 1)],
 )
 def test_ranks_ties_and_a_baseline(shape, axis, target, soft):
     random, classes = np.random.default_rng(0), shape[axis]
     scores = random.integers(-3, 4, shape).astype("f4")  # Full of ties.
     label = random.integers(0, classes, np.delete(shape, axis))
+    if classes > 1000:  # So that the highest lie anywhere in a long row, and the labels are among them.
+        scores = np.where(random.random(shape) < 0.003, 4, scores)
+        label = np.argsort(-scores, kind="stable")[np.arange(shape[0]), np.arange(shape[0]) % 6]
     half = build(
         [node("Mul", "x half", "logits")],
         *([tensor(n, "f4", ["n", *shape[1:]])] for n in ("x", "logits")),

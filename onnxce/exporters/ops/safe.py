@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 import onnx_ir as ir
@@ -9,7 +10,7 @@ import onnx_ir as ir
 from onnxce.dtypes import Array, can_hold, largest, working_type
 from onnxce.errors import UnsupportedError
 from onnxce.exporters.ops.elementwise import choice, is_finite, or_one
-from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, Reductions
+from onnxce.exporters.ops.sums import MOST_ON_INNER_AXIS, Reductions, divisor_of
 from onnxce.graph.builder import declare, dtype_of, fixed, resized, shape_of
 from onnxce.targets import Target
 from onnxce.weights import heaviest
@@ -248,5 +249,33 @@ class MeasuringOps(Ops):
         return declare(self.Reshape(total, sizes, name="sum"), dtype, resized(shape, axis, 1))
 
     def max(self, values: ir.Value, axis: int) -> ir.Value:
-        """The runtime merges this ArgMax with the prediction's, which saves a pass."""
-        return self.GatherElements(values, self.ArgMax(values, axis=axis, name="likeliest"), axis=axis, name="max")
+        """The prediction needs the same ArgMax, so this saves a pass."""
+        return self.GatherElements(values, self.arg_max(values, axis), axis=axis, name="max")
+
+    def arg_max(self, values: ir.Value, axis: int) -> ir.Value:
+        def first_of_highest() -> ir.Value:
+            some, places = self.with_highest(values, axis, 1)
+            found = self.ArgMax(some, axis=axis, name="prediction")
+            return found if places is None else self.cast(self.GatherElements(places, found, axis=axis), "int64")
+
+        return self._once(values, f"arg_max along {axis}", first_of_highest)
+
+    def with_highest(self, values: ir.Value, axis: int, count: int) -> tuple[ir.Value, ir.Value | None]:
+        """A long row is cut into runs, and those with the highest maxima are kept. One ReduceMax is the only pass."""
+        *outer, length = shape_of(values)
+        is_long = axis == len(outer) == 1 and self.opset >= 12 and self._is_long(values, axis)
+        if not (is_long and isinstance(length, int) and (parts := divisor_of(length, MOST_ON_INNER_AXIS, 2 * count))):
+            return values, None
+        runs = self.Reshape(values, [0, parts, length // parts], name="runs")
+        maxima = self._once(values, "maxima of runs", lambda: self.ReduceMax(runs, axes=[2], keepdims=0, name="maxima"))
+        _, best = self.node("TopK", [maxima, [count]], ["highest", "best_runs"])
+        numbers = self.constant(np.arange(length).reshape(parts, -1), "int32", "numbers_in_runs")
+        kept = self.GatherND(runs, self.Unsqueeze(best, axes=[2]), batch_dims=1), self.Gather(numbers, best)
+        some, places = (self.Reshape(each, [0, count * length // parts], name="kept_runs") for each in kept)
+        return some, places
+
+    def _once(self, values: ir.Value, what: str, make: Callable[[], ir.Value]) -> ir.Value:
+        """The runtime merges no twin nodes within a loop's body."""
+        if what not in values.meta or not self.made(values.meta[what]):
+            values.meta[what] = make()
+        return cast(ir.Value, values.meta[what])

@@ -47,6 +47,13 @@ class Reductions(Builder):
             values = self.ReduceMax(self._in_blocks(values, -math.inf), axes=[axis + 1], keepdims=0, name="block_max")
         return self.ReduceMax(values, axes=[axis], name="max")
 
+    def arg_max(self, values: ir.Value, axis: int) -> ir.Value:
+        return self.ArgMax(values, axis=axis, name="prediction")
+
+    def with_highest(self, values: ir.Value, axis: int, count: int) -> tuple[ir.Value, ir.Value | None]:
+        """Some values along the axis that have its `count` highest among them, and their places unless they are all."""
+        return values, None
+
     def sum(self, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
         """`scale` times the sum along `axis`."""
         dtype = dtype_of(values)
