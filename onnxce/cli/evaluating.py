@@ -203,7 +203,7 @@ def compare(
         raise InputError("give either --data, as for eval, or --text, as for perplexity")
     files = data or text or []
     given, other = ("--data", "--text") if data else ("--text", "--data")
-    for stray in (each for each in models if each.suffix == files[0].suffix != baseline.suffix):
+    for stray in (each for each in models if each.suffix == files[0].suffix != baseline.suffix and each.is_file()):
         raise InputError(f"{stray} stands among the models; repeat {given} for each file")
     for flag in windows.given() if data else labelled.given() | loss.given():
         raise InputError(f"{flag_of(flag)} goes with {other}, but {given} was given")

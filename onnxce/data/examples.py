@@ -1,8 +1,9 @@
 """Reading some rows of a table as a batch. All choices are the spec's."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from onnxce.data.readers.images import name_in, upright
 from onnxce.data.spans import on_first_tokens, with_answers, with_positions
 from onnxce.data.spec import TableSpec
 from onnxce.data.table import Column, Table, Values, as_matrix, number, text
+from onnxce.data.tokenizer import spaced
 from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, brief
 from onnxce.findings import Finding, Findings
@@ -73,8 +75,8 @@ class Examples:
             values = first.for_input(start, stop, tensor)
             return values if name in self.spec.padding.inputs else first.regular(values, start)
         matrix = as_matrix(columns, start, stop, tensor)
-        if spaced := self.spec.inputs.spellings.get(name):
-            matrix = np.frompyfunc(lambda cell: spaced.get(cell, cell), 1, 1)(matrix)
+        if spellings := self.spec.inputs.spellings.get(name):
+            matrix = np.frompyfunc(lambda cell: spellings.get(cell, cell), 1, 1)(matrix)
         if tensor.shape is None:
             return matrix if len(columns) > 1 else matrix[:, 0]
         sizes = [fixed(size) or 1 for size in tensor.shape[1:]]
@@ -118,7 +120,7 @@ class Examples:
 
     def _texts(self, names: tuple[str, ...], start: int, stop: int) -> list[tuple[str, ...]]:
         if self.spec.inputs.are_words:
-            return [(" ".join(words),) for words in self._words(start, stop)]
+            return [(spaced(words),) for words in self._words(start, stop)]
         parts = (column.regular(column.read(start, stop, text, object), start) for column in map(self.column, names))
         return list(zip(*parts, strict=True))
 
@@ -209,9 +211,9 @@ class Examples:
         values = self.labels.as_written(start, start + len(batch))
         lengths = None
         if self.spec.inputs.are_words and spec.are_per_token:
-            words = self._words(start, start + len(batch))
-            _require_lengths(column, lengths_of(values), lengths_of(words), batch, "word")
-            batch, values = on_first_tokens(batch, words, values, self._offsets, spec.ignore_index)
+            firsts = list(self._first_tokens(start, start + len(batch)))
+            _require_lengths(column, lengths_of(values), lengths_of(firsts), batch, "word")
+            batch, values = on_first_tokens(batch, firsts, values, spec.ignore_index)
             lengths = batch.lengths[str(batch.with_role("tokens"))]
         elif batch.lengths and column.stored.may_vary and not (spec.is_soft or spec.are_gathered):
             own = lengths_of(values)
@@ -226,17 +228,22 @@ class Examples:
         labels = self.labels.renumbered(labels, valid, start)
         return replace(batch, labels=labels, valid=valid, label_lengths=lengths, label_spec=spec)
 
-    def _offsets(self, texts: Sequence[str]) -> Array:
-        return self._assets.tokenizer.offsets(texts, most=self.spec.padding.max_tokens)
-
     def _words(self, start: int, stop: int) -> Values:
         return self.column(self.spec.inputs.text[0]).read(start, stop, text, object)
+
+    def _first_tokens(self, start: int, stop: int) -> Iterator[Array]:
+        for row, words in enumerate(self._words(start, stop), start):
+            try:
+                yield self._assets.tokenizer.first_tokens(list(words), self.spec.padding.max_tokens)
+            except InputError as error:
+                raise self.column(self.spec.inputs.text[0]).error(row, list(words), error) from None
 
     def _with_spans(self, batch: Batch, start: int, stop: int) -> Batch:
         spec, columns = self.spec, self.labels.columns
         batch = replace(batch, label_spec=spec.labels)
         if len(columns) == 1:
-            return with_answers(batch, columns[0], self._texts(spec.inputs.text, start, stop), self._offsets)
+            offsets = partial(self._assets.tokenizer.offsets, most=spec.padding.max_tokens)
+            return with_answers(batch, columns[0], self._texts(spec.inputs.text, start, stop), offsets)
         return with_positions(batch, columns, spec.labels.ignore_index, spec.padding.max_tokens)
 
     def _without_padding(self, batch: Batch, is_token: Array) -> Batch:

@@ -14,17 +14,14 @@ from onnxce.findings import Finding
 Offsets = Callable[[Sequence[str]], Array]
 
 
-def on_first_tokens(batch: Batch, rows: Values, tags: Values, offsets: Offsets, ignored: int) -> tuple[Batch, Array]:
-    """The batch, knowing the words that its `rows` have, and each word's tag at that word's first token."""
+def on_first_tokens(batch: Batch, firsts: Sequence[Array], tags: Values, ignored: int) -> tuple[Batch, Array]:
+    """The batch, knowing its words, and each word's tag at that word's first token. `firsts` has those, or -1."""
     labels = np.full(batch.tokens.shape, ignored, np.result_type(np.int64, *{each.dtype for each in tags}))
     words, findings = np.zeros(labels.shape, np.int64), list(batch.findings)
-    for example, row in enumerate(rows):
-        own = offsets([" ".join(row)])
-        places, ends = np.flatnonzero(own[:, 0] >= 0), np.cumsum([len(word) + 1 for word in row]) - 1
-        # By their ends, so that a token that is only the space before a word belongs to that word.
-        found, firsts = np.unique(np.searchsorted(ends, own[places, 1]), return_index=True)
-        labels[example, places[firsts]], words[example, places[firsts]] = tags[example][found], found
-        if len(found) < len(row):
+    for example, places in enumerate(firsts):
+        found = np.flatnonzero(places >= 0)
+        labels[example, places[found]], words[example, places[found]] = tags[example][found], found
+        if len(found) < len(places):
             lacking = f"some words have no token, or were cut off, as in row {batch.rows[example]}"
             findings.append(Finding("tokenless", "note", f"{lacking}; they are not scored"))
     return replace(batch, words=words, findings=findings), labels

@@ -5,7 +5,7 @@ import re
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ _PIECE_CHARACTERS = 2**17
 _MARGIN = 256
 _SAMPLE = "The Right number,  1234.5:\n\tnaïve 文字 isn't <b>wrong</b>! "
 _CUTS_TRIED = 32
+_REMEMBERED_WORDS = 2**16
 # Where a word ends, tokens nearly always do. Scripts without spaces end words with punctuation.
 _CUT_PATTERNS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(r"(?s)."))
 
@@ -30,6 +31,10 @@ _CUT_PATTERNS = (re.compile(r"(?<=\S)\s"), re.compile(r"(?<=\w)\W"), re.compile(
 def load_tokenizer(path: Path, hub_name: str | None = None) -> "Tokenizer":
     snapshot = Snapshot([path])
     return Tokenizer(load_backend(path, hub_name), snapshot)
+
+
+def spaced(words: Iterable[str]) -> str:
+    return " ".join(filter(str.strip, words))
 
 
 class Example(NamedTuple):
@@ -42,6 +47,7 @@ class Tokenizer:
     def __init__(self, backend: Bare | Pretrained, snapshot: Snapshot) -> None:
         self.backend, self.snapshot = backend, snapshot
         self._lock = threading.Lock()  # transformers changes its truncation for each call.
+        self._tokens_of = lru_cache(_REMEMBERED_WORDS)(self._count)
 
     @contextmanager
     def _asking(self, what: str = "the tokenizer cannot encode this text") -> Iterator[None]:
@@ -61,6 +67,21 @@ class Tokenizer:
             offsets, owners = self.backend.offsets(texts, special, most)
         is_own = np.array([owner == len(texts) - 1 for owner in owners], bool)
         return np.where(is_own[:, None], np.array(offsets, np.int64).reshape(-1, 2), -1)
+
+    def first_tokens(self, words: Sequence[str], most: int | None) -> Array:
+        """Where each word begins in the `example` of the words `spaced`, or -1 if it has no token there."""
+        first = next((place for place, word in enumerate(words) if word.strip()), 0)
+        counts = np.array([self._tokens_of(word, place == first) for place, word in enumerate(words)])
+        if counts.sum() != len(self.encode(spaced(words))):
+            raise InputError("the tokenizer makes tokens across these words, so they have none of their own")
+        (before, after), starts = self.frame, np.cumsum(counts) - counts
+        kept = min(counts.sum(), most - len(before) - len(after)) if most else counts.sum()
+        starts -= counts.sum() - kept if self.backend.truncation_side == "left" else 0
+        return np.where((counts > 0) & (starts >= 0) & (starts < kept), starts + len(before), -1)
+
+    def _count(self, word: str, is_first: bool) -> int:
+        """By counting, since tokenizers 1.0 says nothing of a token's place in its text."""
+        return len(self.encode(word) if is_first else self._after("a", f" {word}")) if word.strip() else 0
 
     def target(self, text: str) -> list[int]:
         """As the labels of an encoder-decoder model, with their special tokens."""

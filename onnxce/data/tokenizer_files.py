@@ -147,6 +147,8 @@ class Bare:
 
     def offsets(self, texts: Sequence[str], special: bool, most: int | None) -> Offsets:
         encoded = self._encoding(texts, special, most)
+        if not hasattr(encoded, "offsets"):  # From version 1.0.
+            raise InputError(NEEDS_TRANSFORMERS)
         return encoded.offsets, encoded.sequence_ids
 
     def target(self, text: str) -> list[int]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from onnxce.graph.builder import Builder, declare, dtype_of, is_standard, shape_of
+from onnxce.graph.stages import stage_of
 
 PER_BATCH_QUANTISERS = {"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"}
 # Operators through which a constant stays a constant of the same rank.
@@ -51,6 +52,8 @@ def find_head(logits: ir.Value) -> Head:
         if weight := _weight_of_product(node):
             hidden = node.inputs[0]
             assert hidden is not None
+            if stage_of(node) != stage_of(nodes[-1]):
+                raise NoHeadError("its linear layer is in an earlier stage than its logits")
             if not hidden.is_graph_input() or hidden.shape is None:  # The model's inputs stay as they are declared.
                 width = None if hidden.shape is None else shape_of(hidden)[-1]
                 declare(hidden, _float_type(weight), (*shape_of(logits)[:-1], width))

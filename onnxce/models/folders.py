@@ -99,10 +99,10 @@ def _of_genai(config: Path) -> tuple[ir.Model, list[Path]]:
             raise InputError(f"{config}: a genie_model gives only its last token's logits, so it cannot score a text")
         decoder = settings["model"]["decoder"]
         if not decoder.get("pipeline"):
-            return read_model(config.with_name(decoder["filename"])), [config.with_name(decoder["filename"])]
+            return read_model(path := _file_of(decoder, config)), [path]
         stages = {name: stage for group in decoder["pipeline"] for name, stage in group.items()}
         stages = {name: stage for name, stage in stages.items() if stage.get("run_on_prompt", True)}
-        paths = {name: config.parent / stage["filename"] for name, stage in stages.items()}
+        paths = {name: _file_of(stage, config) for name, stage in stages.items()}
         models = {name: read_model(path) for name, path in paths.items()}
         on_device = [name for name in stages if compiled_parts(models[name]) or _names_device(stages[name], decoder)]
         usual, files = _to_usual_names(decoder), []
@@ -118,6 +118,12 @@ def _of_genai(config: Path) -> tuple[ir.Model, list[Path]]:
             if window and value.name in ("input_ids", "position_ids") and len(value.shape or ()) == 2:
                 value.shape = ir.Shape([1, window])
     return model, [config, *paths.values()]
+
+
+def _file_of(stage: Mapping[str, Any], config: Path) -> Path:
+    if (name := Path(stage["filename"])).is_absolute() or ".." in name.parts:
+        raise InputError(f"{config}: the filename {str(name)!r} leaves the model's folder")
+    return config.parent / name
 
 
 def _names_device(stage: Mapping[str, Any], decoder: Mapping[str, Any]) -> bool:

@@ -198,6 +198,20 @@ def test_tags_that_are_numbered_in_another_order_are_noticed(tmp_path):
     assert onnxce.evaluate(identity(["n", 5]), data, classes="2,3,0,1,4").accuracy == 1
 
 
+@pytest.mark.parametrize("side", ["Right", "Left"])
+def test_words_that_are_cut_off_are_not_scored(tmp_path, tagger, side):
+    cutting = {"direction": side, "max_length": 64, "strategy": "LongestFirst", "stride": 0}
+    file = tmp_path / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"truncation": cutting}))
+    result = onnxce.evaluate(
+        tagger, {"tokens": [["anna", "ran", "cats"]], "ner_tags": [[1, 0, 2]]}, **OF_WORDS, length=6
+    )
+    pieces, places, tags = ("ann ##a ran cat", [1, 3, 4], [1, 0, 2])
+    if side == "Left":
+        pieces, places, tags = ("##a ran cat ##s", [2, 3], [0, 2])
+    assert result.loss == pytest.approx(-log_probs(framed(pieces), 3)[places, tags].mean(), rel=1e-5)
+
+
 def test_a_tag_for_each_word_is_needed(tmp_path, tagger):
     rows = [{"tokens": ["cat"], "ner_tags": [0]}, {"tokens": ["the", "cats"], "ner_tags": [0, 0, 0]}]
     with pytest.raises(InputError, match=r"3 values at row 1 .* one for each word"):

@@ -145,7 +145,8 @@ def test_refusals(cli, tmp_path):
     assert refused(LAYOUTS["growing by one"][0](tmp_path / "growing"), "cache grows", flags=["--target", "qnn"])
     (tmp_path / "olive/context.onnx").unlink()
     assert refused("olive", "context.onnx: no such file")
-    for settings, words in [({"type": "genie_model"}, "last token's logits"), ({}, "filename or pipeline")]:
+    bad = {"last token's logits": {"type": "genie_model"}, "filename or pipeline": {}}
+    for words, settings in (bad | {"leaves the model's folder": {"decoder": {"filename": "../a.onnx"}}}).items():
         (tmp_path / "olive/genai_config.json").write_text(json.dumps({"model": settings}))
         assert refused("olive", "genai_config.json", words)
     (tmp_path / "olive/genai_config.json").unlink()
