@@ -13,7 +13,7 @@ import pytest
 
 import onnxce
 from onnxce.evaluation.options import Options
-from tests import classifiers
+from tests import classifiers, stepped, tasks
 from tests.support import DIGITS, ROOT, availability, require
 from tests.tiny_models import build, embedded_and_normalised, language_model, node, save, save_tokenizer, tensor
 
@@ -48,8 +48,30 @@ def example_files(cli, tmp_path):
         "reviews.csv",
         ["sentence,label", *(f"{'very ' * n}{end}" for n in range(6) for end in ("good film,1", "dull,0"))],
     )
+    save_other_tasks(tmp_path)
     if find_spec("transformers"):
         save_photos(tmp_path)
+
+
+def save_other_tasks(folder):
+    stepped.plain_pipeline(folder / "pipeline")
+    (folder / "page.txt").write_text("The simulator is slow, so this is short.")
+
+    save_tokenizer(save(language_model(), folder / "chat/model.onnx").parent, "chat")
+    (folder / "chat/tokenizer_config.json").write_text(
+        '{"chat_template": "{{ messages | map(attribute=\'content\') | join }}"}'
+    )
+    tasks.lines(
+        folder, [{"messages": [{"role": role, "content": role} for role in ("user", "assistant")]}], "chats.jsonl"
+    )
+    tasks.saved_pair(folder / "t5")
+    classifiers.write_lines("pairs.csv", ["source,target", "the cat,the dog"])
+    for name, head in {"bert": len(tasks.TOKENS), "ner": 3, "squad": "spans"}.items():
+        tasks.saved(folder / name, tasks.encoder(head))
+    tasks.lines(folder, [{"text": "the cat sat"}], "sentences.jsonl")
+    tasks.lines(folder, [{"tokens": ["anna", "ran"], "ner_tags": [1, 0]}], "words.jsonl")
+    answer = {"text": ["anna"], "answer_start": [0]}
+    tasks.lines(folder, [{"question": "who ?", "context": "anna ran", "answers": answer}], "answers.jsonl")
 
 
 def save_photos(folder):
@@ -85,7 +107,7 @@ def test_examples(page, cli, example_files, tmp_path):
             if "--provider qnn" in line and not availability("qnn").available:
                 needs_qnn = True
                 continue
-            if "photos/" in line and not find_spec("transformers"):
+            if re.search("photos/|chats.jsonl", line) and not find_spec("transformers"):
                 needs_extra = True
                 continue
             outcome = cli(*arguments)
