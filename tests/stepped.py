@@ -259,6 +259,10 @@ LAYOUTS = {
     "olive": (olive, {"has_places": False}),
     "ai hub bundle": (ai_hub_bundle, {"is_quantised": True}),
     "ai hub model": (ai_hub_model, {"is_quantised": True}),
+    "ai hub part": (
+        lambda folder: saved(folder, _ai_hub_part(1, "u2"), head_dim=SIZE, rope_theta=THETA),
+        {"is_quantised": True},
+    ),
     "plain pipeline": (plain_pipeline, {}),
     "sliding": (lambda folder: saved(folder, single(6, "batch")), {}),
     "sliding, giving all": (lambda folder: saved(folder, single(4, gives="all")), {}),

@@ -13,11 +13,10 @@ from onnxce.findings import Finding
 
 
 class Past(NamedTuple):
-    """A language model's cache after `length` tokens, by the names of its inputs. Empty slots hold `filler`."""
+    """A language model's cache after `length` tokens, by the names of its inputs."""
 
     arrays: Mapping[str, Array]
     length: int
-    filler: int = 0
 
 
 @dataclass(frozen=True)

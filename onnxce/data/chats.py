@@ -1,8 +1,11 @@
 """Chats as the model's template writes them, in which only the assistant's tokens count."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
 from itertools import repeat, takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,29 +22,31 @@ Message = dict[str, Any]
 
 def add_chats(corpus: Corpus, column: Column, tools: Column | None, tokenizer: Tokenizer) -> None:
     """`tools` has those that each chat may call."""
-    corpus.are_chats, corpus.text_bytes = True, 0
+    corpus.text_bytes, digest = 0, hashlib.sha256()
     _ = tokenizer.with_template  # Its lack is no row's fault.
     rows = zip(cells_of(column), cells_of(tools) if tools else repeat(None), strict=False)
     for number, (cell, own_tools) in enumerate(rows):
         try:
-            _add_chat(corpus, list(_checked(nested(cell))), nested(own_tools) or None, tokenizer)
+            chat = _Chat(list(_checked(nested(cell))), nested(own_tools) or None, tokenizer)
+            _add_chat(corpus, chat)
         except (BadCellError, InputError) as why:
             raise column.error(number, cell, why) from None
+        digest.update(chat.text.encode(errors="replace"))
+    corpus.chats_digest = digest.hexdigest()
 
 
-def _add_chat(corpus: Corpus, messages: list[Message], tools: object, tokenizer: Tokenizer) -> None:
+def _add_chat(corpus: Corpus, chat: "_Chat") -> None:
     """Each of the assistant's turns counts from the token after its header through the token that ends it."""
-    text = tokenizer.chat(messages, tools=tools)
+    text, tokenizer = chat.text, chat.tokenizer
     ids, (starts, ends) = tokenizer.encode(text), tokenizer.offsets([text], special=False).T
     pieces, done = [], 0
-    for turn in (turn for turn, message in enumerate(messages) if message["role"] == "assistant"):
-        start, stop = _place_of(turn, messages, tools, text, tokenizer)
+    for start, stop, has_end in chat.turns():
         first, last = max(int(np.searchsorted(ends, start, side="right")), done), int(np.searchsorted(starts, stop))
         blanks = takewhile(lambda place: not text[starts[place] : ends[place]].strip(), range(last, len(ids)))
         closing = last + len(list(blanks))
-        if closing < len(ids) and ids[closing] in tokenizer.added_ids:
+        if not has_end and closing < len(ids) and ids[closing] in tokenizer.added_ids:
             last = closing + 1
-        elif last <= first or ids[last - 1] not in tokenizer.added_ids:  # A call of a tool may end in its own way.
+        elif last <= first or ids[last - 1] not in tokenizer.added_ids:
             found = "the chat template ends a turn with no special token, so only the turn's text counts"
             corpus.findings.add("end_of_turn", "note", found)
         pieces += [(ids[done:first], False), (ids[first:last], True)]
@@ -60,16 +65,79 @@ def _checked(messages: object) -> Iterator[Message]:
         yield {"content": ""} | message | {"role": role}
 
 
-def _place_of(turn: int, messages: list[Message], tools: object, text: str, tokenizer: Tokenizer) -> tuple[int, int]:
-    """It is what changes when that turn does. A template may write a turn otherwise once more have followed it."""
-    has_parts = isinstance(messages[turn]["content"], list)
-    stand_in = {"role": "assistant", "content": [{"type": "text", "text": _STAND_IN}] if has_parts else _STAND_IN}
-    other = tokenizer.chat([*messages[:turn], stand_in, *messages[turn + 1 :]], tools=tools)
-    if other.count(_STAND_IN) != 1:
-        raise BadCellError(f"the chat template does not write the content of message {turn} just once")
-    before, after = other.split(_STAND_IN)
-    start = _shared_start(text, before)
-    return start, max(len(text) - _shared_start(text[::-1], after[::-1]), start)
+class _Turn(NamedTuple):
+    """Characters of a chat's text. The token that ends the turn follows them, unless it `has_end`."""
+
+    start: int
+    stop: int
+    has_end: bool = False
+
+
+class _Chat:
+    """A turn is what changes in the `text` when that turn does. A template may write a last turn in its own way."""
+
+    def __init__(self, messages: list[Message], tools: object, tokenizer: Tokenizer) -> None:
+        self._messages, self.tokenizer = messages, tokenizer
+        self._write = partial(tokenizer.chat, tools=tools)
+        self.text = self._write(messages)
+
+    def turns(self) -> Iterator[_Turn]:
+        own = [turn for turn, message in enumerate(self._messages) if message["role"] == "assistant"]
+        calling = [turn for turn in own if self._messages[turn].get("tool_calls")]
+        found = {turn: self._with_calls(turn) for turn in calling}
+        found |= self._all_at_once([turn for turn in own if turn not in found])
+        return (found.get(turn) or self._alone(turn) for turn in own)
+
+    def _with_stand_ins(self, turns: Iterable[int]) -> str:
+        messages = list(self._messages)
+        for turn in turns:
+            content = (
+                [{"type": "text", "text": _STAND_IN}] if isinstance(messages[turn]["content"], list) else _STAND_IN
+            )
+            kept = {} if messages[turn]["role"] == "assistant" else messages[turn]
+            messages[turn] = {"role": "assistant", **kept, "content": content}
+        return self._write(messages)
+
+    def _all_at_once(self, turns: list[int]) -> dict[int, _Turn]:
+        """Nothing, unless the template writes each content as it is, or stripped."""
+        opening, *betweens = self._with_stand_ins(turns).split(_STAND_IN)
+        if len(betweens) != len(turns) or not self.text.startswith(opening):
+            return {}
+        found, start = {}, len(opening)
+        for turn, after in zip(turns, betweens, strict=True):
+            content = str(self._messages[turn]["content"])
+            fitting = [each for each in (content, content.strip()) if self.text.startswith(each + after, start)]
+            if not fitting:
+                return {}
+            found[turn] = _Turn(start, start + len(fitting[0]))
+            start = found[turn].stop + len(after)
+        return found if start == len(self.text) else {}
+
+    def _alone(self, turn: int) -> _Turn:
+        before, *rest = self._with_stand_ins([turn]).split(_STAND_IN)
+        if len(rest) != 1:
+            raise BadCellError(f"the chat template does not write the content of message {turn} just once")
+        start = _shared_start(self.text, before)
+        return _Turn(start, max(len(self.text) - _shared_start(self.text[::-1], rest[0][::-1]), start))
+
+    def _with_calls(self, turn: int) -> _Turn:
+        """Many templates take no tool's response without its call, so the chat is first cut short at this turn."""
+        earlier, message = self._messages[:turn], self._messages[turn]
+        through = self._write([*earlier, message])
+        if through == self._write([*earlier, {"role": "assistant", "content": message["content"]}]):
+            raise BadCellError(f"the chat template does not write the tool_calls of message {turn}")
+        header = self._write(earlier, add_generation_prompt=True)
+        if self.text.startswith(through.rstrip()) and through.startswith(header):
+            return _Turn(len(header), len(through.rstrip()), has_end=True)
+        with suppress(InputError):  # The response must stand outside the turn.
+            responses = [
+                later
+                for later in range(turn + 1, len(self._messages))[:1]
+                if self._messages[later]["role"] != "assistant"
+            ]
+            if self._with_stand_ins([turn, *responses]).count(_STAND_IN) == 1 + len(responses):
+                return self._alone(turn)
+        raise BadCellError(f"onnxce cannot tell where the chat template writes the tool_calls of message {turn}")
 
 
 def _shared_start(text: str, other: str) -> int:

@@ -44,7 +44,7 @@ class Corpus:
         self.scored_tokens = self.words = self.joined_rows = 0
         self.text_bytes: int | None = None
         self.findings = Findings()
-        self.are_chats = False
+        self.chats_digest: str | None = None  # Of chats as they were written, since a template may write the date.
         self.prompts: Corpus | Column | None = None  # An encoder's, as tokens or as features.
 
     def beside(self) -> "Corpus":

@@ -16,7 +16,6 @@ from onnxce.data.readers.images import name_in, upright
 from onnxce.data.spans import on_first_tokens, with_answers, with_positions
 from onnxce.data.spec import TableSpec
 from onnxce.data.table import Column, Table, Values, as_matrix, number, text
-from onnxce.data.tokenizer import spaced
 from onnxce.dtypes import Array, convert
 from onnxce.errors import InputError, blaming, brief
 from onnxce.findings import Finding, Findings
@@ -120,7 +119,7 @@ class Examples:
 
     def _texts(self, names: tuple[str, ...], start: int, stop: int) -> list[tuple[str, ...]]:
         if self.spec.inputs.are_words:
-            return [(spaced(words),) for words in self._words(start, stop)]
+            return [(self._assets.tokenizer.spaced(words),) for words in self._words(start, stop)]
         parts = (column.regular(column.read(start, stop, text, object), start) for column in map(self.column, names))
         return list(zip(*parts, strict=True))
 
@@ -229,7 +228,11 @@ class Examples:
         return replace(batch, labels=labels, valid=valid, label_lengths=lengths, label_spec=spec)
 
     def _words(self, start: int, stop: int) -> Values:
-        return self.column(self.spec.inputs.text[0]).read(start, stop, text, object)
+        column = self.column(self.spec.inputs.text[0])
+        for row, cell in enumerate(column.stored.rows(start, stop).tolist(), start):
+            if not isinstance(cell, list | tuple | np.ndarray) or not len(cell):
+                raise column.error(row, cell, "not a list of one word or more")
+        return column.read(start, stop, text, object)
 
     def _first_tokens(self, start: int, stop: int) -> Iterator[Array]:
         for row, words in enumerate(self._words(start, stop), start):
@@ -244,7 +247,7 @@ class Examples:
         if len(columns) == 1:
             offsets = partial(self._assets.tokenizer.offsets, most=spec.padding.max_tokens)
             return with_answers(batch, columns[0], self._texts(spec.inputs.text, start, stop), offsets)
-        return with_positions(batch, columns, spec.labels.ignore_index, spec.padding.max_tokens)
+        return with_positions(batch, columns, spec.padding.max_tokens)
 
     def _without_padding(self, batch: Batch, is_token: Array) -> Batch:
         """Labels do not count at the padding, nor where they stand for it."""

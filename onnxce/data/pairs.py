@@ -48,13 +48,15 @@ def _tokenised_prompts(corpus: Corpus, column: Column, most: int | None, assets:
 def _tokenised_targets(corpus: Corpus, column: Column, assets: Assets) -> Iterator[list[int]]:
     """A text that begins with the decoder's first token has all its special tokens written out."""
     tokenizer, start = assets.tokenizer, [assets.decoder_start_id]
+    added = tokenizer.target("")
     for row in texts_of(column):
         corpus.measure(row)
         if (ids := tokenizer.encode(row))[:1] != start:
             ids = tokenizer.target(row)
-            if ids[:1] == start and not corpus.findings.has("task"):
-                found = f"the tokenizer begins each target with {''.join(tokenizer.pieces(tokenizer.frame[0]))}"
-                corpus.findings.add("task", "note", f"{found}; for another language or task, write those in the text")
+            if len(added) > 1 and not corpus.findings.has("task"):  # More than the token that ends a text.
+                found = f"the tokenizer adds {''.join(tokenizer.pieces(added))} to each target"
+                remedy = f"write them all in the text, from {tokenizer.pieces(start)[0]} on"
+                corpus.findings.add("task", "note", f"{found}; for another language or task, {remedy}")
         yield ids
 
 
@@ -63,6 +65,8 @@ def _saved_targets(column: Column, assets: Assets) -> Iterator[list[int]]:
     for number, row in enumerate(rows_of_ids(column)):
         if row.size and row.dtype.kind not in "iu":
             raise column.error(number, row.tolist(), "token ids must be integers")
+        if (row[: np.count_nonzero(row != Loss.ignore_index)] == Loss.ignore_index).any():
+            raise column.error(number, row.tolist(), "the decoder reads its target, so -100 may stand only at the end")
         row = row[row != Loss.ignore_index]
         yield row[: np.flatnonzero(row != assets.pad_id).max(initial=-1) + 1 + assets.pad_is_a_token_too].tolist()
 

@@ -11,7 +11,7 @@ from onnxce.dtypes import Array
 from onnxce.findings import Finding
 
 # For each token of a text or a pair, where it starts and ends in the last text. Other tokens have -1.
-Offsets = Callable[[Sequence[str]], Array]
+FindOffsets = Callable[[Sequence[str]], Array]
 
 
 def on_first_tokens(batch: Batch, firsts: Sequence[Array], tags: Values, ignored: int) -> tuple[Batch, Array]:
@@ -27,11 +27,11 @@ def on_first_tokens(batch: Batch, firsts: Sequence[Array], tags: Values, ignored
     return replace(batch, words=words, findings=findings), labels
 
 
-def with_positions(batch: Batch, columns: Sequence[Column], ignored: int, most_tokens: int | None) -> Batch:
+def with_positions(batch: Batch, columns: Sequence[Column], most_tokens: int | None) -> Batch:
     """From a column of starts and one of ends. Only an answer that was cut off at `most_tokens` may miss its row."""
     start, mask = int(batch.rows[0]), batch.is_token
     labels = np.stack([_positions(column, start, start + len(batch)) for column in columns], axis=1)
-    valid = (labels != ignored).all(axis=1)
+    valid = (labels != batch.label_spec.ignore_index).all(axis=1)
     if batch.truncated:  # The last token of such a row is a special one.
         valid &= (mask.sum(axis=1) != most_tokens) | (labels < mask.shape[1] - 1).all(axis=1)
     inside = labels.clip(0, mask.shape[1] - 1)
@@ -39,6 +39,13 @@ def with_positions(batch: Batch, columns: Sequence[Column], ignored: int, most_t
     for example, end in np.argwhere(valid[:, None] & ~is_token)[:1].tolist():
         why = f"none of the row's {mask[example].sum()} tokens is there; --ignore-index leaves such rows out"
         raise columns[end].error(start + example, int(labels[example, end]), why)
+    findings = list(batch.findings)
+    for example in np.flatnonzero(valid & (labels[:, 0] > labels[:, 1]))[:1]:
+        findings.append(Finding("spans", "warning", f"the answer of row {start + example} ends before it starts"))
+    return _with_spans(replace(batch, findings=findings), labels, valid)
+
+
+def _with_spans(batch: Batch, labels: Array, valid: Array) -> Batch:
     return replace(batch, labels=labels, valid=np.stack([valid, valid], axis=1))
 
 
@@ -49,7 +56,7 @@ def _positions(column: Column, start: int, stop: int) -> Array:
     return values[:, 0].astype(np.int64)
 
 
-def with_answers(batch: Batch, column: Column, texts: Sequence[Sequence[str]], offsets: Offsets) -> Batch:
+def with_answers(batch: Batch, column: Column, texts: Sequence[Sequence[str]], offsets: FindOffsets) -> Batch:
     """From SQuAD's answers to these questions, each with its context."""
 
     def spans() -> Iterator[tuple[int, int]]:
@@ -61,7 +68,7 @@ def with_answers(batch: Batch, column: Column, texts: Sequence[Sequence[str]], o
                 raise column.error(row, cell, why) from None
 
     labels = np.array(list(spans()))
-    return replace(batch, labels=labels, valid=labels >= 0)
+    return _with_spans(batch, labels, ((labels >= 0) & (labels != batch.label_spec.ignore_index)).all(axis=1))
 
 
 def _first_answer(answers: object, context: str, offsets: Array) -> tuple[int, int]:

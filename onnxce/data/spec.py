@@ -52,7 +52,7 @@ class Signature:
     def at_length(self, length: int) -> "Signature":
         """As if the model took rows of just this many tokens."""
         given, roles = f"length {whole_number('length', length, 2, MAX_LENGTH)} was given", roles_of(self.inputs)
-        most = self.folder.size("context_length", "max_position_embeddings", "n_positions")
+        most = self.most_tokens or self.folder.size("context_length", "max_position_embeddings", "n_positions")
         if most is not None and length > most:
             raise InputError(f"{given}, but the model has {most} positions")
         if "tokens" not in roles.values():

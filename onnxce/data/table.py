@@ -92,12 +92,6 @@ class Column(NamedTuple):
         """Whether its values are Python's objects or text, and not numbers of one type."""
         return self.stored.dtype.kind in "OSU"
 
-    @property
-    def first_item(self) -> object:
-        """Of the first row, if that is a list of cells."""
-        has_one = self.has_cells and len(self.stored.shape) == 2 and 0 not in self.stored.shape
-        return self.stored.rows(0, 1)[0][0] if has_one else None
-
     def error(self, row: int, value: object, why: object) -> InputError:
         return InputError(f"column {self.name!r} has {brief(value)} at {self.stored.where(row)}: {why}")
 

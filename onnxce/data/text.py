@@ -1,9 +1,10 @@
 """Text or token ids, tokenised once and opened as a dataset of windows."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def open_text(
         raise InputError(f"column {options.column!r} was given, but no file is a table")
     spec = infer.infer_windows(models, assets, options, is_static)
     bos, in_each_window = (None, False) if spec.encoder else infer.infer_bos(assets, options)
+    spec = spec if options.masked else replace(spec, bos=bos, bos_each_window=in_each_window)
     snapshots = [Snapshot(files_of(source)) for source in given]
     with ExitStack() as resources:
         spool = resources.enter_context(temporary_file("the tokens"))
@@ -52,17 +54,8 @@ def open_text(
         if any(has_text) or (seeks_bos and assets.tokenizer_if_any is not None):
             _ = assets.tokenizer  # It decides the figures, so it is among the files that are used.
 
-        are_chats = any(each.are_chats for each in files)
-        if are_chats and not all(each.are_chats for each in files):
-            raise InputError("some of the files hold chats and others do not; score the two kinds apart")
-        if are_chats and not (options.bos or options.bos_each_window or any(any(each.had_bos) for each in files)):
-            bos, in_each_window = None, False  # The template decides.
-        if are_chats or spec.encoder:  # Each is read whole, if the model can.
-            longest = max((max(each.lengths, default=0) for each in files), default=0) + (bos is not None)
-            spec = replace(infer.infer_windows(models, assets, options, is_static, max(longest, 2)), are_documents=True)
-        if not options.masked:
-            spec = replace(spec, bos=bos, bos_each_window=in_each_window)
-        spec, are_documents = infer.with_lengths_of_data(spec, files, is_static), spec.are_documents
+        spec = _for_data(spec, files, options, partial(infer.infer_windows, models, assets, options, is_static))
+        spec, are_chats = infer.with_lengths_of_data(spec, files, is_static), files[0].chats_digest is not None
         windows = [_windows(spec, each, options, assets) for each in files]
         totals = _totals(files, spec, options.masked)
         if not any(windows):
@@ -80,32 +73,50 @@ def open_text(
             "context": spec.context,
             "stride": spec.stride,
             "padded_length": spec.padded_length,
-            "bos": bos,
+            "bos": spec.bos,
             "column": options.column or "text",
             "first_position": spec.first_position or None,
-            "bos_each_window": in_each_window or None,
-            "documents": are_documents or None,
+            "bos_each_window": spec.bos_each_window or None,
+            "documents": spec.are_documents or None,
             "prompt": options.prompt,
             "pad_id": assets.pad_id if findings.has("pad_token") else None,
             "first token": findings.has("has_bos") or None,
             "kind of file": any(map(infer.is_delimited, given)) or None,
-            "masked": options.masked or None,
-            "chat template": assets.tokenizer.with_template.chat_template if are_chats else None,
+            "masked": [assets.mask_id, assets.tokenizer.frame] if options.masked else None,
+            "text of the chats": [each.chats_digest for each in files] if are_chats else None,
             "encoder": spec.encoder and [spec.encoder.most_tokens, assets.decoder_start_id],
         }
         whole = DataSpec(
             settings=settings,
             labels=SAME_TOKENS if options.masked else NEXT_TOKENS,
             batch_size=max(min(_TOKENS_A_BATCH // (spec.usual_length or spec.context), _MAX_WINDOWS_A_BATCH), 1),
-            unit="document" if are_documents else "window",
+            unit="document" if spec.are_documents else "window",
             windows=spec,
             totals=totals,
         )
         sources = [
-            Source(name_of(source), len(own), own.part, snapshot, documents=len(own.counts) if are_documents else 0)
+            Source(name_of(source), len(own), own.part, snapshot, documents=len(own.counts) * spec.are_documents)
             for source, own, snapshot in zip(given, windows, snapshots, strict=True)
         ]
         yield Dataset(whole, sources, assets)
+
+
+def _for_data(
+    spec: WindowSpec, files: Sequence[Corpus], options: TextOptions, with_context: Callable[[int], WindowSpec]
+) -> WindowSpec:
+    """Chats and an encoder's targets are read whole, if the model can. A chat's template decides on its BOS token."""
+    if len(kinds := {each.chats_digest is not None for each in files}) > 1:
+        raise InputError("some of the files hold chats and others do not; score the two kinds apart")
+    if not (any(kinds) or spec.encoder):
+        return spec
+    longest = max(max(each.lengths, default=0) for each in files)
+    has_bos = (
+        (options.bos is not None and options.bos is not False)
+        or options.bos_each_window
+        or any(any(each.had_bos) for each in files)
+    )
+    whole = replace(with_context(max(longest + bool(has_bos), options.stride or 0, 2)), are_documents=True)
+    return replace(whole, bos=spec.bos, bos_each_window=spec.bos_each_window) if has_bos else whole
 
 
 def _sources(data: TextData) -> list[infer.Text]:
@@ -182,7 +193,7 @@ def _about_rows(spec: WindowSpec, files: Sequence[Corpus], windows: Sequence[Win
     if cut := sum(np.count_nonzero(each.origins * each.counts) for each in windows):
         yield Finding("cut", "warning", f"{cut:,} of the prompts lose their start, to fit in --context {spec.context}")
     if long := sum(
-        np.count_nonzero(own.counts > 1) for each, own in zip(files, windows, strict=True) if each.are_chats
+        np.count_nonzero(own.counts > 1) for each, own in zip(files, windows, strict=True) if each.chats_digest
     ):
         found = f"{long:,} of the chats are longer than --context {spec.context}"
         yield Finding("cut", "warning", f"{found}, so their later turns are scored without their start")

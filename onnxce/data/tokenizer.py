@@ -33,10 +33,6 @@ def load_tokenizer(path: Path, hub_name: str | None = None) -> "Tokenizer":
     return Tokenizer(load_backend(path, hub_name), snapshot)
 
 
-def spaced(words: Iterable[str]) -> str:
-    return " ".join(filter(str.strip, words))
-
-
 class Example(NamedTuple):
     ids: Array
     types: Array
@@ -68,20 +64,27 @@ class Tokenizer:
         is_own = np.array([owner == len(texts) - 1 for owner in owners], bool)
         return np.where(is_own[:, None], np.array(offsets, np.int64).reshape(-1, 2), -1)
 
+    def spaced(self, words: Iterable[str]) -> str:
+        """As one text. A tagger is trained with a space before its first word too, where that makes another token."""
+        return self._before_words + " ".join(filter(None, map(str.strip, words)))
+
+    @cached_property
+    def _before_words(self) -> str:
+        return "" if self.encode("a") == self._after("a", " a") else " "
+
     def first_tokens(self, words: Sequence[str], most: int | None) -> Array:
         """Where each word begins in the `example` of the words `spaced`, or -1 if it has no token there."""
-        first = next((place for place, word in enumerate(words) if word.strip()), 0)
-        counts = np.array([self._tokens_of(word, place == first) for place, word in enumerate(words)])
-        if counts.sum() != len(self.encode(spaced(words))):
+        counts = np.array([self._tokens_of(word.strip()) for word in words])
+        if counts.sum() != len(self.encode(self.spaced(words))):
             raise InputError("the tokenizer makes tokens across these words, so they have none of their own")
         (before, after), starts = self.frame, np.cumsum(counts) - counts
         kept = min(counts.sum(), most - len(before) - len(after)) if most else counts.sum()
         starts -= counts.sum() - kept if self.backend.truncation_side == "left" else 0
         return np.where((counts > 0) & (starts >= 0) & (starts < kept), starts + len(before), -1)
 
-    def _count(self, word: str, is_first: bool) -> int:
+    def _count(self, word: str) -> int:
         """By counting, since tokenizers 1.0 says nothing of a token's place in its text."""
-        return len(self.encode(word) if is_first else self._after("a", f" {word}")) if word.strip() else 0
+        return len(self._after("a", f" {word}")) if word else 0
 
     def target(self, text: str) -> list[int]:
         """As the labels of an encoder-decoder model, with their special tokens."""

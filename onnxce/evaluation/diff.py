@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 from onnxce.data.labelled import LabelledData
 from onnxce.data.readers.frames import as_frames
 from onnxce.data.spec import fixed_size
-from onnxce.data.table import name_of
+from onnxce.data.table import Table, name_of
 from onnxce.diagnosis.comparison import Comparison
 from onnxce.diagnosis.slicer import GraphSlicer
 from onnxce.diagnosis.subgraph import check_reproducer, write_reproducer
@@ -19,10 +20,11 @@ from onnxce.evaluation.feeding import Fed, feeding, given_options, refuse_option
 from onnxce.evaluation.options import refuse_comparing_with_itself
 from onnxce.files import PathLike
 from onnxce.findings import as_keys, collected, collecting, note
+from onnxce.graph.host import fix_shapes, fold_empty_inputs
 from onnxce.graph.model_files import ModelLike
 from onnxce.graph.precompiled import compiled_parts
 from onnxce.graph.signature import input_specs
-from onnxce.models.folders import open_model
+from onnxce.models.folders import ENCODED, needs_encoder, open_model
 from onnxce.results import DiffResult, Result
 from onnxce.runtime.engine import versions
 from onnxce.runtime.providers import Provider, ProviderLike, as_provider, as_reference, find_backend
@@ -66,11 +68,11 @@ def diff(
     row = whole_number("row", row, 0)
     source = Path(data) if isinstance(data, str | os.PathLike) else as_frames(data)
     backends = [find_backend(each) for each in (device, reference)]
-    first_model, files = open_model(model, with_encoder="prompt" in given)
+    first_model, files = _opened(model, source, given)
     opened = [first_model]
     if baseline is not None:
         with blaming("the baseline"):
-            opened.append(open_model(baseline, with_encoder="prompt" in given)[0])
+            opened.append(_opened(baseline, source, given)[0])
     elif compiled_parts(opened[0]):
         raise InputError("the model is precompiled, so the CPU cannot run it; give its original as --baseline")
     if reproducer is not None:
@@ -81,6 +83,9 @@ def diff(
     inputs, examples, mask = read_batch(opened, files[0] if files else None, source, given, is_static, row)
     if _are_the_same(model, baseline, device, reference):
         refuse_comparing_with_itself(device)
+    for each, own in zip(opened, inputs, strict=True) if is_static else ():
+        fix_shapes(each, {}, {name: array for name, array in own.items() if not array.size})
+        fold_empty_inputs(each)
     comparison = Comparison(list(map(GraphSlicer, opened, inputs)), device, reference, examples, mask)
     departure, first, tensors, subgraph = comparison.run()
     if reproducer is not None and subgraph is None:
@@ -104,6 +109,16 @@ def diff(
             raise
         result["reproducer"] = str(reproducer)
     return result
+
+
+def _opened(source: ModelLike, data: Any, given: Mapping[str, Any]) -> tuple[ir.Model, list[Path]]:
+    """A decoder comes with its encoder, unless the data has what that would give."""
+    model, files = open_model(source)
+    is_wanted = "prompt" in given
+    if needs_encoder(model) and isinstance(data, Path | Mapping):
+        with suppress(InputError), closing(Table(data)) as table:
+            is_wanted |= ENCODED not in {str(name).strip().lower() for name in table.names}
+    return open_model(source, with_encoder=True) if is_wanted and needs_encoder(model) else (model, files)
 
 
 def _are_the_same(model: ModelLike, baseline: ModelLike | None, *providers: Provider) -> bool:

@@ -87,7 +87,10 @@ class Feeding:
             return [batch] * len(self.models)
         if len(widths) == 1 and not any(map(compiled_parts, self.models)):
             return [last_step(model, feeder, batch) for model, feeder in zip(self.models, self.feeders, strict=True)]
-        return [batch.cut(padded_places(0, min(filter(None, widths)), batch))] * len(self.models)
+        if len(fixed := sorted(filter(None, widths))) > 1:
+            found = f"one model takes {fixed[0]} tokens in a step and the other {fixed[1]}, so their tensors differ"
+            raise InputError(f"{found}; `onnxce compare` compares their losses")
+        return [batch.cut(padded_places(0, fixed[0], batch))] * len(self.models)
 
 
 def as_data(data: Any) -> Any:

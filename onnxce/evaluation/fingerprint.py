@@ -62,7 +62,8 @@ def _scoring_of(model: Model) -> dict[str, Any]:
     """What onnxce took, where no flag said."""
     taken = ("logits_name", "input_kind", "factor", "gives_margins", "own_label")
     of_inputs = {"batch_axes": model.signature.batch_axes, "quantised": model.feeder.quantised}
-    return {key: getattr(model, key) for key in taken} | of_inputs
+    of_cache = {"frequencies": model.cache.frequencies.tolist()} if model.cache.frequencies.size else {}
+    return {key: getattr(model, key) for key in taken} | of_inputs | of_cache
 
 
 def _names_in(folder: Source) -> list[str] | str:

@@ -177,7 +177,8 @@ def _chosen(model: ir.Model, name: str | None, loss: Loss, flag: str) -> ir.Valu
     graph, of_loss = model.graph, loss_outputs(model)
     candidates = [value for value in graph.outputs if _may_be_scores(value, loss) and value not in of_loss]
     if not candidates and name is None:
-        candidates = list(filter(None, (dequantised(model, value) for value in graph.outputs)))
+        others = [value for value in graph.outputs if not str(value.name).startswith(_STATE_NAMES)]
+        candidates = list(filter(None, (dequantised(model, value) for value in others)))
     if name is not None:
         values = [*graph.inputs, *(value for node in graph for value in node.outputs)]
         found = [dequantised(model, value) or value for value in values if value.name == name]

@@ -7,6 +7,7 @@ from onnxce.dtypes import Array, largest
 from onnxce.errors import InputError
 from onnxce.graph.builder import Builder, declare, dtype_of, opset_of, shape_of
 from onnxce.graph.host import free_names
+from onnxce.graph.quantised import dequantised
 from onnxce.loss import Loss
 
 MAX_SPAN_TOKENS = 2**14
@@ -30,7 +31,8 @@ def add_span_logits(model: ir.Model, loss: Loss) -> None:
         raise InputError(f"the classes of a span are its row's tokens, so {name} cannot be {getattr(loss, name)}")
     free_names(model, ["logits"])
     op = Builder(model.graph, opset_of(model), "onnxce/spans/")
-    outputs = [value for name in _OUTPUTS for value in model.graph.outputs if value.name == name]
+    given = [value for name in _OUTPUTS for value in model.graph.outputs if value.name == name]
+    outputs = [dequantised(model, value) or value for value in given]
     dtype, batch = dtype_of(outputs[0]), shape_of(outputs[0])[0] if outputs[0].shape else None
     is_token, ends = op.input(IS_TOKEN, dtype, (batch, MAX_SPAN_TOKENS)), []
     for scores in outputs:

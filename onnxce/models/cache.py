@@ -15,6 +15,7 @@ from onnxce.data.model_folder import ModelFolder
 from onnxce.dtypes import Array, is_float
 from onnxce.errors import InputError
 from onnxce.graph.builder import fed_inputs, fixed, shape_of
+from onnxce.graph.quantised import input_grids
 from onnxce.graph.signature import TensorSpec
 from onnxce.graph.stages import stage_of
 
@@ -25,6 +26,7 @@ LAST_SLOT, SLOTS = (
 )  # Olive's: the index of the step's last slot, and the cache's length.
 _ROTATIONS = {"position_ids_cos": np.cos, "position_ids_sin": np.sin}  # AI Hub's.
 _MASKED = -1e4  # It stays finite in float16.
+_ODD_STEPS = 8
 
 _KEYS_OR_VALUES = re.compile(r"past(_key_values|_keys?|_values?)?[._]\d+")
 # A convolution's or a recurrent layer's. Unlike keys and values, it does not grow.
@@ -59,7 +61,7 @@ class Cache:
     def __init__(
         self, model: ir.Model, specs: Mapping[str, TensorSpec], data: Mapping[str, TensorSpec], folder: ModelFolder
     ) -> None:
-        self._specs, roles = specs, roles_of(data)
+        self._specs, self._grids, roles = specs, input_grids(model), roles_of(data)
         pasts = {str(value.name): value for value in fed_inputs(model.graph) if _is_past(str(value.name))}
         outputs = _presents(pasts, model)
         self.presents = {name: str(value.name) for name, value in outputs.items()}
@@ -88,7 +90,7 @@ class Cache:
         self.in_place = {self.presents[name]: name for name in attending if name in self.presents and not self._slides}
         self.most_tokens = self._room(length, folder) if self.is_stepped else None
         rotations = [specs[name] for name in _ROTATIONS if name in specs]
-        self._frequencies = _frequencies(rotations[0], folder) if rotations else np.zeros(0)
+        self.frequencies = _frequencies(rotations[0], folder) if rotations else np.zeros(0)
 
     def _room(self, length: int, folder: ModelFolder) -> int | None:
         """In whole steps. `length` is the cache's, or 0 if that is open."""
@@ -107,18 +109,21 @@ class Cache:
         """For a row that goes on from any point, whose last step is then padded."""
         return tokens + (self.width or 1) - 1 <= (self.most_tokens or math.inf)
 
-    def empty(self, examples: int, filler: int = 0) -> Past:
-        """Where it has slots, they hold `filler` above what stands for zero."""
+    def _empty(self, examples: int, is_odd: bool = False) -> Past:
         arrays = {}
         for name, shape in self._shapes.items():
-            dtype = self._specs[name].dtype
-            zero = np.iinfo(dtype).max // 2 + 1 if dtype.kind == "u" else 0
             sizes = [examples if size is None else size for size in shape]
-            arrays[name] = np.full(sizes, zero + filler * (name in self._axes), dtype)
-        return Past(arrays, 0, filler)
+            arrays[name] = np.full(sizes, self._filler(name, is_odd), self._specs[name].dtype)
+        return Past(arrays, 0)
+
+    def _filler(self, name: str, is_odd: bool) -> int:
+        """What stands for zero; or, for a check, a value in the empty slots that would show if it were read."""
+        dtype = self._specs[name].dtype
+        zero = np.iinfo(dtype).max // 2 + 1 if dtype.kind == "u" else 0
+        return zero + (1 if is_float(dtype) else _ODD_STEPS) * (is_odd and name in self._axes)
 
     def inputs(self, batch: Batch) -> dict[str, Array]:
-        past = batch.past or self.empty(len(batch))
+        past = batch.past or self._empty(len(batch))
         inputs = {name: self._for_each(name, array, len(batch)) for name, array in past.arrays.items()}
         if CACHE_SWITCH in self._specs:
             inputs[CACHE_SWITCH] = np.full(1, batch.past is not None)
@@ -134,17 +139,14 @@ class Cache:
         return array if axis is None or array.shape[axis] == examples else np.repeat(array, examples, axis)
 
     def _of_step(self, past: Past, examples: int, width: int) -> dict[str, Array]:
-        end, slots = (
-            past.length + width,
-            max((past.arrays[name].shape[axis] for name, axis in self._axes.items()), default=past.length),
-        )
-        inputs = {}
+        end, inputs = past.length + width, {}
+        slots = max((past.arrays[name].shape[axis] for name, axis in self._axes.items()), default=past.length)
         for name, size in (LAST_SLOT, end - 1), (SLOTS, slots):
             if name in self._specs:
                 inputs[name] = np.full([fixed(each) or examples for each in self._specs[name].shape or ()], size)
         for name in self._specs.keys() & _ROTATIONS:
-            angles = np.outer(np.arange(past.length, end), self._frequencies)
-            inputs[name] = np.tile(_ROTATIONS[name](angles), (examples, 1, 1, 1))
+            angles = np.outer(np.arange(past.length, end), self.frequencies)
+            inputs[name] = np.tile(self._as_taken(name, _ROTATIONS[name](angles)), (examples, 1, 1, 1))
         if self.mask is not None:
             dtype, shape = self._specs[self.mask]
             length = self._mask_length or slots + width * self._slides
@@ -154,9 +156,18 @@ class Cache:
             if len(shape or ()) <= 2:
                 inputs[self.mask] = np.tile(is_seen[-1], (examples, 1))
             else:
-                causal = np.where(is_seen, 0, _MASKED) if is_float(dtype) else is_seen
+                is_additive = is_float(dtype) or dtype.kind == "u" or self.mask in self._grids
+                causal = self._as_taken(self.mask, np.where(is_seen, 0, _MASKED)) if is_additive else is_seen
                 inputs[self.mask] = np.tile(causal, (examples, *[1] * (len(shape or ()) - 1)))
         return inputs
+
+    def _as_taken(self, name: str, real: Array) -> Array:
+        if is_float(dtype := self._specs[name].dtype):
+            return real
+        if name not in self._grids:
+            found = f"the input {name!r} takes {dtype}, and the model does not show its scale"
+            raise InputError(f"{found}; give its onnxruntime-genai folder, which has a stage that quantises it")
+        return self._grids[name].steps(real).clip(np.iinfo(dtype).min, np.iinfo(dtype).max)
 
     def first_step(self, batch: Batch) -> Batch:
         width = self.width or batch.tokens.shape[1]
@@ -167,6 +178,8 @@ class Cache:
 
         Steps go as far as the rows have tokens. The last is padded on the right, which a causal model cannot see.
         """
+        if (np.diff(batch.is_token, axis=1, prepend=False).sum(axis=1) > 2).any():
+            raise InputError("the mask leaves out tokens inside a row, which a model that reads in steps cannot do")
         length = batch.tokens.shape[1]
         end = int(np.flatnonzero(batch.is_token.any(axis=0)).max(initial=0)) + 1
         width, can_go_back = self.width or length, len(self._axes) == len(self._shapes) and bool(self.presents)
@@ -183,7 +196,8 @@ class Cache:
 
     def _opened(self, batch: Batch, examples: int, tokens: int) -> Past:
         """A copy of the cache that the batch goes on from. If the model leaves its length open, that is set here."""
-        past, width = batch.past or self.empty(examples, batch.first_step is not None), self.width or 1
+        width, is_odd = self.width or 1, batch.first_step is not None
+        past = batch.past or self._empty(examples, is_odd)
         if past.length + tokens > (self.most_tokens or math.inf):
             found = f"a row of {past.length + tokens:,} tokens, with its padding, does not fit in the model's cache"
             raise InputError(f"{found}, which holds {self.most_tokens:,}")
@@ -195,7 +209,7 @@ class Cache:
             if not (self.grows or self._shapes[name][axis]) and (missing := slots - arrays[name].shape[axis]) > 0:
                 sides = [(0, 0)] * axis + [(missing, 0) if self._slides else (0, missing)]
                 sides += [(0, 0)] * (arrays[name].ndim - len(sides))
-                arrays[name] = np.pad(arrays[name], sides, constant_values=past.filler)
+                arrays[name] = np.pad(arrays[name], sides, constant_values=self._filler(name, is_odd))
         return past._replace(arrays=arrays)
 
     def _next(self, name: str, past: Past, present: Array, width: int, tokens: int) -> Array:

@@ -60,11 +60,11 @@ class Feeder:
             if not has_position_rows(name, self.specs[name]):
                 logits_axis = logits_batch_axis(logits, shape[axis], axis)
         self._data = data_inputs(self.specs)
-        self.grids = {name: grid for name, grid in input_grids(model).items() if not is_of_cache(name)}
         self.cache = cache = Cache(model, self.specs, self._data, folder)
         if cache.is_stepped:  # The data has rows of any length, of which the model gets a step at a time.
             rows = {name: spec for name, spec in self._data.items() if name != cache.mask}
             self._data = {name: _of_any_length(spec, cache.takes_one_row) for name, spec in rows.items()}
+        self.grids = {name: grid for name, grid in input_grids(model).items() if name in self._data}
         real = np.dtype(np.float32)  # The data of a quantised input may be real numbers.
         as_real = {name: spec._replace(dtype=real) for name, spec in self._data.items() if name in self.grids}
         self.own_classes = own = class_labels(model)
@@ -94,7 +94,7 @@ class Feeder:
         """
         feeder = copy(self)
         feeder._are_real = are_real
-        for name in (name for name in self.grids if name in self._data):
+        for name in self.grids:
             dtype = self._data[name].dtype
             if are_real or not self._are_own_integers(name, first.inputs[name]):
                 feeder.quantised += (name,)

@@ -51,7 +51,7 @@ def _require_classes(batch: Batch, count: int) -> None:
         raise InputError(f"the logits have {count:,} classes, but {classes.origin} has {len(classes.names):,}")
     if batch.first_token is not None and (bad := (batch.tokens < 0) | (batch.tokens >= count)).any():
         example, index = first_position(bad)
-        found = f"{batch.describe(example, [index - 1])} has the id {batch.tokens[example, index]}"
+        found = f"{batch.describe(example, [index - batch.label_spec.shift])} has the id {batch.tokens[example, index]}"
         raise InputError(f"{found}, outside the model's vocabulary of {count:,}")
 
 

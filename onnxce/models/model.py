@@ -183,6 +183,9 @@ class Model:
         self.why_apart = _why_apart(parsed)
         self.ends_on_cpu = (last := stage_of(parsed)) is not None and last.on_cpu
         report(*self._about_placement(parsed))
+        if self.cache.is_stepped and self.cache.width and not self.cache.presents:
+            found = f"no outputs of {self.name} are named as its next cache, such as present.0.key"
+            report(self.finding("no_cache", "warning", f"{found}, so it reads {self.cache.width} tokens at most"))
 
         branch, in_branch = self._copy() if CACHE_SWITCH in self.feeder.specs else (parsed, scores)
         self.classes_are_last = tail_of(branch, in_branch.given).classes_are_last

@@ -139,6 +139,8 @@ def repair(
 
 def _opened(source: ModelLike) -> ir.Model:
     """With its functions spelt out, and a name of its own for each node."""
+    if isinstance(source, str | Path) and Path(source).is_dir():
+        raise InputError(f"{source} is a folder, and repair takes one .onnx file")
     model = read_model(source)
     if compiled_parts(model):
         raise InputError("the model is precompiled, so its nodes cannot be changed; repair its original")

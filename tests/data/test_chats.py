@@ -77,19 +77,44 @@ def test_every_kind_of_table_gives_one_loss(tmp_path):
     untidy = [each | {"role": f"{each['role'].title()} "} for each in CHAT]
     pq.write_table(pa.table({"talk": [CHAT, [CHAT[0] | {"name": "Ann"}, *CHAT[1:]]]}), tmp_path / "chats.parquet")
     with open(tmp_path / "chats.csv", "w", newline="") as file:
-        csv.writer(file).writerows([["id", "Messages"], [1, json.dumps(CHAT)]])
+        csv.writer(file).writerows([["id", "Talk"], [1, json.dumps(CHAT)]])
     results = [
         onnxce.perplexity(model, lines(tmp_path, [{"id": 1, "messages": untidy}])),
         onnxce.perplexity(model, tmp_path / "chats.parquet", column="talk"),
-        onnxce.perplexity(model, tmp_path / "chats.csv", column="messages"),
+        onnxce.perplexity(model, tmp_path / "chats.csv", column="talk"),
     ]
     assert [each.loss for each in results] == pytest.approx([scored(tokenizer, TEMPLATES["chatml"][1]).mean()] * 3)
 
 
-def test_tools_and_their_calls(tmp_path):
+def test_prose_is_text_whatever_its_column_is_called(tmp_path):
+    model, _ = chat_model(tmp_path)
+    want = onnxce.perplexity(model, {"text": ["It is."], "messages": [CHAT]})
+    assert "--column messages" in want.findings[0]["message"]
+    assert onnxce.perplexity(model, {"messages": ["It is."]}, column="messages").loss == want.loss
+
+
+def test_turns_that_a_template_rewrites(tmp_path):
+    model, tokenizer = chat_model(tmp_path, TURNS.replace("m.content", "m.content | upper"))
+    want = scored(
+        tokenizer,
+        TEMPLATES["chatml"][1].replace("Is it right", "IS IT RIGHT").replace("It is", "IT IS").replace("Yes", "YES"),
+    )
+    assert onnxce.perplexity(model, {"messages": [CHAT]}, stride=500).loss == pytest.approx(want.mean())
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "",
+        "{% if messages[-1].tool_calls %}(thought){% endif %}",
+        "{% if messages[2] and not messages[1].tool_calls %}{{ raise_exception('No call') }}{% endif %}",
+    ],
+    ids=["plain", "with a last turn of its own", "that needs a call before its response"],
+)
+def test_tools_and_their_calls(tmp_path, start):
     calls = "{% for call in m.tool_calls or [] %}{{ call.function.name }}(){% endfor %}"
     template = "{{ tools[0].name }}{% for m in messages %}<s>{{ m.content }}" + calls + "<e>{% endfor %}"
-    model, tokenizer = chat_model(tmp_path, template)
+    model, tokenizer = chat_model(tmp_path, start + template + "{% if add_generation_prompt %}<s>{% endif %}")
     call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "add"}}]}
     row = {"messages": [CHAT[0], call, {"role": "tool", "content": "4"}, CHAT[3]], "tools": [{"name": "add"}]}
     want = scored(tokenizer, "add<s>Is it right?<e><s>|add()<e>|<s>4<e><s>|Yes<e>|")
@@ -112,7 +137,8 @@ def test_bad_chats(tmp_path):
 
     model, _ = chat_model(tmp_path)
     refused(model, [{"from": "gpt", "value": "Yes"}], "row 0 .*message 0 needs a content, and a role among")
-    refused(model, "Hello", "not JSON")
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "add"}}]}
+    refused(model, [CHAT[0], call], "does not write the tool_calls of message 1")
     refused(model, CHAT[:1], "no chat has a turn of the assistant")
     refused(model, CHAT, "no --prompt", prompt="q")
     refused(chat_model(tmp_path / "strict", "{{ raise_exception('Too rude') }}")[0], CHAT, "row 0 .*Too rude")

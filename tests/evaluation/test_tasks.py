@@ -9,11 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 
 import onnxce
+from onnxce.data.tokenizer import load_tokenizer
 from onnxce.errors import InputError
 from tests import decoders, tasks
 from tests.support import log_softmax
 from tests.tasks import HEAD, TAGS, TOKENS, decoded, encoder, hidden, ids_of, lines, log_probs, saved, saved_pair
-from tests.tiny_models import identity
+from tests.tiny_models import identity, node, tensor
 
 pytestmark = pytest.mark.filterwarnings("ignore::onnxce.errors.OnnxceWarning")
 
@@ -115,6 +116,7 @@ def test_features_with_targets_that_begin_as_the_decoder_does(tmp_path, form):
     result = onnxce.perplexity(saved_pair(tmp_path, takes_features=True, start=2), lines(tmp_path, rows))
     want = [decoded(each @ tasks.MIXING, framed(text)[1:], 2) for each, text in zip(features, TEXTS, strict=True)]
     assert result.loss == pytest.approx(np.concatenate(want).mean(), rel=1e-5)
+    assert onnxce.diff(tmp_path, tmp_path / "rows.jsonl", baseline=tmp_path / "decoder_model.onnx")
 
 
 def test_a_decoders_file_chooses_among_a_folders_pairs(cli, tmp_path):
@@ -140,6 +142,8 @@ def test_bad_pairs(cli, tmp_path):
     assert run("--prompt", "source", "--context", 9).refused("the target of row 4 has 10 tokens")
     long = lines(tmp_path, [{"source": "cat " * 70, "text": "cat"}])
     assert onnxce.perplexity(".", long, prompt="source").warnings == ["1 of the prompts are cut to 64 tokens"]
+    holed = lines(tmp_path, [{"source": "cat", "labels": [-100, 6, 3]}], "holed.jsonl")
+    assert cli("perplexity", ".", holed, "--prompt", "source").refused("-100 may stand only at the end")
     (tmp_path / "config.json").write_text("{}")
     assert cli("perplexity", ".", long, "--prompt", "source").refused("decoder_start_token_id")
     (tmp_path / "encoder_model.onnx").unlink()
@@ -210,6 +214,14 @@ def test_words_that_are_cut_off_are_not_scored(tmp_path, tagger, side):
     if side == "Left":
         pieces, places, tags = ("##a ran cat ##s", [2, 3], [0, 2])
     assert result.loss == pytest.approx(-log_probs(framed(pieces), 3)[places, tags].mean(), rel=1e-5)
+
+
+def test_a_byte_level_tokenizer_gets_a_space_before_the_first_word_too(tmp_path):
+    tokenizer = load_tokenizer(decoders.saved(tmp_path).with_name("tokenizer.json"))
+    words = ["right", " the", "number"]
+    assert tokenizer.spaced(words) == " right the number"
+    starts = [0, len(tokenizer.encode(" right")), len(tokenizer.encode(" right the"))]
+    assert tokenizer.first_tokens(words, None).tolist() == starts
 
 
 def test_a_tag_for_each_word_is_needed(tmp_path, tagger):
@@ -285,6 +297,33 @@ def test_an_answer_that_is_cut_off_is_not_scored(tmp_path, form):
     assert (result.count, result.truncated) == (4, 2)
 
 
+def test_answers_at_the_ignored_position_do_not_count(tmp_path):
+    model, loss = saved(tmp_path, encoder("spans")), onnxce.Loss(ignore_index=0)
+    assert [onnxce.evaluate(model, lines(tmp_path, questions(form)), loss).count for form in ("ids", "answers")] == [
+        4,
+        4,
+    ]
+
+
+def test_ids_alone_do_not_say_where_the_context_begins(tmp_path):
+    model = encoder("spans")
+    model.graph.input.append(tensor("token_type_ids", "i8", ["batch", "sequence"]))
+    with pytest.raises(InputError, match="'token_type_ids', which the data lacks"):
+        onnxce.evaluate(saved(tmp_path, model), lines(tmp_path, questions("ids")))
+
+
+def test_spans_of_quantised_outputs(tmp_path):
+    model = encoder("spans")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(1 / 16), "scale"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.uint8(128), "middle"))
+    for squeeze, output in zip(model.graph.node[-2:], model.graph.output, strict=True):
+        squeeze.output[0], output.type.tensor_type.elem_type = f"real_{output.name}", onnx.TensorProto.UINT8
+        squeeze.name = squeeze.output[0]
+        model.graph.node.append(node("QuantizeLinear", f"real_{output.name} scale middle", output.name))
+    result = onnxce.evaluate(saved(tmp_path, model), lines(tmp_path, questions("ids")))
+    assert result.loss == pytest.approx(np.mean(SPAN_LOSSES), abs=1 / 16)
+
+
 def test_bad_spans(cli, tmp_path):
     def run(form, *flags, **changes):
         rows = questions(form)
@@ -297,4 +336,6 @@ def test_bad_spans(cli, tmp_path):
     assert run("answers", answers={"text": ["bra"], "answer_start": [1]}).refused("row 2", "'ebr' at character 1")
     assert run("ids", "--label-smoothing", 0.1).refused("label_smoothing cannot be 0.1")
     assert run("ids", "--label-offset", 1).refused("--label-offset")
+    characters = lines(tmp_path, [{"question": "?", "context": "ann", "answer_start": 0, "end": 3}])
+    assert cli("eval", ".", characters, "--label", "answer_start,end").refused("counts characters")
     assert run("ids", "--label", "start_positions").refused("the question and the context")

@@ -107,6 +107,24 @@ def test_eval_takes_saved_tokens_with_their_padding(tmp_path):
     data = {"input_ids": ids, "attention_mask": mask, "labels": ids}
     result = onnxce.evaluate(saved(tmp_path, single(6, "batch")), data, shift=True, check=False)
     assert result.loss == pytest.approx(np.concatenate([losses(ROWS[n]) for n in (2, 3, 2)]).mean(), rel=1e-5)
+    mask[1, 4] = 0
+    with pytest.raises(InputError, match="inside a row"):
+        onnxce.evaluate(tmp_path, data, shift=True)
+
+
+def test_a_checkpoint_knows_the_rotations(tmp_path):
+    np.save(tmp_path / "ids.npy", IDS)
+    onnxce.perplexity(stepped.ai_hub_model(tmp_path), tmp_path / "ids.npy", checkpoint=tmp_path / "run.json")
+    with pytest.raises(InputError, match="way of scoring"):
+        model = stepped.ai_hub_model(tmp_path, rope_theta=7)
+        onnxce.perplexity(model, tmp_path / "ids.npy", checkpoint=tmp_path / "run.json")
+
+
+def test_a_cache_that_is_not_given_back_ends_the_context(tmp_path):
+    model = single(6)
+    del model.graph.output[1:]
+    with pytest.warns(onnxce.OnnxceWarning, match="reads 6 tokens at most"):
+        assert onnxce.perplexity(saved(tmp_path, model), IDS).context == 6
 
 
 @pytest.mark.slow
@@ -143,6 +161,11 @@ def test_refusals(cli, tmp_path):
     assert refused(stepped.olive(tmp_path / "olive"), "more than the 24 positions", flags=["--context", 25])
     assert refused(stepped.ai_hub_model(tmp_path / "scaled", rope_scaling={"rope_type": "llama3"}), "no rope scaling")
     assert refused(LAYOUTS["growing by one"][0](tmp_path / "growing"), "cache grows", flags=["--target", "qnn"])
+    assert refused("olive", "24 positions", flags=["--length", 32])
+    assert cli("diff", "olive", "ids.npy", "--baseline", saved(tmp_path / "six", single(6))).refused(
+        "6 tokens in a step"
+    )
+    assert cli("repair", "olive", "ids.npy", "-o", "mended.onnx", "--provider", "qnn").refused("one .onnx file")
     (tmp_path / "olive/context.onnx").unlink()
     assert refused("olive", "context.onnx: no such file")
     bad = {"last token's logits": {"type": "genie_model"}, "filename or pipeline": {}}

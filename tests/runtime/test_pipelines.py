@@ -58,3 +58,9 @@ def test_a_precompiled_stage_on_qnn(qnn, cli, tmp_path):
     assert run() == ["unverified"]
     assert run("--baseline", original) == run("--baseline", original, "--baseline-provider", "cpu") == []
     assert cli("diff", folder, "ids.npy", "--provider", "qnn", "--baseline", original).status == 0
+
+
+def test_diff_with_an_empty_cache_on_qnn(qnn, tmp_path):
+    """Its compiler crashes on an empty input."""
+    model = stepped.single(4, gives="all", slots=0)
+    assert onnxce.diff(stepped.saved(tmp_path, model), {"input_ids": IDS}, "qnn")

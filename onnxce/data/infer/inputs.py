@@ -151,7 +151,9 @@ def _text_columns(table: Table, others: Sequence[str], are_chosen: bool, tensor:
 
 def holds_words(table: Table, names: Sequence[str]) -> bool:
     """Whether this is one column, with a list of words in each row."""
-    return len(names) == 1 and isinstance(table.column(names[0]).first_item, str)
+    if len(names) != 1 or not (column := table.column(names[0])).has_cells or len(column.stored.shape) != 2:
+        return False
+    return 0 not in column.stored.shape and isinstance(column.stored.rows(0, 1)[0][0], str)
 
 
 def _require_fit(table: Table, columns: Sequence[str], name: str, tensor: TensorSpec) -> None:

@@ -65,6 +65,8 @@ def span_columns(table: Table, asked: str | None) -> tuple[str, ...]:
     usual = "answers" if "answers" in names and "start_positions" not in names else "start_positions,end_positions"
     if len(columns := label_columns(table, asked or usual, are_needed=True)) > 2:
         raise InputError(f"a span's labels are its start and its end, or one column of answers, not {list(columns)}")
+    if columns[0].strip().lower() == "answer_start":
+        raise InputError(f"{columns[0]!r} counts characters, not tokens; put it in a column `answers`, with the text")
     return columns
 
 

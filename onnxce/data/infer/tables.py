@@ -127,6 +127,8 @@ class TableInference:
         if labels.are_spans and not (inputs.roles if len(names) == 2 else len(inputs.text) == 2):
             needs = "rows of tokens" if len(names) == 2 else "the question and the context as text; see --column"
             raise InputError(f"the labels {', '.join(map(repr, names))} of a span need {needs}")
+        if labels.are_spans and not inputs.text:
+            self._require_types(inputs)
         if labels.shift and (labels.is_soft or len(labels.shape) != 2):
             raise InputError(f"--shift needs hard labels of shape (examples, positions), not {labels.shape}")
         has_decoder = any(name.lower().startswith("decoder") for name in inputs.tensors)  # The labels are then its own.
@@ -138,6 +140,13 @@ class TableInference:
         padding = self._padding(table, inputs, labels)
         axes = {} if table.has_rows else axes
         return TableSpec(first.stored.shape[0], inputs, labels, padding, axes, example_bytes)
+
+    def _require_types(self, inputs: InputSpec) -> None:
+        """A question and its context are a pair, so zeros will do only if the tokenizer gives a pair those."""
+        for name in (name for name in inputs.made if inputs.roles[name] == "zeros"):
+            if (tokenizer := self.assets.tokenizer_if_any) is None or tokenizer.example(["a", "a"], None).types.any():
+                found = f"the model tells the question from the context by {name!r}"
+                raise InputError(f"{found}, which the data lacks; add that column, or give the two as text")
 
     def _is_saved_as_model(self, earlier: Sequence[TableSpec]) -> bool | None:
         if self.options.batch_axis is not None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxce.data.assets import MAX_TOKEN_ID, Assets
 from onnxce.data.collate import DECODER_TOKENS, ROLES, roles_of
-from onnxce.data.corpus import Corpus, rows_of_ids
+from onnxce.data.corpus import Corpus, cells_of, rows_of_ids
 from onnxce.data.infer.inputs import holds_words, mask_column
 from onnxce.data.padding import SAMPLE_ROWS, ends_are_text, is_additive
 from onnxce.data.readers import READERS, is_table, sources_of
@@ -30,7 +30,7 @@ from onnxce.data.spec import (
     WindowSpec,
     fixed_size,
 )
-from onnxce.data.table import Given, Table
+from onnxce.data.table import BadCellError, Column, Given, Table, nested
 from onnxce.dtypes import is_float
 from onnxce.errors import InputError, flag_of, match_name, whole_number
 from onnxce.findings import Findings
@@ -112,7 +112,10 @@ def infer_text(
     prompt = find(asked, "--prompt") if (asked := options.prompt or features) else None
     if prompt == column.name:
         raise InputError(f"the column {prompt!r} cannot be both the prompt and the text; see --column")
-    if column.name.strip().lower() == _MESSAGES or isinstance(column.first_item, Mapping):
+    if options.column is None and usual != _MESSAGES and _MESSAGES in names:
+        taken = f"the column {column.name!r} is scored; --column {_MESSAGES} scores the assistant's turns alone"
+        findings.add("columns", "note", taken)
+    if _holds_chats(column):
         if prompt is not None or options.masked:
             raise InputError(f"{column.name!r} holds chats, which need a causal model, and no --prompt or --masked")
         return TextSpec(column.name, are_chats=True, tools=names.get("tools"))
@@ -137,6 +140,15 @@ def infer_text(
         keeps_ends=len(stored.shape) == 2 and ends_are_text(list(islice(rows_of_ids(column), SAMPLE_ROWS)), assets),
     )
     return TextSpec(column.name, are_ids=True, mask=mask, padding=padding)
+
+
+def _holds_chats(column: Column) -> bool:
+    """By its first cell, which may be JSON, as in a CSV file."""
+    with suppress(BadCellError):
+        first = nested(next(cells_of(column), None)) if column.has_cells else None
+        if isinstance(first, list) and first and all(isinstance(each, Mapping) for each in first):
+            return len(column.stored.shape) > 1 or "role" in first[0]
+    return False
 
 
 def infer_bos(assets: Assets, options: TextOptions) -> tuple[int | None, bool]:
