@@ -155,7 +155,8 @@ class ClassNames(Metric):
             names = {key: str(classes[number]) for key, number in numbers.items()} if classes else {}
             return record | names
 
-        figures = figures | {key: figures.get(key) for key in ("confusion", "auroc", "truncated")}
+        optional = ("truncated",) if "spans" in figures else ("confusion", "auroc", "truncated")
+        figures = figures | {key: figures.get(key) for key in optional}
         figures[self.name] = list(self.columns) or None
         for key in ("per_class", "confusion", "worst_rows", "disagreements"):
             if figures.get(key) and isinstance(figures[key][0], dict):

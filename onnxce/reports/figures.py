@@ -134,7 +134,7 @@ def describe_device(result: Figures, prefix: str = "") -> str:
 # For each key that a result may have: the name of its line, and the line's text.
 _Line = tuple[str, Callable[[Figures], str]]
 FIGURES: dict[str, _Line] = {
-    "perplexity": ("perplexity", lambda result: number(result["perplexity"])),
+    "perplexity": ("perplexity", lambda result: number(result["perplexity"]) + " (pseudo)" * ("masked" in result)),
     "word_perplexity": ("word perplexity", lambda result: number(result["word_perplexity"])),
     "bits_per_byte": ("bits per byte", lambda result: number(result["bits_per_byte"])),
     "loss": ("loss", _loss),

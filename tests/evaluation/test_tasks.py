@@ -275,7 +275,7 @@ def test_only_an_exact_span_is_right(cli, tmp_path):
     result = cli("eval", model, data, *flags, "--json").json
     assert (result["count"], result["accuracy"], result["kl"], result["accuracy_change"]) == (4, 0.5, 0, 0)
     assert pq.read_table("spans.parquet")["prediction"].to_pylist() == [*best[:3], best[4]]
-    assert "50.00% (2 right)" in cli("eval", model, data).out
+    assert "50.00% (2 right)" in (table := cli("eval", model, data).out) and "confusion" not in table
 
 
 def test_padding_on_the_left_does_not_move_a_span(tmp_path):
