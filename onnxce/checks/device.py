@@ -72,13 +72,9 @@ class DeviceCheck:
         got, scorer = scores[model.index], runner.scorers[model.index]
         loss, filled, where = scorer.scoring.loss, scorer.filled(got.batch), scorer.provider.short_name
         # A baseline that agrees with a precompiled model vouches for it. One that does not may be another model.
-        reference = runner.scorers[0] if model.is_precompiled else scorer
+        reference, batch = (runner.scorers[0], got.batch) if model.is_precompiled else (scorer, filled)
         try:
-            want = (
-                scores[0]
-                if self._has_original
-                else reference.score_on_cpu(got.batch if model.is_precompiled else filled)
-            )
+            want = scores[0] if self._has_original else reference.score_on_cpu(batch)
         except (ProviderError, InputError) as error:  # Bad data has been refused on the device.
             self._fails_on_cpu = True
             message = f"{model.name} is unchecked on {where}, since it fails on the CPU: {error}"
@@ -93,9 +89,8 @@ class DeviceCheck:
         if model.is_precompiled and not self._has_original and departure.is_fault(None):
             self._fails_on_cpu = True
             found = f"{model.name} is unchecked on {where}, since it is precompiled, and departs from the baseline"
-            yield model.finding(
-                UNCHECKED, "unverified", f"{found}; if that is its original, add --baseline-provider cpu"
-            )
+            remedy = "if that is its original, add --baseline-provider cpu"
+            yield model.finding(UNCHECKED, "unverified", f"{found}; {remedy}")
             return
         self.coverage += Coverage(1, got.count, (departure.kl or 0.0) * got.count if got.count else 0, departure.error)
         self.seconds += time.perf_counter() - started

@@ -161,9 +161,8 @@ class Examples:
         missing = {other: inputs.roles[other] for other in inputs.made if other not in batch.inputs}
         if missing and ids.ndim != 2:
             raise InputError(f"{next(iter(missing))!r} cannot be made for {name!r} of shape {ids.shape}")
-        mask = self._mask(
-            batch, findings, is_needed=self.spec.labels.are_spans or any(role != "zeros" for role in missing.values())
-        )
+        needs_mask = self.spec.labels.are_spans or any(role != "zeros" for role in missing.values())
+        mask = self._mask(batch, findings, needs_mask)
         if mask is not None and mask.shape != ids.shape:
             mask = None
         if missing:

@@ -110,11 +110,8 @@ def _for_data(
     if not (any(kinds) or spec.encoder):
         return spec
     longest = max(max(each.lengths, default=0) for each in files)
-    has_bos = (
-        (options.bos is not None and options.bos is not False)
-        or options.bos_each_window
-        or any(any(each.had_bos) for each in files)
-    )
+    is_asked = options.bos is not None or options.bos_each_window
+    has_bos = spec.bos is not None and (is_asked or any(any(each.had_bos) for each in files))
     whole = replace(with_context(max(longest + bool(has_bos), options.stride or 0, 2)), are_documents=True)
     return replace(whole, bos=spec.bos, bos_each_window=spec.bos_each_window) if has_bos else whole
 
@@ -192,9 +189,7 @@ def _about_rows(spec: WindowSpec, files: Sequence[Corpus], windows: Sequence[Win
         yield Finding("short", "note", f"{short:,} of the sequences have no token to score")
     if cut := sum(np.count_nonzero(each.origins * each.counts) for each in windows):
         yield Finding("cut", "warning", f"{cut:,} of the prompts lose their start, to fit in --context {spec.context}")
-    if long := sum(
-        np.count_nonzero(own.counts > 1) for each, own in zip(files, windows, strict=True) if each.chats_digest
-    ):
+    if files[0].chats_digest and (long := sum(np.count_nonzero(each.counts > 1) for each in windows)):
         found = f"{long:,} of the chats are longer than --context {spec.context}"
         yield Finding("cut", "warning", f"{found}, so their later turns are scored without their start")
 

@@ -44,12 +44,8 @@ class Comparison:
         with blaming("the reference" if self._ours is self._theirs else "the baseline"):
             want, _ = self._theirs.run_whole(reference)
         got, self.placement = self._ours.run_whole(device)
-        if self._ours is not self._theirs:  # Each lays out its cache in its own way.
-            self._outputs = {
-                ours: theirs
-                for ours, theirs in self._outputs.items()
-                if not _is_other_cache(ours, got[ours], want[theirs])
-            }
+        pairs = self._outputs.items()
+        self._outputs = {own: its for own, its in pairs if own is its or not _is_other_cache(own, got[own], want[its])}
         for value, match in self._outputs.items():
             if value is not match and got[value].shape != want[match].shape:
                 found = f"the output {value.name!r} has shape {got[value].shape}"
@@ -114,6 +110,7 @@ class Comparison:
 
 
 def _is_other_cache(value: ir.Value, got: Array, want: Array) -> bool:
+    """A baseline may lay out its cache in another way."""
     return str(value.name).startswith("present") and (got.shape, got.dtype) != (want.shape, want.dtype)
 
 
