@@ -7,6 +7,8 @@ import pytest
 import onnxce
 from onnxce import Loss
 from onnxce.runtime.native_output import silenced
+from tests.support import assert_close
+from tests.tiny_models import identity
 
 X, Y = np.zeros((2, 3), np.float32), np.array([0, 2])
 
@@ -95,3 +97,10 @@ def test_heavy_run_time_weights_of_soft_labels_get_the_warning_that_built_in_one
     assert not recwarn
     with pytest.warns(onnxce.OnnxceWarning, match="a weight of 500"):
         session.run(**inputs, weight=np.float32([1, 500]))
+
+
+def test_an_evaluation_with_a_fixed_batch_and_many_classes():
+    """The runtime then folds a branch of the loss, which its oldest version could not do with a long constant."""
+    scores, label = np.random.default_rng(0).normal(size=(4, 300)).astype("f4"), np.arange(4)
+    result = onnxce.evaluate(identity([4, 300]), {"x": scores, "label": label})
+    assert_close(result.loss, onnxce.reference(onnxce.Loss(), scores, label)["loss"])

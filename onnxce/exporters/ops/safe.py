@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Any, Self, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -233,9 +233,20 @@ def read_back(target: Target, values: Array) -> Array:
 
 
 class MeasuringOps(Ops):
+    _outer: "MeasuringOps | None" = None
+
     @staticmethod
     def suits(target: Target) -> bool:
         return target.tile_bytes is not None and target.operators is None and not target.hazards
+
+    def subgraph(self, name: str) -> Self:
+        body = super().subgraph(name)
+        body._outer = self
+        return body
+
+    def constant(self, numbers: Any, dtype: str, name: str | None = None) -> ir.Value:
+        """In the main graph. ONNX Runtime 1.24 fails on a long one in a branch that a fixed batch size decides."""
+        return (self._outer or super()).constant(numbers, dtype, name)
 
     def sum(self, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
         """On an inner axis, ReduceSum takes four times as long as a product with ones."""
