@@ -246,7 +246,8 @@ class MeasuringOps(Ops):
 
     def constant(self, numbers: Any, dtype: str, name: str | None = None) -> ir.Value:
         """In the main graph. ONNX Runtime 1.24 fails on a long one in a branch that a fixed batch size decides."""
-        return (self._outer or super()).constant(numbers, dtype, name)
+        make = super().constant if self._outer is None else self._outer.constant
+        return make(numbers, dtype, name)
 
     def sum(self, values: ir.Value, axis: int, scale: float = 1.0) -> ir.Value:
         """On an inner axis, ReduceSum takes four times as long as a product with ones."""
