@@ -26,7 +26,7 @@ from onnxce.graph.shapes import infer_shapes
 from onnxce.loss import Loss
 
 _MOST_LISTED = 12
-_STATE_NAMES = ("present", "past_", "last_hidden_state", "hidden_states", "pooler_output")
+_STATE_NAMES = ("present", "past_key", "past_value", "last_hidden_state", "hidden_states", "pooler_output")
 _MADE_BY = {"probs": ("Softmax", "QLinearSoftmax", "Sigmoid", "QLinearSigmoid"), "log_probs": ("LogSoftmax",)}
 
 

@@ -183,3 +183,9 @@ def test_a_folder_with_one_model_is_that_model(tmp_path, ordinary):
     ordinary.write_bytes(single(6).SerializeToString())
     (tmp_path / "ordinary/genai_config.json").write_text('{"model": {"decoder": {"filename": "other.onnx"}}}')
     assert onnxce.perplexity(ordinary.parent, IDS).loss == want
+
+
+def test_an_output_that_is_only_named_like_a_cache_holds_scores():
+    ends = ([stepped.tensor(name, "f4", ["n", 3])] for name in ("x", "past_due"))
+    model = stepped.model_of([node("Max", "x x", "past_due")], *ends)
+    assert onnxce.evaluate(model, {"x": 4 * np.eye(3, dtype="f4"), "label": np.arange(3)}).logits == "past_due"
